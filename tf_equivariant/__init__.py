@@ -1,0 +1,24 @@
+"""Learn image features without labels, by learning how images transform."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tf_equivariant.errors import UserError
+
+if TYPE_CHECKING:
+    from tf_equivariant.artifacts.model import load
+    from tf_equivariant.data.images import load_image
+
+# Imported on first use, so that `--help` does not wait for TensorFlow.
+_HOMES = {
+    "load": "artifacts.model",
+    "load_image": "data.images",
+}
+
+__all__ = ["UserError", "load", "load_image"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

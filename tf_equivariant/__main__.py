@@ -1,0 +1,3 @@
+from tf_equivariant.commands import main
+
+main()

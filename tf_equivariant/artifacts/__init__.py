@@ -1,0 +1,1 @@
+"""What training leaves for users: exports, and the feature files made with them."""

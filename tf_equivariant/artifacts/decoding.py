@@ -1,0 +1,162 @@
+"""Image files decoded inside the export, to the pixels that `load_image` gives."""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from tf_equivariant.data.dataset import ImageFormat
+from tf_equivariant.data.images import PIXEL_LIMIT
+from tf_equivariant.geometry.warping import conform, to_uint8
+
+_APP1, _START_OF_SCAN, _ORIENTATION_TAG = 0xE1, 0xDA, 0x0112
+
+
+def decode_files(files: tf.Tensor, image: ImageFormat) -> tf.Tensor:
+    """Turns JPEG, PNG, WebP, GIF and BMP files, string [N], into uint8 [N, *image.shape].
+
+    Anything else, and a file past the pixel limit, fails with `InvalidArgumentError`.
+    """
+
+    def one(content: tf.Tensor) -> tf.Tensor:
+        file = _File(content)
+        readers: list[tuple[tf.Tensor, Callable[[], tf.Tensor]]] = [
+            (file.has(0, b"\xff\xd8"), lambda: _jpeg(file)),
+            (file.has(0, b"\x89PNG"), lambda: _png(file, image)),
+            (file.has(0, b"RIFF") & file.has(8, b"WEBP"), lambda: _webp(file)),
+            (file.has(0, b"GIF8"), lambda: _gif(file)),
+            (file.has(0, b"BM"), lambda: _bmp(file)),
+        ]
+        known = tf.stack([found for found, _ in readers])
+        message = "image_bytes must be JPEG, PNG, WebP, GIF or BMP"
+        with tf.control_dependencies([tf.Assert(tf.reduce_any(known), [message])]):
+            branch = tf.argmax(tf.cast(known, tf.int32), output_type=tf.int32)
+        pixels = tf.switch_case(branch, [read for _, read in readers])
+        pixels = tf.ensure_shape(pixels, [None, None, 3])
+        return conform(pixels[None], image.shape[:2], image.channels)[0]
+
+    # Few at a time: each holds a full-size picture.
+    spec = tf.TensorSpec(image.shape, tf.uint8)
+    return tf.map_fn(one, files, fn_output_signature=spec, parallel_iterations=4)
+
+
+class _File:
+    """Reads headers. A read past the end gives the last byte, and leaves the decoder to object."""
+
+    def __init__(self, content: tf.Tensor) -> None:
+        self.content = content
+        self.bytes = tf.concat([tf.io.decode_raw(content, tf.uint8), [0]], 0)
+        self.size = tf.size(self.bytes, tf.int64)
+
+    def at(self, places: tf.Tensor) -> tf.Tensor:
+        return tf.cast(tf.gather(self.bytes, tf.minimum(places, self.size - 1)), tf.int64)
+
+    def has(self, start: tf.Tensor | int, text: bytes) -> tf.Tensor:
+        return tf.reduce_all(self.at(start + tf.range(len(text), dtype=tf.int64)) == list(text))
+
+    def number(self, start: tf.Tensor | int, length: int, big: tf.Tensor | bool) -> tf.Tensor:
+        """Reads unsigned integers of `length` bytes, big-endian or not, at one or more places."""
+        places = tf.cast(start, tf.int64)[..., None] + tf.range(length, dtype=tf.int64)
+        powers = tf.constant([256**power for power in range(length)], tf.int64)
+        return tf.reduce_sum(self.at(places) * tf.where(big, powers[::-1], powers), -1)
+
+    def within_limit(self, height: tf.Tensor, width: tf.Tensor) -> tf.Tensor:
+        """Returns the content, once its size has passed."""
+        small = tf.cast(height, tf.float64) * tf.cast(width, tf.float64) <= PIXEL_LIMIT
+        message = f"an image has more than the limit of {PIXEL_LIMIT:,} pixels"
+        with tf.control_dependencies([tf.Assert(small, [message])]):
+            return tf.identity(self.content)
+
+
+def _jpeg(file: _File) -> tf.Tensor:
+    shape = tf.image.extract_jpeg_shape(file.content)
+    content = file.within_limit(shape[0], shape[1])
+    # The default transform differs from Pillow's by up to 6 levels.
+    pixels = tf.io.decode_jpeg(content, channels=3, dct_method="INTEGER_ACCURATE")
+    orientation = _orientation(file)
+
+    def when(
+        values: list[int], change: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor
+    ) -> tf.Tensor:
+        return tf.cond(tf.reduce_any(orientation == values), lambda: change(x), lambda: x)
+
+    pixels = when([5, 6, 7, 8], lambda x: tf.transpose(x, [1, 0, 2]), pixels)
+    pixels = when([2, 3, 6, 7], lambda x: tf.reverse(x, [1]), pixels)
+    return when([3, 4, 7, 8], lambda x: tf.reverse(x, [0]), pixels)
+
+
+def _orientation(file: _File) -> tf.Tensor:
+    """Walks a JPEG's segments to its EXIF block; returns the orientation, or 0."""
+
+    def is_exif(place: tf.Tensor) -> tf.Tensor:
+        return (file.at(place + 1) == _APP1) & file.has(place + 4, b"Exif\0\0")
+
+    def searching(place: tf.Tensor) -> tf.Tensor:
+        return (file.at(place) == 0xFF) & (file.at(place + 1) != _START_OF_SCAN) & ~is_exif(place)
+
+    def onward(place: tf.Tensor) -> list[tf.Tensor]:
+        padding = file.at(place + 1) == 0xFF
+        return [tf.where(padding, place + 1, place + 2 + file.number(place + 2, 2, True))]
+
+    (place,) = tf.while_loop(searching, onward, [tf.constant(2, tf.int64)])
+    tiff = place + 10
+    big = file.has(tiff, b"MM")
+    directory = tiff + file.number(tiff + 4, 4, big)
+    count = file.number(directory, 2, big) * tf.cast(is_exif(place), tf.int64)
+    entries = directory + 2 + 12 * tf.range(count)
+    wanted = tf.boolean_mask(entries, file.number(entries, 2, big) == _ORIENTATION_TAG)[:1]
+    is_long = file.number(wanted + 2, 2, big) == 4
+    values = tf.where(is_long, file.number(wanted + 8, 4, big), file.number(wanted + 8, 2, big))
+    return tf.reduce_sum(values)
+
+
+def _png(file: _File, image: ImageFormat) -> tf.Tensor:
+    content = file.within_limit(file.number(20, 4, True), file.number(16, 4, True))
+
+    def deep() -> tf.Tensor:
+        values = tf.cast(tf.io.decode_png(content, channels=4, dtype=tf.uint16), tf.float32)
+        black, white = image.intensity_range or (0, 65_535)
+        levels = (values[..., :3] - black) * (255 / (white - black))
+        return to_uint8(tf.concat([levels, values[..., 3:] / 257], -1))
+
+    depth = file.number(24, 1, True)
+    return _on_white(tf.cond(depth == 16, deep, lambda: tf.io.decode_png(content, channels=4)))
+
+
+def _webp(file: _File) -> tf.Tensor:
+    # The three kinds of first chunk each keep the size in their own way.
+    lossy = file.number([28, 26], 2, False) % 2**14
+    extended = file.number([27, 24], 3, False) + 1
+    lossless = file.number(21, 4, False) // [2**14, 1] % 2**14 + 1
+    size = tf.where(
+        file.has(12, b"VP8X"), extended, tf.where(file.has(12, b"VP8L"), lossless, lossy)
+    )
+    pixels = tf.io.decode_webp(file.within_limit(size[0], size[1]))[0]
+    return tf.cond(tf.shape(pixels)[-1] == 4, lambda: _on_white(pixels), lambda: pixels)
+
+
+def _gif(file: _File) -> tf.Tensor:
+    content = file.within_limit(file.number(8, 2, False), file.number(6, 2, False))
+    return tf.raw_ops.DecodeImage(contents=content, channels=3, expand_animations=False)
+
+
+def _bmp(file: _File) -> tf.Tensor:
+    height = file.number(22, 4, False)  # Negative, in two's complement, if the top row is first.
+    content = file.within_limit(tf.minimum(height, 2**32 - height), file.number(18, 4, False))
+    pixels = tf.io.decode_bmp(content, channels=3)
+
+    def through_palette() -> tf.Tensor:
+        # TensorFlow takes the indices for grey levels. Entries are blue, green, red and a spare.
+        entries = 14 + file.number(14, 4, False) + 4 * tf.range(256, dtype=tf.int64)
+        palette = tf.cast(file.at(entries[:, None] + [2, 1, 0]), tf.uint8)
+        return tf.gather(palette, tf.cast(pixels[..., 0], tf.int32))
+
+    return tf.cond(file.number(28, 2, False) == 8, through_palette, lambda: pixels)
+
+
+def _on_white(rgba: tf.Tensor) -> tf.Tensor:
+    def blend() -> tf.Tensor:
+        values = tf.cast(rgba, tf.int32)
+        ink = (255 - values[..., :3]) * values[..., 3:]
+        return tf.cast(255 - (ink + 127) // 255, tf.uint8)
+
+    return tf.cond(tf.reduce_min(rgba[..., 3]) == 255, lambda: rgba[..., :3], blend)

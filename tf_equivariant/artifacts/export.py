@@ -1,0 +1,116 @@
+"""Writes a method as a SavedModel that needs TensorFlow alone."""
+
+import dataclasses
+import hashlib
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_equivariant.artifacts.decoding import decode_files
+from tf_equivariant.artifacts.manifest import MANIFEST, Manifest, read_manifest, versions
+from tf_equivariant.artifacts.warmup import write_warmup
+from tf_equivariant.data.dataset import ImageFormat
+from tf_equivariant.errors import UserError
+from tf_equivariant.geometry.affine import IDENTITY
+from tf_equivariant.methods.method import Method, Tensors
+from tf_equivariant.settings import Config
+from tf_equivariant.storage import clear_staged, staged
+
+
+def export_model(
+    model: Method, config: Config, image: ImageFormat, steps: int, folder: Path
+) -> Path:
+    """Adds a version to `folder`, unless the newest is this very model; returns its path.
+
+    `model` must be float32, and built outside any strategy, which would store each weight twice.
+    """
+    weights = model.get_weights()
+    if not all(np.isfinite(weight).all() for weight in weights):
+        raise UserError("the weights are not finite, so nothing was exported")
+    # Defaults are left out, so that a release with more settings finds the same fingerprint.
+    defaults = dataclasses.asdict(type(config.model)())
+    chosen = {k: v for k, v in dataclasses.asdict(config.model).items() if v != defaults[k]}
+    digest = hashlib.sha256(repr((dataclasses.astuple(image), sorted(chosen.items()))).encode())
+    for weight in weights:
+        digest.update(weight.tobytes())
+
+    endpoints = _endpoints(model, image)
+    manifest = Manifest(
+        config.method,
+        config.preset,
+        config.flat(),
+        image,
+        steps,
+        digest.hexdigest()[:16],
+        [*endpoints, "manifest"],
+    )
+    newest = versions(folder)[-1:]
+    if newest and _same(newest[0], manifest):
+        return newest[0]
+    # TF Serving cannot send a file, so a client asks the model what it is.
+    endpoints["manifest"] = lambda query: {"manifest": tf.fill(tf.shape(query), manifest.to_json())}
+
+    inputs = _inputs(image)
+    signatures = {name: _trace(function, inputs) for name, function in endpoints.items()}
+    module = tf.Module()
+    # Only the variables in use: no projection head, no metrics.
+    used = {v.ref() for signature in signatures.values() for v in signature.variables}
+    module.weights = [weight.value for weight in model.weights if weight.value.ref() in used]
+
+    version = folder / str(int(newest[0].name) + 1 if newest else 1)
+    clear_staged(folder)
+    with staged(version) as partial:
+        options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+        tf.saved_model.save(module, str(partial), signatures, options)
+        (partial / MANIFEST).parent.mkdir()
+        (partial / MANIFEST).write_text(manifest.to_json(), encoding="utf-8")
+        requests = {
+            name: {key: inputs[key].example for key in inspect.signature(function).parameters}
+            for name, function in endpoints.items()
+        }
+        write_warmup(partial, requests)
+    return version
+
+
+def _same(version: Path, manifest: Manifest) -> bool:
+    if not (version / MANIFEST).is_file():
+        return False
+    stored = read_manifest(version)
+    return (stored.fingerprint, stored.signatures) == (manifest.fingerprint, manifest.signatures)
+
+
+def _endpoints(model: Method, image: ImageFormat) -> dict[str, Callable[..., Tensors]]:
+    return {
+        "serving_default": lambda images: {"features": model(model.resize(images))},
+        "encode_bytes": lambda image_bytes: {"features": model(decode_files(image_bytes, image))},
+        "feature_maps": lambda images: model.feature_maps(model.resize(images)),
+        **model.endpoints(),
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class _Input:
+    shape: list[int | None]
+    example: tf.Tensor
+
+
+def _inputs(image: ImageFormat) -> dict[str, _Input]:
+    """Returns the inputs that a signature may have, by name."""
+    probe = np.full((1, *image.shape), 128, np.uint8)
+    images = _Input([None, None, None, image.channels], tf.constant(probe))
+    return {
+        **dict.fromkeys(["images", "source", "target"], images),
+        "image_bytes": _Input([None], tf.io.encode_jpeg(probe[0])[None]),
+        "parameters": _Input([None, len(IDENTITY)], tf.constant([IDENTITY])),
+        "query": _Input([None], tf.constant([""])),
+    }
+
+
+def _trace(function: Callable[..., Tensors], inputs: dict[str, _Input]) -> Any:
+    names = inspect.signature(function).parameters
+    specs = [tf.TensorSpec(inputs[name].shape, inputs[name].example.dtype, name) for name in names]
+    return tf.function(function, autograph=False).get_concrete_function(*specs)

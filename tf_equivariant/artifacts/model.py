@@ -1,0 +1,137 @@
+"""A trained model, in a folder or behind TF Serving. NumPy in, NumPy out."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tf_equivariant.artifacts import remote
+from tf_equivariant.artifacts.manifest import Manifest, find_version, read_manifest
+from tf_equivariant.data.images import load_image
+from tf_equivariant.errors import UserError
+
+Arrays = dict[str, np.ndarray]
+Images = np.ndarray | Sequence[np.ndarray | str | os.PathLike[str]]
+
+
+class Model:
+    """Made by `load`.
+
+    Images are uint8 [N, H, W, C] or [N, H, W], of any size, grey or RGB; or a list of such
+    images or of files. Batching is done for you.
+    """
+
+    def __init__(self, manifest: Manifest, call: Callable[[str, Arrays], Arrays]) -> None:
+        self.manifest = manifest
+        self._call = call
+
+    def encode(self, images: Images) -> np.ndarray:
+        """Returns float32 features [N, D]."""
+        return self.run("serving_default", images=self._conformed(images))["features"]
+
+    def feature_maps(self, images: Images) -> Arrays:
+        """Returns each named layer's activations [N, ...]. AEAE's include "content" and "pose"."""
+        return self.run("feature_maps", images=self._conformed(images))
+
+    def decode_transformation(self, source: Images, target: Images) -> Arrays:
+        """Returns "matrix" [N, 3, 3], from source to target pixels; AEAE adds "parameters" [N, 5].
+
+        The sources must have one size, and so must the targets.
+        """
+        source, target = self._at_own_size(source), self._at_own_size(target)
+        return self.run("decode_transformation", source=source, target=target)
+
+    def transform(self, images: Images, parameters: np.ndarray | Sequence[float]) -> np.ndarray:
+        """Returns uint8 images that AEAE's decoder draws, moved by `parameters`, [N, 5] or [5]."""
+        images, moves = self._at_own_size(images), np.asarray(parameters, np.float32)
+        if moves.shape not in ((5,), (len(images), 5)):
+            raise UserError(
+                f"parameters must be [{len(images)}, 5] or [5], not {list(moves.shape)}"
+            )
+        moves = np.broadcast_to(moves, (len(images), 5))
+        return self.run("transform", images=images, parameters=moves)["images"]
+
+    def run(self, signature: str, **inputs: np.ndarray) -> Arrays:
+        """Calls any signature of the export, in batches."""
+        if signature not in self.manifest.signatures:
+            raise UserError(
+                f"this {self.manifest.method} model has no {signature!r}; "
+                f"it has {', '.join(self.manifest.signatures)}"
+            )
+        counts = {name: len(values) for name, values in inputs.items()}
+        count, size = max(counts.values()), self.manifest.image.batch_size
+        if min(counts.values()) != count or not count:
+            raise UserError(f"the inputs need the same number of rows, at least one; got {counts}")
+        parts = [
+            self._call(
+                signature, {name: rows[start : start + size] for name, rows in inputs.items()}
+            )
+            for start in range(0, count, size)
+        ]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    def _conformed(self, images: Images) -> np.ndarray:
+        image = self.manifest.image
+        return np.concatenate([image.conform(batch) for batch in self._batches(images)])
+
+    def _at_own_size(self, images: Images) -> np.ndarray:
+        batches = list(self._batches(images))
+        sizes = {batch.shape[1:3] for batch in batches}
+        if len(sizes) > 1:
+            raise UserError(f"these images must have one size; got {sorted(sizes)}")
+        height, width = sizes.pop()
+        image = dataclasses.replace(self.manifest.image, height=height, width=width)
+        return np.concatenate([image.conform(batch) for batch in batches])
+
+    def _batches(self, images: Images) -> Iterator[np.ndarray]:
+        if isinstance(images, str | os.PathLike) or not len(images):
+            raise UserError("give a batch or a list that has at least one image")
+        if not isinstance(images, list | tuple):
+            images = _checked(np.asarray(images))
+            yield from np.array_split(images, -(-len(images) // self.manifest.image.batch_size))
+            return
+        for image in images:
+            if isinstance(image, str | os.PathLike):
+                image = load_image(image, self.manifest.image.intensity_range)
+            yield _checked(np.asarray(image)[None])
+
+
+def _checked(images: np.ndarray) -> np.ndarray:
+    given = f"{images.dtype} {list(images.shape)}"
+    # One image [H, W, C] would otherwise pass for H grey images of width C.
+    if images.ndim == 3 and images.shape[-1] > 3:
+        images = images[..., None]
+    if images.dtype != np.uint8 or images.ndim != 4 or images.shape[-1] not in (1, 3):
+        raise UserError(
+            f"images must be uint8 [N, H, W, 1 or 3], not {given}; one image is [image]"
+        )
+    return images
+
+
+def load(location: str | os.PathLike[str], timeout: float = 60.0) -> Model:
+    """Opens a trained model.
+
+    Args:
+        location: An export folder (its newest version) or one version; or a TF Serving endpoint,
+            as `http://HOST:8501/v1/models/NAME` or `grpc://HOST:8500/v1/models/NAME`, with
+            `/versions/N` if you do not want the newest.
+        timeout: Seconds that an endpoint may take over one request.
+    """
+    if "://" in str(location):
+        return Model(*remote.connect(str(location), timeout))
+    import tensorflow as tf
+
+    version = find_version(Path(location))
+    manifest = read_manifest(version)
+    try:
+        saved = tf.saved_model.load(str(version))
+    except Exception as error:  # Files, protocol buffers and kernels each have their own type.
+        raise UserError(f"the export {version} is damaged; copy or export it again") from error
+
+    def call(signature: str, inputs: Arrays) -> Arrays:
+        outputs = saved.signatures[signature](**{k: tf.constant(v) for k, v in inputs.items()})
+        return {name: tensor.numpy() for name, tensor in outputs.items()}
+
+    return Model(manifest, call)

@@ -1,0 +1,109 @@
+"""How every command talks: results on stdout, notes on stderr, and one line for a mistake."""
+
+import argparse
+import errno
+import json
+import logging
+import os
+import signal
+import sqlite3
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+from tf_equivariant.errors import UserError
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # An abbreviation that works today would break when a flag is added.
+        super().__init__(*args, allow_abbrev=False, **kwargs)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}; see {self.prog} --help")
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        prefix = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        tqdm.write(prefix + one_line(record.getMessage()), file=sys.stderr)
+
+
+def one_line(text: str) -> str:
+    """Spells out line breaks and control codes, so that a file's name cannot act on a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+@contextmanager
+def console() -> Iterator[None]:
+    """Surrounds a command. A mistake ends it with one line and exit status 2."""
+    logger, notes = logging.getLogger("tf_equivariant"), _Notes()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(notes)
+    # TensorFlow gives the root logger a handler, which would print each note again.
+    logger.propagate = False
+    try:
+        with warnings.catch_warnings(action=None if sys.warnoptions else "ignore"):
+            yield
+    except KeyboardInterrupt:
+        logger.info("Interrupted.")
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
+    except Exception as error:
+        if not (message := explain(error)):
+            raise
+        logger.error(message)
+        sys.exit(2)
+    finally:
+        logger.removeHandler(notes)
+        logger.propagate = True
+
+
+def explain(error: Exception) -> str | None:
+    """Returns what to tell the user, or None if the fault is ours."""
+    if isinstance(error, UserError):
+        return str(error)
+    # Python, TensorFlow and SQLite each have their own type for this.
+    signs = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "database or disk is full")
+    if any(sign in str(error) for sign in signs):
+        return (
+            "the disk is full; all that was saved is intact, so free some space and run this again"
+        )
+    if isinstance(error, sqlite3.DatabaseError):
+        from tf_equivariant.data.cache import cache_folder
+
+        return (
+            f"the image cache failed ({error}); delete {cache_folder()} or set TF_EQUIVARIANT_CACHE"
+        )
+    if isinstance(error, OSError):
+        return f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    return None
+
+
+def start_tensorflow() -> None:
+    """Imports TensorFlow without its notices. Set TF_CPP_MIN_LOG_LEVEL=0 to see them."""
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    if os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "0":
+        return
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # Some are written straight to the descriptor, before any log level applies.
+    stderr, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 2)
+    try:
+        import tensorflow as tf
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+        os.close(nowhere)
+    tf.get_logger().setLevel(logging.CRITICAL)
+    logging.getLogger("absl").setLevel(logging.CRITICAL)
+
+
+def show(result: Any, lines: list[str], as_json: bool) -> None:
+    print(json.dumps(result, indent=2) if as_json else "\n".join(map(one_line, lines)))

@@ -1,0 +1,49 @@
+"""`python -m trainers.METHOD`."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tf_equivariant.commands.console import Parser, console, show, start_tensorflow
+from tf_equivariant.commands.flags import parse_config
+from tf_equivariant.settings import Config, flag
+
+
+def main(method: str, description: str | None, argv: Sequence[str] | None = None) -> None:
+    with console():
+        parser = Parser(f"python -m trainers.{method}", "%(prog)s [options]", description)
+        parser.add_argument("--json", action="store_true", help="print the summary as JSON")
+        config, arguments = parse_config(method, parser, argv)
+        start_tensorflow()
+        from tf_equivariant.training.trainer import Interrupted, train
+
+        try:
+            summary = train(config)
+        except Interrupted as stop:
+            print(stop, file=sys.stderr)
+            sys.exit(128 + stop.signal)
+        if summary:
+            show(summary, _closing_lines(config, summary), arguments.json)
+
+
+def _closing_lines(config: Config, summary: dict[str, Any]) -> list[str]:
+    export, metrics = _short(Path(summary["export"])), summary["metrics"]
+    lines = [f"Export after {summary['steps']:,} steps: {export}"]
+    if summary["scored_on"]:
+        lines.append(
+            f"kNN accuracy: {metrics['knn']:.1%}; untrained encoder: "
+            f"{metrics['knn_untrained']:.1%} ({summary['scored_on']})"
+        )
+    # By this interpreter's own name, since its environment may not be activated.
+    program = [_short(Path(sys.executable)), "-m", "tf_equivariant"]
+    data = [(flag(name), getattr(config.data, name)) for name in ("data", "data_dir", "labels")]
+    embed = ["embed", export, *(word for pair in data if pair[1] for word in pair)]
+    then = ["evaluate", "knn"] if summary["scored_on"] else ["cluster", "--out", "clusters"]
+    commands = [*embed, "--out", "features.npz"], [*then, "features.npz"]
+    return [*lines, "Next:", *(f"  {shlex.join([*program, *words])}" for words in commands)]
+
+
+def _short(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -1,0 +1,1 @@
+"""Images from files, arrays and TFDS, as uint8 at a model's size."""

@@ -1,0 +1,125 @@
+"""The on-disk store of decoded images."""
+
+import hashlib
+import os
+import sqlite3
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import platformdirs
+from tqdm import tqdm
+
+from tf_equivariant.data.dataset import UNLABELLED, Catalog, Dataset, ImageFormat, Survey
+
+# Raise this when the reader's results change, and every image is decoded anew.
+_VERSION = 1
+_MISSING = -1
+_COMMIT_BYTES = 4_000_000
+
+
+class Record(NamedTuple):
+    """One decoded image, or the reason why there is none. Sizes are those in the file."""
+
+    height: int = 0
+    width: int = 0
+    mode: str = ""
+    peak: float | None = None
+    label: int = UNLABELLED
+    fault: str | None = None
+    pixels: bytes = b""
+
+
+def cache_folder() -> Path:
+    return Path(
+        os.environ.get("TF_EQUIVARIANT_CACHE") or platformdirs.user_cache_dir("tf-equivariant")
+    )
+
+
+class ImageCache:
+    """One source's images in one format, in an SQLite file.
+
+    A row never changes: a changed image has a new key. So a kill loses only the last
+    transaction, and a run can go on reading while another command adds rows.
+    """
+
+    def __init__(self, source: Path, image_format: ImageFormat) -> None:
+        self.format = image_format
+        digest = hashlib.sha256(ascii((_VERSION, str(source), image_format)).encode()).hexdigest()
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        path = cache_folder() / f"images-{digest[:16]}.sqlite"
+        self.lock = threading.Lock()
+        self.db = sqlite3.connect(path, timeout=600, check_same_thread=False)
+        # The pixels come last, so that reading the rest does not walk over them.
+        self.db.execute(
+            f"CREATE TABLE IF NOT EXISTS images (key UNIQUE, {', '.join(Record._fields)})"
+        )
+
+    def dataset(
+        self,
+        catalog: Catalog,
+        key: Callable[[int], str],
+        decode: Callable[[np.ndarray], Iterable[Record]],
+    ) -> tuple[Dataset, np.ndarray]:
+        """Returns the usable images, and the labels that their records hold.
+
+        Args:
+            catalog: The images.
+            key: From an index in the catalog to text that changes whenever that image does.
+            decode: From rising indices to their records. It is asked only for what is not stored.
+        """
+        rows, labels = np.full((2, len(catalog)), _MISSING)
+        survey = Survey()
+
+        def look_up(index: int, digest: bytes) -> None:
+            query = f"SELECT rowid, {', '.join(Record._fields[:-1])} FROM images WHERE key = ?"
+            if not (found := self.db.execute(query, [digest]).fetchone()):
+                return
+            record = Record(*found[1:])
+            rows[index], labels[index] = found[0], record.label
+            survey.sizes[record.height, record.width] += 1
+            survey.modes[record.mode] += 1
+            if record.peak is not None:
+                survey.peak = max(survey.peak or 0.0, record.peak)
+
+        digests = np.empty(len(catalog), "V16")
+        for index in range(len(catalog)):
+            digests[index] = hashlib.blake2b(ascii(key(index)).encode(), digest_size=16).digest()
+            look_up(index, digests[index].tobytes())
+
+        missing = np.flatnonzero(rows == _MISSING)
+        records = tqdm(decode(missing), "decoding", len(missing), leave=False, disable=None)
+        insert = f"INSERT OR IGNORE INTO images VALUES (?{', ?' * len(Record._fields)})"
+        for chunk in self._chunks(zip(missing, records, strict=True)):
+            # Faults are not stored: a permission or an extra can mend one with no change of file.
+            survey.unusable |= {catalog.ids[i]: record.fault for i, record in chunk if record.fault}
+            good = [(i, digests[i].tobytes(), record) for i, record in chunk if not record.fault]
+            with self.db:
+                self.db.executemany(insert, [(digest, *record) for _, digest, record in good])
+            for index, digest, _ in good:
+                look_up(index, digest)
+
+        usable = np.flatnonzero(rows != _MISSING)
+        dataset = Dataset(catalog.take(usable), self.format, self.read, rows[usable], survey)
+        return dataset, labels[usable]
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        """Returns uint8 [n, H, W, C]."""
+        query = "SELECT pixels FROM images WHERE rowid = ?"
+        with self.lock:
+            blobs = [self.db.execute(query, [row]).fetchone()[0] for row in rows.tolist()]
+        return np.frombuffer(b"".join(blobs), np.uint8).reshape(-1, *self.format.shape)
+
+    @staticmethod
+    def _chunks(records: Iterable[tuple[int, Record]]) -> Iterator[list[tuple[int, Record]]]:
+        """Groups records into transactions, by the bytes that they took to decode and to hold."""
+        chunk, size = [], 0
+        for index, record in records:
+            chunk.append((index, record))
+            size += len(record.pixels) + record.height * record.width // 50
+            if size > _COMMIT_BYTES:
+                yield chunk
+                chunk, size = [], 0
+        yield chunk

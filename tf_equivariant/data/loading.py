@@ -1,0 +1,83 @@
+"""From `--data` to a data set."""
+
+import dataclasses
+import logging
+import re
+from pathlib import Path
+
+import numpy as np
+
+from tf_equivariant.data.arrays import Digits, IdxFolder, NpzFile
+from tf_equivariant.data.dataset import Dataset, ImageFormat
+from tf_equivariant.data.folder import ImageFolder
+from tf_equivariant.data.labels import with_csv_labels
+from tf_equivariant.data.source import Source
+from tf_equivariant.data.tfds import Tfds
+from tf_equivariant.errors import UserError
+from tf_equivariant.settings import DataSettings
+
+logger = logging.getLogger(__name__)
+
+# The first that matches is used, so a folder wins over a TFDS name.
+SOURCES: tuple[type[Source], ...] = (Digits, NpzFile, IdxFolder, ImageFolder, Tfds)
+
+_LARGEST_DEFAULT = 64
+_MOST_NAMED = 20
+# Just above the brightest level that 14-bit data reaches in a 16-bit file.
+_SLIVER = 65
+
+
+def load_dataset(settings: DataSettings, image_format: ImageFormat | None = None) -> Dataset:
+    """Reads the data, in the given format or in one that suits it, and warns of what is amiss."""
+    kind = next((kind for kind in SOURCES if kind.matches(settings.data)), None)
+    if kind is None:
+        raise UserError(f"--data {settings.data}: no such file or folder; check the path")
+    if image_format:
+        settings = dataclasses.replace(settings, intensity_range=image_format.intensity_range)
+    source = kind(settings)
+    dataset = source.load(image_format or _choose_format(source))
+    _report(dataset, settings)
+    if settings.labels:
+        catalog = with_csv_labels(dataset.catalog, Path(settings.labels))
+        dataset = dataclasses.replace(dataset, catalog=catalog)
+    return dataset
+
+
+def data_name(data: str) -> str:
+    """Returns a short name for the data, fit to be part of a folder's name."""
+    path = Path(data)
+    name = path.stem if path.is_file() else path.resolve().name if path.is_dir() else data
+    return re.sub(r"[^\w.-]+", "_", name)
+
+
+def _choose_format(source: Source) -> ImageFormat:
+    settings, sizes, colour = source.settings, [], False
+    for image in source.specimens():
+        sizes.append(image.shape[:2])
+        # Grey pictures saved as colour JPEG stray by a level or two.
+        colour = colour or bool(np.ptp(image[:: max(len(image) // 64, 1)], axis=-1).max() > 2)
+    if len(set(sizes)) == 1 and max(sizes[0]) <= _LARGEST_DEFAULT:
+        height, width = sizes[0]
+    else:
+        height = width = int(min(np.median(sizes or [0]), _LARGEST_DEFAULT))
+    height, width = settings.image_size or (max(height, 4), max(width, 4))
+    channels = settings.channels or (3 if colour else 1)
+    return ImageFormat(height, width, channels, settings.intensity_range)
+
+
+def _report(dataset: Dataset, settings: DataSettings) -> None:
+    unusable = [f"{name}: {reason}" for name, reason in dataset.survey.unusable.items()]
+    if unusable and (settings.strict or not len(dataset)):
+        raise UserError(f"cannot read {len(unusable)} files in {settings.data}; {unusable[0]}")
+    for line in unusable[:_MOST_NAMED]:
+        logger.warning("skipped %s", line)
+    if unusable:
+        total = len(unusable) + len(dataset)
+        more = "; `tf-equivariant inspect` names them all" if len(unusable) > _MOST_NAMED else ""
+        logger.warning("skipped %d of %d files%s", len(unusable), total, more)
+    if dataset.survey.peak is not None and dataset.survey.peak < _SLIVER:
+        logger.warning(
+            "the brightest value is only %.1f%% of white, so the images come out nearly black; "
+            "train with --intensity-range BLACK WHITE, such as 0 4095 for 12 bits",
+            dataset.survey.peak / 2.55,
+        )

@@ -1,0 +1,39 @@
+"""Random numbers that depend on the seed, the step and the example, and on nothing else."""
+
+import tensorflow as tf
+
+
+class Draws:
+    """A source of per-example random numbers for one batch.
+
+    Inside `strategy.run`, each replica draws for the global batch and keeps its own rows, so an
+    example gets the same numbers however many replicas share the batch.
+
+    Args:
+        count: Examples on this replica.
+        seed: Any integer.
+        step: Any integer; a new step gives new numbers.
+    """
+
+    def __init__(self, count: int | tf.Tensor, seed: int = 0, step: int | tf.Tensor = 0) -> None:
+        self.count = count
+        self._key = tf.stack([tf.constant(seed, tf.int64), tf.cast(step, tf.int64)])
+        self._calls = 0
+
+    def uniform(
+        self, *shape: int, low: float | tf.Tensor = 0.0, high: float | tf.Tensor = 1.0
+    ) -> tf.Tensor:
+        """Returns float32 [count, *shape] in [low, high). Each call gives new numbers."""
+        context = tf.distribute.get_replica_context()
+        replicas = context.num_replicas_in_sync if context else 1
+        self._calls += 1
+        key = tf.random.fold_in(self._key, self._calls, alg="philox")
+        unit = tf.random.stateless_uniform([replicas * self.count, *shape], key, alg="philox")
+        if replicas > 1:
+            start = tf.cast(context.replica_id_in_sync_group, tf.int32) * self.count
+            unit = tf.reshape(unit[start : start + self.count], [self.count, *shape])
+        return low + (high - low) * unit
+
+    def chance(self, probability: float, *shape: int) -> tf.Tensor:
+        """Returns bool [count, *shape], true with the given probability."""
+        return self.uniform(*shape) < probability

@@ -1,0 +1,17 @@
+"""The error that a user can put right."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class UserError(ValueError):
+    """Bad input or a bad situation. The message is one line that names the cause and the fix."""
+
+
+def choose(table: Mapping[str, T], name: str, kind: str) -> T:
+    """Returns `table[name]`, or raises an error that lists the choices."""
+    if name not in table:
+        raise UserError(f"unknown {kind} {name!r}; choose from {', '.join(table)}")
+    return table[name]

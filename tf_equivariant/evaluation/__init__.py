@@ -1,0 +1,1 @@
+"""Scores of exports and of feature files."""

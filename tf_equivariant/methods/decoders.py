@@ -1,0 +1,82 @@
+"""AET's decoders: from the features of a pair to the four corners of the warped image."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_equivariant.geometry.coordinates import UNIT_CORNERS
+from tf_equivariant.geometry.sampling import turned_corners
+
+# Corners that each move by less than 0.5 stay convex. Sampled ones move by up to 0.45.
+_OFFSET_BOUND = 0.48
+# Well above the gradient of loss (9) away from its poles.
+_CORNER_GRADIENT_LIMIT = 100.0
+
+
+class CornerDecoder(keras.layers.Layer):
+    """The paper's decoder: one linear layer with eight outputs, starting at the identity."""
+
+    outputs = 8
+    term_names: tuple[str, ...] = ()
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(dtype="float32", **kwargs)
+        self.dense = keras.layers.Dense(
+            self.outputs,
+            kernel_initializer=keras.initializers.RandomNormal(stddev=1e-3),
+            dtype="float32",
+            name="decoder_dense",
+        )
+
+    def build(self, input_shape: tuple[int | None, ...]) -> None:
+        self.dense.build(input_shape)
+
+    def call(
+        self, pairs: tf.Tensor, turns: tf.Tensor | None = None
+    ) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
+        """Returns corners [N, 4, 2] and the decoder's own loss terms [N], for features [N, D].
+
+        `turns` [N] are the true quarter turns, which only training knows.
+        """
+        offsets = tf.reshape(self.dense(pairs), [-1, 4, 2])
+        return _limit_gradient(offsets + UNIT_CORNERS), {}
+
+
+class TurnDecoder(CornerDecoder):
+    """Chooses a quarter turn, and gives bounded offsets from that turn's corners.
+
+    No path from one answer to another then crosses a pole of loss (9).
+    """
+
+    outputs = 4 + 4 * 8
+    term_names = ("turn",)
+
+    def call(
+        self, pairs: tf.Tensor, turns: tf.Tensor | None = None
+    ) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
+        logits, offsets = tf.split(self.dense(pairs), [4, 4 * 8], axis=-1)
+        if turns is None:
+            turns = tf.argmax(logits, -1, output_type=tf.int32)
+        chosen = tf.einsum("nt,ntcx->ncx", tf.one_hot(turns, 4), tf.reshape(offsets, [-1, 4, 4, 2]))
+        corners = turned_corners(turns) + _OFFSET_BOUND * tf.tanh(chosen)
+        return corners, {"turn": tf.nn.sparse_softmax_cross_entropy_with_logits(turns, logits)}
+
+
+DECODERS = {"corners": CornerDecoder, "turns": TurnDecoder}
+
+
+@tf.custom_gradient
+def _limit_gradient(corners: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+    """Clips each example's gradient, so that one near a pole cannot drown the batch."""
+    # The loss is a mean, so each example's share of the gradient shrinks with the global batch.
+    count = tf.shape(corners)[0] * tf.distribute.get_strategy().num_replicas_in_sync
+
+    def gradient(upstream: tf.Tensor) -> tf.Tensor:
+        limit = _CORNER_GRADIENT_LIMIT / tf.cast(count, tf.float64)
+        # Near a pole, the squared norm overflows float32.
+        clipped = tf.clip_by_norm(tf.cast(upstream, tf.float64), limit, axes=[1, 2])
+        return tf.cast(clipped, upstream.dtype)
+
+    return tf.identity(corners), gradient

@@ -1,0 +1,136 @@
+"""What every method states, and how that makes it an ordinary Keras model."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import keras
+import tensorflow as tf
+
+from tf_equivariant.draws import Draws
+from tf_equivariant.geometry.warping import conform
+
+Tensors = dict[str, tf.Tensor]
+
+
+class Method(keras.Model):
+    """A model that learns from images alone. Calling it on images gives float32 features [N, D].
+
+    Images are [N, H, W, C] in 0–255, uint8 or float. `compile(optimizer)` and `fit(images)` train
+    it; labels, if given, are dropped.
+
+    Args:
+        image_shape: (H, W, C), with C of 1 or 3.
+        settings: The method's settings, or a mapping of some of them.
+        seed: Decides the transformations drawn in training.
+    """
+
+    settings_class: ClassVar[type]
+
+    def __init__(
+        self, image_shape: Sequence[int], settings: Any = None, seed: int = 0, **kwargs: Any
+    ) -> None:
+        super().__init__(**{**kwargs, "autocast": False})
+        if len(image_shape) != 3 or image_shape[2] not in (1, 3):
+            raise ValueError(f"image_shape must be (H, W, 1 or 3); received {image_shape}")
+        if settings is None or isinstance(settings, Mapping):
+            settings = self.settings_class(**settings or {})
+        self.height, self.width, self.channels = map(int, image_shape)
+        self.settings = settings
+        self.seed = seed
+        # The warp has no XLA kernel, and `compile()` would turn XLA on for a GPU.
+        self.supports_jit = False
+        self.create_layers()
+        self.term_means = {
+            name: keras.metrics.Mean(name) for name in ("loss", *self.term_weights())
+        }
+        self.built = True
+
+    def create_layers(self) -> None:
+        """Makes the layers and their weights. Layers with weights need names of their own."""
+        raise NotImplementedError
+
+    def term_weights(self) -> dict[str, float]:
+        """Returns the weight of each term of the loss."""
+        raise NotImplementedError
+
+    def terms(self, images: tf.Tensor, draws: Draws, training: bool) -> Tensors:
+        """Returns each term of the loss, float32 [N], for float32 images."""
+        raise NotImplementedError
+
+    def feature_maps(self, images: tf.Tensor) -> Tensors:
+        """Returns the named layers' activations, each [N, ...]."""
+        raise NotImplementedError
+
+    def pictures(self, images: tf.Tensor, draws: Draws) -> dict[str, list[tf.Tensor]]:
+        """Returns named grids, as lists of rows [N, h, w, C] in 0–255, for float32 images.
+
+        The grid called "views" shows what training does to the images.
+        """
+        raise NotImplementedError
+
+    def diagnostics(self, images: tf.Tensor, draws: Draws) -> Tensors:
+        """Returns scalar measures for float32 images. Any "*_spread" near 0 means collapse."""
+        raise NotImplementedError
+
+    def endpoints(self) -> dict[str, Callable[..., Tensors]]:
+        """Returns the export's signatures that only this method has.
+
+        Their arguments are `images`, `source` and `target` (uint8, any size) or `parameters`.
+        """
+        return {}
+
+    def adapt(self, images: Any) -> None:
+        """Fits to a sample of the training images whatever must be set before the first step."""
+
+    @property
+    def image_size(self) -> tuple[int, int]:
+        return self.height, self.width
+
+    def resize(self, images: tf.Tensor) -> tf.Tensor:
+        """Brings uint8 images of any size to the model's."""
+        return conform(images, self.image_size, self.channels)
+
+    def objective(self, images: tf.Tensor, step: tf.Tensor, training: bool = True) -> Tensors:
+        """Returns the terms [N], and their weighted sum as "loss", with the draws of `step`."""
+        draws = Draws(images.shape[0] or tf.shape(images)[0], self.seed, step)
+        images = tf.ensure_shape(images, [None, *self.image_size, self.channels])
+        terms = self.terms(tf.cast(images, tf.float32), draws, training)
+        weighted = [weight * terms[name] for name, weight in self.term_weights().items()]
+        return {"loss": tf.add_n(weighted), **terms}
+
+    @property
+    def metrics(self) -> list[keras.Metric]:
+        return list(self.term_means.values())
+
+    def train_step(self, data: Any) -> Tensors:
+        images, _, _ = keras.utils.unpack_x_y_sample_weight(data)
+        with tf.GradientTape() as tape:
+            terms = self.objective(images, self.optimizer.iterations.value)
+            # Replicas' gradients are summed, so the mean is over the global batch.
+            loss = self.optimizer.scale_loss(tf.nn.compute_average_loss(terms["loss"]))
+        self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+        return self._track(terms)
+
+    def test_step(self, data: Any) -> Tensors:
+        images, _, _ = keras.utils.unpack_x_y_sample_weight(data)
+        return self._track(self.objective(images, tf.constant(0), training=False))
+
+    def _track(self, terms: Tensors) -> Tensors:
+        for name, mean in self.term_means.items():
+            mean.update_state(terms[name])
+        return {name: mean.result() for name, mean in self.term_means.items()}
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "trainable": self.trainable,
+            "dtype": self.dtype_policy.name,
+            "image_shape": [*self.image_size, self.channels],
+            "settings": dataclasses.asdict(self.settings),
+            "seed": self.seed,
+        }
+
+    def named_weights(self) -> dict[str, keras.Variable]:
+        """Returns the weights as "layer/weight": the names that checkpoints keep."""
+        return {"/".join(weight.path.split("/")[-2:]): weight for weight in self.weights}

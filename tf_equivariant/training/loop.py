@@ -1,0 +1,108 @@
+"""The one training loop."""
+
+import dataclasses
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_equivariant.methods.method import Method, Tensors
+from tf_equivariant.settings import TrainingSettings
+from tf_equivariant.training.checkpoints import Position, diverged
+from tf_equivariant.training.optimizers import learning_rate
+from tf_equivariant.training.plan import Plan
+from tf_equivariant.training.step import update
+from tf_equivariant.training.workers import Workers
+
+_WARM_UP_STEPS = 3
+
+
+def run_loop(
+    model: Method,
+    optimizer: keras.Optimizer,
+    settings: TrainingSettings,
+    plan: Plan,
+    workers: Workers,
+    position: Position,
+    after_step: Callable[[dict[str, float]], None],
+) -> int:
+    """Trains from `position`, which it advances, and hands each step's figures to `after_step`.
+
+    Returns:
+        0 when the budget is spent, or the number of the signal that stopped it sooner.
+    """
+    strategy = workers.strategy
+
+    def on_replica(images: tf.Tensor, clock: tf.Tensor, stop: tf.Tensor) -> Tensors:
+        # Workers must decide alike, so each goes by the chief's clock and by anyone's signal.
+        context = tf.distribute.get_replica_context()
+        chief = tf.cast(tf.equal(context.replica_id_in_sync_group, 0), tf.float64)
+        agreed = context.all_reduce("SUM", {"clock": clock * chief, "stop": stop})
+        return {**update(model, optimizer, settings, images), **agreed}
+
+    @tf.function(autograph=False)
+    def step(images: Any, rate: tf.Tensor, clock: tf.Tensor, stop: tf.Tensor) -> Tensors:
+        optimizer.learning_rate.assign(rate)
+        results = strategy.run(on_replica, (images, clock, stop))
+        return strategy.experimental_local_results(results)[0]
+
+    def read(number: int) -> Any:
+        shares = np.split(plan.batch(number), workers.replicas)
+        return workers.per_replica(lambda replica: plan.training.read(shares[replica]))
+
+    first, began = position.step, time.monotonic() - position.seconds
+    agreed, warm = dataclasses.replace(position), time.monotonic()
+    with _caught_signals() as caught, ThreadPoolExecutor(1) as reader:
+        coming = reader.submit(read, first)
+        while plan.progress(agreed) < 1:
+            images, coming = coming.result(), reader.submit(read, position.step + 1)
+            # At the middle of the step, so that neither the first rate nor the last is zero.
+            middle = plan.progress(agreed) + (0.5 / plan.steps if plan.steps else 0)
+            rate = learning_rate(settings, middle)
+            clock = np.float64(time.monotonic() - began)
+            with workers.together():
+                results = step(images, np.float32(rate), clock, np.float64(bool(caught)))
+                figures = {name: float(value) for name, value in results.items()}
+            if not all(map(math.isfinite, figures.values())):
+                raise diverged(position.step + 1)
+
+            now = time.monotonic()
+            position.step, position.seconds = position.step + 1, now - began
+            agreed = Position(position.step, figures.pop("clock"))
+            if (timed := position.step - first - _WARM_UP_STEPS) > 0:
+                position.examples_per_second = timed * plan.batch_size / (now - warm)
+            else:
+                warm = now
+            stop = figures.pop("stop")
+            after_step({**figures, "learning_rate": rate})
+            if stop:
+                return caught[0] if caught else signal.SIGTERM
+    return 0
+
+
+@contextmanager
+def _caught_signals() -> Iterator[list[int]]:
+    """Notes the first SIGINT or SIGTERM, so that the step can end. A second acts at once."""
+    caught: list[int] = []
+    in_main = threading.current_thread() is threading.main_thread()
+    usual = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if in_main}
+
+    def note(number: int, _: Any) -> None:
+        caught.append(number)
+        signal.signal(number, usual[signal.Signals(number)])
+
+    for number in usual:
+        signal.signal(number, note)
+    try:
+        yield caught
+    finally:
+        for number, handler in usual.items():
+            signal.signal(number, handler)

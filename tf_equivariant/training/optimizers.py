@@ -1,0 +1,67 @@
+"""Optimisers and the learning-rate schedule."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import keras
+import tensorflow as tf
+
+from tf_equivariant.errors import choose
+from tf_equivariant.settings import TrainingSettings
+
+
+class FusedAdam(keras.optimizers.Optimizer):
+    """Keras's Adam in one kernel a variable; the stock update is much of a perceptron's step."""
+
+    beta_1, beta_2, epsilon = 0.9, 0.999, 1e-8
+
+    def build(self, variables: Sequence[keras.Variable]) -> None:
+        super().build(variables)
+        self.means, self.squares = self.add_optimizer_variables(variables, ["mean", "square"])
+
+    def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: float) -> None:
+        index = self._get_variable_index(variable)
+        step = tf.cast(self.iterations + 1, tf.float32)
+        tf.raw_ops.ResourceApplyAdam(
+            var=variable.handle,
+            m=self.means[index].value.handle,
+            v=self.squares[index].value.handle,
+            beta1_power=self.beta_1**step,
+            beta2_power=self.beta_2**step,
+            lr=tf.convert_to_tensor(learning_rate),
+            beta1=self.beta_1,
+            beta2=self.beta_2,
+            epsilon=self.epsilon,
+            grad=gradient,
+        )
+
+
+OPTIMIZERS: dict[str, Callable[..., keras.Optimizer]] = {
+    "adam": FusedAdam,
+    "sgd": keras.optimizers.SGD,
+    "nesterov": functools.partial(keras.optimizers.SGD, momentum=0.9, nesterov=True),
+    "rmsprop": keras.optimizers.RMSprop,
+    "lion": keras.optimizers.Lion,
+}
+
+
+def make_optimizer(
+    settings: TrainingSettings, variables: Sequence[keras.Variable]
+) -> keras.Optimizer:
+    """Returns an optimiser that is built, so that a checkpoint can fill it."""
+    kind = choose(OPTIMIZERS, settings.optimizer, "optimizer")
+    optimizer = kind(settings.learning_rate, weight_decay=settings.weight_decay or None)
+    optimizer.exclude_from_weight_decay(var_list=[v for v in variables if v.ndim < 2])
+    optimizer.build(variables)
+    return optimizer
+
+
+def learning_rate(settings: TrainingSettings, progress: float) -> float:
+    """Returns the rate when the share `progress` of the budget is spent."""
+    if progress < settings.warmup:
+        return settings.learning_rate * progress / settings.warmup
+    if settings.schedule == "constant":
+        return settings.learning_rate
+    decayed = min((progress - settings.warmup) / (1 - settings.warmup), 1.0)
+    return settings.learning_rate * (1 + math.cos(math.pi * decayed)) / 2

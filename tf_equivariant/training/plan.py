@@ -1,0 +1,80 @@
+"""What a run will do: which images make each batch, and when it ends."""
+
+import dataclasses
+import functools
+import logging
+import math
+
+import numpy as np
+
+from tf_equivariant.data.dataset import Dataset
+from tf_equivariant.errors import UserError
+from tf_equivariant.presets import find_preset
+from tf_equivariant.settings import Config
+from tf_equivariant.training.checkpoints import Position
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    training: Dataset
+    held_out: Dataset
+    batch_size: int
+    seed: int
+    steps: int | None  # None if the budget is in seconds
+    seconds: float
+
+    @property
+    def steps_per_epoch(self) -> int:
+        # The remainder is dropped: an uneven batch cannot be shared out between replicas.
+        return len(self.training) // self.batch_size
+
+    def batch(self, step: int) -> np.ndarray:
+        """Returns the indices of a step's global batch."""
+        epoch, place = divmod(step, self.steps_per_epoch)
+        order = _order(self.seed, epoch, len(self.training))
+        return order[place * self.batch_size : (place + 1) * self.batch_size]
+
+    def progress(self, position: Position) -> float:
+        """Returns the share of the budget that is spent; 1 or more is the end."""
+        if self.steps is None:
+            return position.seconds / self.seconds
+        return position.step / self.steps if self.steps else 1.0
+
+    def describe(self) -> str:
+        if self.steps is None:
+            return f"{self.seconds / 60:g} minutes"
+        return f"{self.steps:,} steps ({self.steps / self.steps_per_epoch:,.1f} epochs)"
+
+
+def make_plan(config: Config, dataset: Dataset, replicas: int) -> Plan:
+    settings = config.training
+    held, rest = np.split(
+        np.random.RandomState(0).permutation(len(dataset)),
+        [min(settings.holdout, len(dataset) // 10)],
+    )
+    batch_size = settings.batch_size
+    if batch_size % replicas:
+        raise UserError(f"--batch-size {batch_size} must be a multiple of the {replicas} replicas")
+    if len(rest) < max(replicas, 2):
+        raise UserError(f"training needs at least {max(replicas, 2)} images; found {len(rest)}")
+    if len(rest) < batch_size:
+        batch_size = len(rest) // replicas * replicas
+        logger.info("There are fewer images than a batch, so batches have %d.", batch_size)
+
+    epoch, steps = len(rest) // batch_size, settings.steps
+    if settings.epochs is not None:
+        steps = math.ceil(settings.epochs * epoch)
+    elif settings.minutes is not None:
+        steps = None if settings.minutes else 0
+    elif steps is None:
+        steps = find_preset(config.method, config.preset).default_steps(len(dataset), epoch)
+    training, held_out = dataset.take(np.sort(rest)), dataset.take(held)
+    return Plan(training, held_out, batch_size, settings.seed, steps, 60 * (settings.minutes or 0))
+
+
+@functools.lru_cache(maxsize=1)
+def _order(seed: int, epoch: int, count: int) -> np.ndarray:
+    # NumPy promises that RandomState's numbers never change, so a run resumes after an upgrade.
+    return np.random.RandomState([seed, epoch]).permutation(count)

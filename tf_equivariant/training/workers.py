@@ -1,0 +1,115 @@
+"""The devices and machines that share a run."""
+
+import json
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_equivariant.errors import UserError
+from tf_equivariant.settings import RunSettings
+
+logger = logging.getLogger(__name__)
+
+_ADVICE = "start the same command on every worker to resume"
+
+
+class Workers:
+    """This process's place in the run. Make it before any TensorFlow op has run."""
+
+    def __init__(self, settings: RunSettings) -> None:
+        self.timeout = settings.worker_timeout
+        self.count, self.is_chief = _place()
+        self._deadline: float | None = None
+        devices = _devices(settings.replicas)
+        if self.count > 1:
+            threading.Thread(target=self._watch, daemon=True).start()
+            with self.together():
+                self.strategy = tf.distribute.MultiWorkerMirroredStrategy()
+        elif devices > 1:
+            kind = "GPU" if tf.config.get_visible_devices("GPU") else "CPU"
+            self.strategy = tf.distribute.MirroredStrategy([f"{kind}:{i}" for i in range(devices)])
+        else:
+            self.strategy = tf.distribute.get_strategy()
+        self.replicas: int = self.strategy.num_replicas_in_sync
+
+    def per_replica(self, make: Callable[[int], Any]) -> Any:
+        """Returns an argument for `strategy.run`: `make(replica)` for this worker's replicas."""
+        return self.strategy.experimental_distribute_values_from_function(
+            lambda context: tf.constant(make(context.replica_id_in_sync_group))
+        )
+
+    def from_chief(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Returns the chief's arrays on every worker, so that only the chief needs the files."""
+        if self.count == 1:
+            return list(arrays)
+        shared = []
+        with self.together():
+            for array in arrays:
+                mine = self.per_replica(lambda r, a=array: np.zeros_like(a) if r else a)  # type: ignore[misc]
+                shared.append(self.strategy.reduce("SUM", mine, axis=None).numpy())
+        return shared
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Surrounds work that needs every worker, so that a lost one cannot hang the rest."""
+        self._deadline = time.monotonic() + self.timeout
+        try:
+            yield
+        except (
+            tf.errors.UnavailableError,
+            tf.errors.AbortedError,
+            tf.errors.CancelledError,
+            tf.errors.DeadlineExceededError,
+            tf.errors.FailedPreconditionError,
+            tf.errors.UnknownError,
+        ) as error:
+            if self.count == 1:
+                raise
+            raise UserError(f"another worker has stopped; {_ADVICE}") from error
+        finally:
+            self._deadline = None
+
+    def _watch(self) -> None:
+        while (deadline := self._deadline) is None or time.monotonic() < deadline:
+            time.sleep(0.5)
+        logger.error("another worker has not answered for %g s; %s", self.timeout, _ADVICE)
+        # The main thread is blocked inside TensorFlow, where no exception can reach it.
+        os._exit(2)
+
+
+def _place() -> tuple[int, bool]:
+    """Returns the number of workers in TF_CONFIG, and whether this one is the chief."""
+    try:
+        config = json.loads(os.environ.get("TF_CONFIG") or "{}")
+        if not config:
+            return 1, True
+        cluster, kind, index = config["cluster"], config["task"]["type"], config["task"]["index"]
+        tasks = [(job, i) for job in ("chief", "worker") for i in range(len(cluster.get(job, [])))]
+        return len(tasks), tasks.index((kind, int(index))) == 0
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(
+            'TF_CONFIG must be JSON such as {"cluster": {"worker": ["HOST:PORT", "HOST:PORT"]}, '
+            '"task": {"type": "worker", "index": 0}}, with the task in the cluster'
+        ) from error
+
+
+def _devices(replicas: int | None) -> int:
+    """Sets up this machine's devices; returns their number."""
+    gpus = tf.config.list_physical_devices("GPU")
+    if gpus and replicas:
+        if replicas > len(gpus):
+            raise UserError(f"--replicas {replicas} is more than this machine's {len(gpus)} GPUs")
+        tf.config.set_visible_devices(gpus[:replicas], "GPU")
+    elif replicas and replicas > 1:
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        if len(tf.config.get_logical_device_configuration(cpu) or ()) < replicas:
+            logical = [tf.config.LogicalDeviceConfiguration()] * replicas
+            tf.config.set_logical_device_configuration(cpu, logical)
+    return replicas or len(gpus) or 1
