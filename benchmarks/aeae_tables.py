@@ -34,7 +34,8 @@ def measure(name: str, method: str, seed: int, arguments: argparse.Namespace) ->
     if (folder / "scores.json").exists():
         return read_json(folder / "scores.json")
     start_tensorflow()
-    from tf_equivariant.artifacts.features import Features, embed, read_features
+    from tf_equivariant.artifacts.embedding import embed
+    from tf_equivariant.artifacts.features import Features, read_features
     from tf_equivariant.data.loading import load_dataset
     from tf_equivariant.evaluation.protocols import evaluate
     from tf_equivariant.training.trainer import train

@@ -1,12 +1,14 @@
 """Writing whole or not at all, and the versions of the stored formats."""
 
+import csv
+import itertools
 import json
 import os
 import shutil
 import uuid
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -35,6 +37,8 @@ def staged(path: Path) -> Iterator[Path]:
     The contents reach the disk before the rename, so a kill or a power cut leaves either the old
     `path` or the whole new one.
     """
+    if path.is_dir():
+        raise UserError(f"{path} is a folder; give a name that is free, or a file's")
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name}")
     try:
@@ -86,6 +90,47 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
                 "numbers or of str (labels.astype(str)), with images all of one size"
             ) from error
         raise UserError(f"{path} is damaged or is not an .npz file ({error})") from error
+
+
+def write_csv(
+    path: Path,
+    columns: Mapping[str, Sequence[Any] | np.ndarray],
+    wide: tuple[Sequence[str], Iterable[Iterable[Any]]] | None = None,
+) -> None:
+    """Writes a table that a spreadsheet shows as it is.
+
+    Args:
+        path: The file.
+        columns: Values by heading.
+        wide: More headings, and their values a row at a time.
+    """
+    # Without a byte-order mark Excel garbles other scripts; plain ASCII needs none.
+    plain = all(str(cell).isascii() for column in columns.values() for cell in column)
+    headings, rest = wide or ((), itertools.repeat(()))
+    with (
+        staged(path) as partial,
+        partial.open("w", -1, "utf-8" if plain else "utf-8-sig", "backslashreplace", "") as file,
+    ):
+        writer = csv.writer(file)
+        writer.writerow([*columns, *headings])
+        for row, more in zip(zip(*columns.values(), strict=True), rest, strict=False):
+            writer.writerow([*map(_as_text, row), *more])
+
+
+def _as_text(cell: Any) -> Any:
+    """Puts a quote before text that a spreadsheet would run as a formula."""
+    risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@", "'"))
+    return f"'{cell}" if risky else cell
+
+
+def write_picture(path: Path, pixels: np.ndarray) -> None:
+    """Writes uint8 [H, W, 3] in the format that the name says."""
+    from PIL import Image
+
+    if path.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp"):
+        raise UserError(f"a picture's name must end in .png, .jpg or .webp, and {path} does not")
+    with staged(path) as partial:
+        Image.fromarray(pixels).save(partial)
 
 
 def _sync(path: Path) -> None:

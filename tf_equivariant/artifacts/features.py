@@ -7,17 +7,13 @@ import os
 import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
-from tf_equivariant.artifacts.model import Model, load
 from tf_equivariant.data.dataset import Catalog, Dataset, ImageFormat
 from tf_equivariant.data.labels import encode_labels, label_column
-from tf_equivariant.data.loading import load_dataset
 from tf_equivariant.errors import UserError
-from tf_equivariant.settings import DataSettings, checked
+from tf_equivariant.settings import DataSettings
 from tf_equivariant.storage import FORMAT_VERSIONS, check_version, read_arrays, staged
 
 PathLike = str | os.PathLike[str]
@@ -42,71 +38,38 @@ class Features:
             )
 
 
-def embed(
-    model: Model | PathLike,
-    data: PathLike,
-    out: PathLike,
-    *,
-    split: str = "all",
-    labels: PathLike | None = None,
-    data_dir: PathLike | None = None,
-    strict: bool = False,
-) -> dict[str, Any]:
-    """Writes the features of every usable image to the file `out`, a batch at a time.
-
-    Args:
-        model: A model, or what `load` takes.
-        data: Anything that `--data` takes.
-        out: The feature file, `NAME.npz`.
-        split: "all", or one split's name.
-        labels: A CSV of file name and label.
-        data_dir: Where TFDS keeps its data sets.
-        strict: Whether an unreadable file is an error, not a warning.
-
-    Returns:
-        "images", "dimensions", "fingerprint", "out", and "skipped": each reason by id.
-    """
-    out = Path(out)
-    if out.suffix != ".npz" or out.is_dir():
-        raise UserError(f"the feature file's name must end in .npz, and {out} does not")
-    if out.resolve() == Path(data).resolve():
-        raise UserError(f"{out} is the data itself; give the feature file another name")
-    model = model if isinstance(model, Model) else load(model)
-    paths = {"data": data, "labels": labels, "data_dir": data_dir}
-    given = {name: os.fspath(path) for name, path in paths.items() if path is not None}
-    settings = checked(DataSettings, {**given, "split": split, "strict": strict})
-    dataset = load_dataset(settings, model.manifest.image)
-
-    catalog, fingerprint = dataset.catalog, model.manifest.fingerprint
-    # Absolute, so that reports find the pictures from any working folder.
-    source = {k: str(Path(v).resolve()) if Path(v).exists() else v for k, v in given.items()}
-    source = {**source, "split": split, "labels": None}  # type: ignore[dict-item]
+def write_features(
+    path: Path,
+    batches: Iterable[np.ndarray],
+    dataset: Dataset,
+    fingerprint: str,
+    data: DataSettings,
+) -> None:
+    """Writes a data set's features, given as batches [n, D], without holding them all."""
+    catalog = dataset.catalog
     columns = {
         "ids": catalog.ids,
         "labels": catalog.labels,
         "splits": catalog.splits,
         "class_names": np.array(catalog.class_names, object) if catalog.class_names else None,
     }
+    # Absolute, so that reports find the pictures from any working folder.
+    places = {"data": data.data, "data_dir": data.data_dir}
+    places = {k: str(Path(v).resolve()) if v and Path(v).exists() else v for k, v in places.items()}
+    source = {"data": {**places, "split": data.split}, "image": dataclasses.asdict(dataset.format)}
     facts = {
         "format_version": FORMAT_VERSIONS["feature file"],
         "fingerprint": fingerprint,
-        "source": json.dumps({"data": source, "image": dataclasses.asdict(dataset.format)}),
+        "source": json.dumps(source),
     }
-    with staged(out) as partial, zipfile.ZipFile(partial, "w") as archive:
-        shape = _write(archive, "features", len(dataset), _encode(model, dataset))
+    with staged(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+        _write(archive, "features", len(dataset), batches)
         for name, column in columns.items():
             if column is not None:
                 _write(archive, name, len(column), _chunks(column))
         for name, fact in facts.items():
             with archive.open(f"{name}.npy", "w") as file:
-                np.save(file, fact)
-    return {
-        "images": shape[0],
-        "dimensions": shape[1],
-        "fingerprint": fingerprint,
-        "out": str(out),
-        "skipped": dataset.survey.unusable,
-    }
+                np.save(file, np.array(fact))
 
 
 def read_features(features: Features | PathLike) -> Features:
@@ -149,27 +112,15 @@ def read_features(features: Features | PathLike) -> Features:
     return Features(values, catalog, fingerprint, data, image)
 
 
-def _encode(model: Model, dataset: Dataset) -> Iterator[np.ndarray]:
-    with tqdm(desc="embedding", total=len(dataset), leave=False, disable=None) as bar:
-        for batch in dataset.batches():
-            yield model.encode(batch)
-            bar.update(len(batch))
-
-
 def _chunks(column: np.ndarray) -> Iterator[np.ndarray]:
     dtype = f"U{max(map(len, column))}" if column.dtype == object else column.dtype
     return (column[start : start + _CHUNK].astype(dtype) for start in range(0, len(column), _CHUNK))
 
 
-def _write(
-    archive: zipfile.ZipFile, name: str, count: int, chunks: Iterable[np.ndarray]
-) -> tuple[int, ...]:
-    """Writes one array of `count` rows without holding it whole; returns its shape."""
+def _write(archive: zipfile.ZipFile, name: str, count: int, chunks: Iterable[np.ndarray]) -> None:
     first = next(chunks := iter(chunks))
-    shape = (count, *first.shape[1:])
+    header = {"descr": first.dtype.str, "fortran_order": False, "shape": (count, *first.shape[1:])}
     with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-        header = {"descr": first.dtype.str, "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(file, header)
         for chunk in itertools.chain([first], chunks):
             file.write(chunk.tobytes())
-    return shape

@@ -64,7 +64,7 @@ class _Rest:
         "transform": "images",
         "decode_transformation": "matrix",
         "manifest": "manifest",
-    }  # noqa: RUF012
+    }
 
     def __init__(self, parts: re.Match[str], timeout: float) -> None:
         self.url = "{scheme}://{host}{prefix}/v1/models/{name}".format_map(parts.groupdict(""))

@@ -9,11 +9,17 @@ import signal
 import sqlite3
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from tf_equivariant.errors import UserError
+
+# A verb's result, and the lines that say it to a person.
+Outcome = tuple[Any, list[str]]
+Run = Callable[[argparse.Namespace], Outcome]
+
+MODEL_HELP = "an export folder, one version in it, or a TF Serving URL"
 
 
 class Parser(argparse.ArgumentParser):

@@ -89,6 +89,15 @@ class Catalog:
             return ""
         return self.class_names[label] if self.class_names else str(label)
 
+    def columns(self) -> dict[str, Any]:
+        """Returns the text columns of a table of these images."""
+        columns: dict[str, Any] = {"id": self.ids}
+        if self.labels is not None:
+            columns["label"] = [self.class_name(label) for label in self.labels]
+        if self.splits is not None:
+            columns["split"] = self.splits
+        return columns
+
     def in_split(self, split: str) -> np.ndarray:
         """Returns the indices of a split's rows. Data that has no splits is all "train"."""
         if split == "all" or (split == "train" and self.splits is None):

@@ -29,18 +29,22 @@ _SLIVER = 65
 
 def load_dataset(settings: DataSettings, image_format: ImageFormat | None = None) -> Dataset:
     """Reads the data, in the given format or in one that suits it, and warns of what is amiss."""
-    kind = next((kind for kind in SOURCES if kind.matches(settings.data)), None)
-    if kind is None:
-        raise UserError(f"--data {settings.data}: no such file or folder; check the path")
     if image_format:
         settings = dataclasses.replace(settings, intensity_range=image_format.intensity_range)
-    source = kind(settings)
+    source = source_kind(settings.data)(settings)
     dataset = source.load(image_format or _choose_format(source))
     _report(dataset, settings)
     if settings.labels:
         catalog = with_csv_labels(dataset.catalog, Path(settings.labels))
         dataset = dataclasses.replace(dataset, catalog=catalog)
     return dataset
+
+
+def source_kind(data: str) -> type[Source]:
+    for kind in SOURCES:
+        if data and kind.matches(data):
+            return kind
+    raise UserError(f"--data {data}: no such file or folder; check the path")
 
 
 def data_name(data: str) -> str:

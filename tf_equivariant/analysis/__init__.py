@@ -1,0 +1,1 @@
+"""Jobs on a user's own features: clusters, search and classification."""

@@ -1,0 +1,129 @@
+"""Finds clusters in features, and places any image among them."""
+
+import dataclasses
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+from sklearn.decomposition import PCA
+from sklearn.metrics import silhouette_score
+from sklearn.neighbors import NearestNeighbors
+from sklearn.preprocessing import StandardScaler, normalize
+
+from tf_equivariant.artifacts.features import Features
+from tf_equivariant.errors import UserError, choose
+from tf_equivariant.evaluation.clustering import SPACES, check_clusterable, k_means
+from tf_equivariant.storage import FORMAT_VERSIONS, check_version, read_arrays, write_arrays
+
+MOST_CLUSTERS = 500
+_MOST_AUTOMATIC = 20
+_MOST_FITTED = 100_000
+_DIMENSIONS = 64
+_NEIGHBOURS = 10
+
+
+class Placement(NamedTuple):
+    """Each field is [N]."""
+
+    cluster: np.ndarray  # that of the nearest fitted image
+    confidence: np.ndarray  # the share of the ten nearest that agree, in (0, 1]
+    isolation: np.ndarray  # the mean distance to them; above 1, the image is an outlier
+
+
+@dataclasses.dataclass(frozen=True)
+class Partition:
+    """Saved clusters: the fitted images, in the space where distances were taken."""
+
+    mean: np.ndarray  # [D]
+    projection: np.ndarray  # [D, d]
+    points: np.ndarray  # [n, d]
+    clusters: np.ndarray  # [n], numbered from the largest
+    outlier_distance: float
+    fingerprint: str | None
+
+    def project(self, values: np.ndarray) -> np.ndarray:
+        """Takes features [N, D] to points [N, d]."""
+        return _project(values, self.mean, self.projection)
+
+    def place(self, points: np.ndarray) -> Placement:
+        distances, nearest = _neighbours(self.points, points)
+        votes = self.clusters[nearest]
+        confidence = (votes == votes[:, :1]).mean(1)
+        return Placement(votes[:, 0], confidence, distances.mean(1) / self.outlier_distance)
+
+    def save(self, path: Path) -> None:
+        arrays = {**vars(self), "fingerprint": self.fingerprint or ""}
+        write_arrays(path, {**arrays, "format_version": FORMAT_VERSIONS["clustering"]})
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        arrays = read_arrays(path)
+        check_version("clustering", int(arrays.pop("format_version", 1)), path)
+        if "projection" not in arrays:
+            raise UserError(f"{path} holds no clusters; give the folder that `cluster` wrote")
+        distance, fingerprint = arrays.pop("outlier_distance"), arrays.pop("fingerprint")
+        return cls(**arrays, outlier_distance=float(distance), fingerprint=str(fingerprint) or None)
+
+
+def find_partition(
+    features: Features, clusters: int | None, method: str | None, seed: int
+) -> tuple[Partition, str, dict[int, float]]:
+    """Returns the partition, the method used, and the silhouette of each count that was tried."""
+    values, random = features.values, np.random.default_rng(seed)
+    if clusters is not None and clusters > MOST_CLUSTERS:
+        raise UserError(f"--clusters is limited to {MOST_CLUSTERS}; got {clusters}")
+    if len(values) > _MOST_FITTED:
+        values = values[np.sort(random.choice(len(values), _MOST_FITTED, replace=False))]
+    check_clusterable(values, 2 if clusters is None else clusters)
+    # An autoencoder's code is a curved manifold, which a graph follows. Wide features are not.
+    narrow = values.shape[1] <= _DIMENSIONS
+    method = method or ("spectral" if narrow else "kmeans")
+    to_space = choose(SPACES, method, "clustering method")
+
+    mean, projection = (
+        np.zeros_like(values[0]),
+        np.eye(min(values.shape[1], _DIMENSIONS), dtype="f4"),
+    )
+    if not narrow:
+        sample = values[random.permutation(len(values))[:20_000]]
+        scaler = StandardScaler().fit(sample)
+        pca = PCA(min(_DIMENSIONS, len(sample)), random_state=seed).fit(scaler.transform(sample))
+        mean, projection = (
+            scaler.mean_.astype("f4"),
+            (pca.components_ / scaler.scale_).T.astype("f4"),
+        )
+    points = _project(values, mean, projection)
+
+    most = int(np.clip(len(np.unique(points[:5_000], axis=0)) // 3, 2, _MOST_AUTOMATIC))
+    counts = [clusters] if clusters else range(2, most + 1)
+    space = to_space(points, counts[-1])
+    found = {k: k_means(space[:, :k] if method == "spectral" else space, k, seed) for k in counts}
+    judged = random.permutation(len(points))[:3_000]
+    evidence = {k: _silhouette(points[judged], members[judged]) for k, members in found.items()}
+    members = found[max(evidence, key=evidence.__getitem__)]
+    by_size = np.argsort(np.argsort(-np.bincount(members), kind="stable"))
+
+    # Tukey's outer fence.
+    low, high = np.percentile(_neighbours(points, points[judged])[0].mean(1), [25, 75])
+    fence = max(float(high + 3 * (high - low)), 1e-6)
+    return (
+        Partition(mean, projection, points, by_size[members], fence, features.fingerprint),
+        method,
+        evidence,
+    )
+
+
+def _project(values: np.ndarray, mean: np.ndarray, projection: np.ndarray) -> np.ndarray:
+    points = values @ projection - mean @ projection
+    # Wide features compare by cosine.
+    return normalize(points) if len(projection) > _DIMENSIONS else points
+
+
+def _neighbours(points: np.ndarray, queries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    count = int(np.clip(len(points) // 3, 1, _NEIGHBOURS))
+    return NearestNeighbors(n_neighbors=count, algorithm="brute").fit(points).kneighbors(queries)
+
+
+def _silhouette(points: np.ndarray, members: np.ndarray) -> float:
+    defined = 1 < len(np.unique(members)) < len(members)
+    return float(silhouette_score(points, members)) if defined else 0.0

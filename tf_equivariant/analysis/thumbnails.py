@@ -1,0 +1,76 @@
+"""Small pictures of the images behind a feature file."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from tf_equivariant.artifacts.features import Features, PathLike
+from tf_equivariant.data.folder import ImageFolder
+from tf_equivariant.data.images import load_image
+from tf_equivariant.data.loading import load_dataset, source_kind
+from tf_equivariant.errors import UserError
+from tf_equivariant.pictures import grid
+from tf_equivariant.settings import DataSettings
+from tf_equivariant.storage import write_picture
+
+logger = logging.getLogger(__name__)
+
+SIDE = 96
+
+
+def thumbnail(pixels: np.ndarray) -> np.ndarray:
+    """Fits uint8 [H, W, 1 or 3] in a white square; returns uint8 [SIDE, SIDE, 3]."""
+    picture = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).convert("RGB")
+    # A sliver would round to no pixels at all.
+    least = max(picture.size) // SIDE + 1
+    picture = picture.resize((max(picture.width, least), max(picture.height, least)))
+    return np.asarray(ImageOps.pad(picture, (SIDE, SIDE), color="white"))
+
+
+def thumbnails(
+    features: Features, rows: Iterable[int], data: PathLike | None
+) -> dict[int, np.ndarray]:
+    """Returns the thumbnails that can be found, by row. `data` is where the images have moved."""
+    wanted, found = {features.catalog.ids[row]: row for row in rows}, {}
+    settings = features.data
+    if data is not None:
+        settings = DataSettings(str(data), split="all")
+        source_kind(settings.data)
+    with suppress(UserError):
+        if settings and source_kind(settings.data) is ImageFolder:
+            limits = features.image.intensity_range if features.image else None
+            for name, row in wanted.items():
+                with suppress(UserError):
+                    found[row] = thumbnail(load_image(Path(settings.data, name), limits))
+        elif settings:
+            dataset = load_dataset(settings, features.image)
+            for index, name in enumerate(dataset.catalog.ids):
+                if name in wanted:
+                    found[wanted[name]] = thumbnail(dataset.read(slice(index, index + 1))[0])
+    if missing := len(wanted) - len(found):
+        logger.warning("%d pictures were not found; give --data to say where they are", missing)
+    return found
+
+
+def write_contact_sheet(
+    path: Path,
+    features: Features,
+    queries: Sequence[PathLike],
+    neighbours: Sequence[Sequence[int]],
+    data: PathLike | None,
+) -> None:
+    """Draws a line for each query file: the query, a gap, and its neighbours' rows in order."""
+    found = thumbnails(features, {row for rows in neighbours for row in rows}, data)
+    limits = features.image.intensity_range if features.image else None
+    blank = np.full((SIDE, SIDE, 3), 255, np.uint8)
+    lines = [
+        np.stack(
+            [thumbnail(load_image(query, limits)), blank, *(found.get(r, blank) for r in rows)]
+        )
+        for query, rows in zip(queries, neighbours, strict=True)
+    ]
+    write_picture(path, grid(lines))

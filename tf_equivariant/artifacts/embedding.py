@@ -1,0 +1,85 @@
+"""Runs a model over a data set."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from tf_equivariant.artifacts.features import PathLike, write_features
+from tf_equivariant.artifacts.model import Model, load
+from tf_equivariant.artifacts.projector import MOST_POINTS, write_projector
+from tf_equivariant.data.dataset import Dataset
+from tf_equivariant.data.loading import load_dataset
+from tf_equivariant.errors import UserError
+from tf_equivariant.settings import DataSettings, checked
+from tf_equivariant.storage import write_csv
+
+
+def embed(
+    model: Model | PathLike,
+    data: PathLike,
+    out: PathLike,
+    *,
+    split: str = "all",
+    labels: PathLike | None = None,
+    data_dir: PathLike | None = None,
+    strict: bool = False,
+    projector: PathLike | None = None,
+) -> dict[str, Any]:
+    """Writes the features of every usable image to a file, a batch at a time.
+
+    Args:
+        model: A model, or what `load` takes.
+        data: Anything that `--data` takes.
+        out: `NAME.npz`, which the other steps read, or `NAME.csv`.
+        split: "all", or one split's name.
+        labels: A CSV of file name and label.
+        data_dir: Where TFDS keeps its data sets.
+        strict: Whether an unreadable file is an error, not a warning.
+        projector: A folder to fill for TensorBoard's projector.
+
+    Returns:
+        "images", "dimensions", "fingerprint", "out", and "skipped": each reason by id.
+    """
+    out = Path(out)
+    if out.suffix not in (".npz", ".csv"):
+        raise UserError(f"the feature file's name must end in .npz or .csv, and {out} does not")
+    if out.resolve() in (Path(data).resolve(), labels and Path(labels).resolve()):
+        raise UserError(f"{out} is one of the inputs; give the feature file another name")
+    model = model if isinstance(model, Model) else load(model)
+    paths = {"data": data, "labels": labels, "data_dir": data_dir}
+    given = {name: os.fspath(path) for name, path in paths.items() if path is not None}
+    settings = checked(DataSettings, {**given, "split": split, "strict": strict})
+    dataset = load_dataset(settings, model.manifest.image)
+
+    first = next(rest := encode_dataset(model, dataset))
+    batches, width = itertools.chain([first], rest), first.shape[1]
+    if out.suffix == ".npz":
+        write_features(out, batches, dataset, model.manifest.fingerprint, settings)
+    else:
+        headings = [f"f{index}" for index in range(width)]
+        write_csv(
+            out, dataset.catalog.columns(), (headings, itertools.chain.from_iterable(batches))
+        )
+    if projector is not None:
+        shown = dataset.sample(MOST_POINTS)
+        write_projector(Path(projector), np.concatenate(list(encode_dataset(model, shown))), shown)
+    return {
+        "images": len(dataset),
+        "dimensions": width,
+        "fingerprint": model.manifest.fingerprint,
+        "out": str(out),
+        "skipped": dataset.survey.unusable,
+    }
+
+
+def encode_dataset(model: Model, dataset: Dataset) -> Iterator[np.ndarray]:
+    """Yields features [n, D], in order."""
+    with tqdm(desc="embedding", total=len(dataset), leave=False, disable=None) as bar:
+        for batch in dataset.batches():
+            yield model.encode(batch)
+            bar.update(len(batch))

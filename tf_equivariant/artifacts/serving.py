@@ -1,0 +1,73 @@
+"""TF Serving's configuration for an export."""
+
+import os
+import re
+import shlex
+from pathlib import Path
+
+from google.protobuf.text_encoding import CEscape
+
+from tf_equivariant.artifacts.manifest import find_version, read_manifest
+from tf_equivariant.errors import UserError
+from tf_equivariant.storage import staged
+
+_MODELS = """model_config_list {{
+  config {{
+    name: "{name}"
+    base_path: "{base}"
+    model_platform: "tensorflow"
+    model_version_policy {{ {policy} }}
+  }}
+}}
+"""
+# Never pad_variable_length_inputs: a padded image has other features.
+_BATCHING = """max_batch_size {{ value: {size} }}
+batch_timeout_micros {{ value: 2000 }}
+max_enqueued_batches {{ value: 64 }}
+enable_large_batch_splitting {{ value: true }}
+max_execution_batch_size {{ value: {size} }}
+"""
+
+
+def write_serving_config(model: Path, out: Path, name: str | None = None) -> dict[str, str]:
+    """Writes `models.config` and `batching.config` in `out`; returns the commands and the URL.
+
+    An export folder is served at its newest versions, and one version is served alone.
+    """
+    version = find_version(model).resolve()
+    base, out, image = version.parent, out.resolve(), read_manifest(version).image
+    if not version.name.isdecimal():
+        raise UserError(f"TF Serving needs a folder named by an integer; move {version} to NAME/1")
+    name = name or re.sub(r"[^\w.-]+", "_", base.name, flags=re.ASCII)
+    if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
+        raise UserError(f"--name {name!r} goes in a URL; use letters, digits, '.', '-' and '_'")
+
+    # Two, so that a client pinned to the last version can finish when a new one arrives.
+    policy = "latest { num_versions: 2 }"
+    if version == model.resolve():
+        policy = f"specific {{ versions: {int(version.name)} }}"
+    texts = {
+        "models.config": _MODELS.format(
+            name=name, base=CEscape(os.fsencode(base), False), policy=policy
+        ),
+        "batching.config": _BATCHING.format(size=image.batch_size),
+    }
+    for file, text in texts.items():
+        with staged(out / file) as partial:
+            partial.write_text(text)
+
+    flags = [
+        f"--model_config_file={out / 'models.config'}",
+        "--enable_batching=true",
+        f"--batching_parameters_file={out / 'batching.config'}",
+    ]
+    docker = ["docker", "run", "--rm", "-p", "127.0.0.1:8500:8500", "-p", "127.0.0.1:8501:8501"]
+    # Mounted at their own paths, so that one configuration serves both commands.
+    docker += [word for path in dict.fromkeys([base, out]) for word in ("-v", f"{path}:{path}:ro")]
+    return {
+        "server": shlex.join(
+            ["tensorflow_model_server", "--port=8500", "--rest_api_port=8501", *flags]
+        ),
+        "docker": shlex.join([*docker, "tensorflow/serving", *flags]),
+        "url": f"http://localhost:8501/v1/models/{name}",
+    }

@@ -1,0 +1,142 @@
+"""The verbs that work on data, runs and exports."""
+
+import dataclasses
+from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping
+from pathlib import Path
+
+from tf_equivariant.commands.console import MODEL_HELP, Outcome, Run, start_tensorflow
+from tf_equivariant.commands.flags import add_settings, given_settings
+from tf_equivariant.errors import UserError
+from tf_equivariant.presets import PRESETS, preset_config
+from tf_equivariant.settings import DataSettings, checked
+
+_EVERY_SPLIT = DataSettings(split="all")
+_DATA_HELP = "an image folder, an .npz file, a folder of IDX files, a TFDS name, or digits"
+
+
+def inspect(parser: ArgumentParser) -> Run:
+    """Count and check images, and draw what training does to them."""
+    names = dataclasses.asdict(_EVERY_SPLIT).keys()
+    parser.add_argument("data", help=_DATA_HELP)
+    parser.add_argument("--method", default="aetv2", help=f"{', '.join(PRESETS)} [aetv2]")
+    parser.add_argument("--preset", default="fast", help="[fast]")
+    parser.add_argument("--out", type=Path, default="inspect.png", help="the picture [inspect.png]")
+    add_settings(parser, _EVERY_SPLIT, names - {"data"})
+
+    def run(arguments: Namespace) -> Outcome:
+        config = preset_config(arguments.method, arguments.preset)
+        config = config.replace(**{"split": "all", **given_settings(arguments, names)})
+        start_tensorflow()
+        from tf_equivariant.training.inspection import inspect_data
+
+        found = inspect_data(config, arguments.out)
+        height, width, channels = found["model_input"]
+        return found, [
+            f"Images: {found['images']:,} ({found['unlabelled']:,} unlabelled)",
+            *(f"{k.title()}: {_counts(found[k])}" for k in ("splits", "classes", "sizes", "modes")),
+            f"Model input: {width}×{height}, {'grey' if channels == 1 else 'colour'}",
+            f"Unusable files: {len(found['unusable'])}",
+            *(f"  {name}: {reason}" for name, reason in found["unusable"].items()),
+            f"Images (top row) and their training views: {found['picture']}",
+        ]
+
+    return run
+
+
+def embed(parser: ArgumentParser) -> Run:
+    """Write the features of a set of images."""
+    names = ("split", "labels", "data_dir", "strict")
+    parser.add_argument("model", help=MODEL_HELP)
+    parser.add_argument("--data", required=True, help=_DATA_HELP)
+    parser.add_argument("--out", required=True, help="NAME.npz, or NAME.csv")
+    parser.add_argument("--projector", metavar="DIR", help="also write TensorBoard projector files")
+    parser.add_argument("--timeout", type=float, default=60, help="seconds a request to a URL [60]")
+    add_settings(parser, _EVERY_SPLIT, names)
+
+    def run(arguments: Namespace) -> Outcome:
+        start_tensorflow()
+        from tf_equivariant import embed, load
+
+        model, options = load(arguments.model, arguments.timeout), given_settings(arguments, names)
+        done = embed(model, arguments.data, arguments.out, projector=arguments.projector, **options)
+        skipped = f"; skipped {len(done['skipped']):,} files" if done["skipped"] else ""
+        shape = f"{done['images']:,} × {done['dimensions']:,}"
+        return done, [f"Wrote {shape} features to {done['out']}{skipped}"]
+
+    return run
+
+
+def equivariance(parser: ArgumentParser) -> Run:
+    """Measure and draw how an AEAE's code follows transformations."""
+    parser.add_argument("model", help=MODEL_HELP)
+    parser.add_argument("--data", required=True, help=_DATA_HELP)
+    parser.add_argument("--out", type=Path, default="equivariance", help="a folder [equivariance]")
+    parser.add_argument("--images", type=int, default=1_000, help="how many to sample [1000]")
+    add_settings(parser, _EVERY_SPLIT, ("split", "data_dir"))
+
+    def run(arguments: Namespace) -> Outcome:
+        if arguments.images < 1:
+            raise UserError(f"--images must be at least 1, not {arguments.images}")
+        given = given_settings(arguments, ("data", "split", "data_dir"))
+        settings = checked(DataSettings, {"split": "all", **given})
+        start_tensorflow()
+        from tf_equivariant import load
+        from tf_equivariant.data.loading import load_dataset
+        from tf_equivariant.evaluation.equivariance import measure_equivariance
+
+        model = load(arguments.model)
+        dataset = load_dataset(settings, model.manifest.image).sample(arguments.images)
+        found = measure_equivariance(model, dataset, arguments.out)
+        return found, [
+            *(
+                f"{name}: slope {curve['slope']:.2f}, error {curve['error']:.3f}"
+                for name, curve in found["parameters"].items()
+                if curve["slope"] is not None
+            ),
+            f"all five: error {found['error']:.3f} ({found['error_if_invariant']:.3f} if invariant)",
+            f"Wrote curves.png, sweeps.png and equivariance.json in {arguments.out}",
+        ]
+
+    return run
+
+
+def export(parser: ArgumentParser) -> Run:
+    """Export a run's newest checkpoint."""
+    parser.add_argument("run_dir", type=Path, help="a run folder, finished or not")
+    parser.add_argument("--export-dir", type=Path, help="by default the run's own")
+
+    def run(arguments: Namespace) -> Outcome:
+        start_tensorflow()
+        from tf_equivariant.training.trainer import export_run
+
+        version = export_run(arguments.run_dir, arguments.export_dir)
+        return {"export": str(version.resolve())}, [f"Export: {version}"]
+
+    return run
+
+
+def serving_config(parser: ArgumentParser) -> Run:
+    """Write TF Serving's configuration, and print the commands that start it."""
+    parser.add_argument("model", type=Path, help="an export folder, or one version in it")
+    parser.add_argument("--out", type=Path, default="serving", help="a folder [serving]")
+    parser.add_argument("--name", help="the model's name in URLs; by default its folder's")
+
+    def run(arguments: Namespace) -> Outcome:
+        from tf_equivariant.artifacts.serving import write_serving_config
+
+        made = write_serving_config(arguments.model, arguments.out, arguments.name)
+        return made, [
+            f"Wrote models.config and batching.config in {arguments.out}. Start either of:",
+            f"  {made['server']}",
+            f"  {made['docker']}",
+            f"The model is then at {made['url']}",
+        ]
+
+    return run
+
+
+def _counts(counts: Mapping[str, int], most: int = 12) -> str:
+    shown = [f"{name} ({count:,})" for name, count in list(counts.items())[:most]]
+    more = [f"and {len(counts) - most:,} more"] if len(counts) > most else []
+    return ", ".join(shown + more) or "none"

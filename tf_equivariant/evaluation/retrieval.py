@@ -1,0 +1,37 @@
+"""A score of features that needs no labels."""
+
+from collections.abc import Callable
+
+import numpy as np
+import tensorflow as tf
+from sklearn.preprocessing import StandardScaler, normalize
+
+from tf_equivariant.draws import Draws
+from tf_equivariant.geometry import to_pixels, warp
+from tf_equivariant.geometry.sampling import draw_crops
+from tf_equivariant.geometry.warping import to_uint8
+from tf_equivariant.layers.colour import jitter_colour
+
+
+def retrieval_score(encode: Callable[[np.ndarray], np.ndarray], images: np.ndarray) -> float:
+    """Returns the mean reciprocal rank at which one view of an image finds another, in (0, 1].
+
+    The views are crops with changed colours, and are the same for every model. Ties count as
+    losses, so a collapsed model scores 1 / N; one that reads only colour or position scores little.
+
+    Args:
+        encode: From uint8 images to features [N, D].
+        images: uint8 [N, H, W, C] that the model did not train on.
+    """
+    draws, size = Draws(len(images)), images.shape[1:3]
+
+    def view() -> np.ndarray:
+        crops = to_pixels(draw_crops(draws, size, least_area=0.4, shift=0.0, flip=False), size)
+        cropped = warp(tf.cast(images, tf.float32), crops, fill="reflect")
+        return encode(to_uint8(jitter_colour(cropped, draws, 0.6)).numpy())
+
+    features = StandardScaler().fit_transform(np.concatenate([view(), view()]).astype(float))
+    first, second = np.split(normalize(features), 2)
+    similarity = first @ second.T
+    ranks = (similarity >= np.diag(similarity)[:, None] - 1e-9).sum(1)
+    return float(np.mean(1 / ranks))
