@@ -23,7 +23,7 @@ class SearchIndex:
         chunks = [values[start : start + _CHUNK] for start in range(0, len(values), _CHUNK)]
         # As if there were one more row, of zeros: else a set of equal images would vanish.
         count = len(values) + 1
-        self._mean = (sum(chunk.sum(0, np.float64) for chunk in chunks) / count).astype(np.float32)
+        self._mean = (values.sum(0, np.float64) / count).astype(np.float32)
         squares = sum(np.square(chunk - self._mean).sum(0, np.float64) for chunk in chunks)
         deviation = np.sqrt((squares + np.square(self._mean)) / count).astype(np.float32)
         # A unit that the set hardly uses must not swamp a query that does use it.

@@ -9,6 +9,7 @@ from tf_equivariant.data.images import PIXEL_LIMIT
 from tf_equivariant.geometry.warping import conform, to_uint8
 
 _APP1, _START_OF_SCAN, _ORIENTATION_TAG = 0xE1, 0xDA, 0x0112
+_EXTENSION, _GRAPHIC_CONTROL = 0x21, 0xF9
 
 
 def decode_files(files: tf.Tensor, image: ImageFormat) -> tf.Tensor:
@@ -118,8 +119,14 @@ def _png(file: _File, image: ImageFormat) -> tf.Tensor:
         levels = (values[..., :3] - black) * (255 / (white - black))
         return to_uint8(tf.concat([levels, values[..., 3:] / 257], -1))
 
+    def shallow() -> tf.Tensor:
+        rgba = tf.io.decode_png(content, channels=4)
+        # Where TensorFlow adds the alpha, it writes 2^depth − 1 for opaque, not 255.
+        added = tf.reduce_all(rgba[..., 3] == tf.cast(2**depth - 1, tf.uint8))
+        return tf.maximum(rgba, tf.cast(added, tf.uint8) * [0, 0, 0, 255])
+
     depth = file.number(24, 1, True)
-    return _on_white(tf.cond(depth == 16, deep, lambda: tf.io.decode_png(content, channels=4)))
+    return _on_white(tf.cond(depth == 16, deep, shallow))
 
 
 def _webp(file: _File) -> tf.Tensor:
@@ -136,7 +143,30 @@ def _webp(file: _File) -> tf.Tensor:
 
 def _gif(file: _File) -> tf.Tensor:
     content = file.within_limit(file.number(8, 2, False), file.number(6, 2, False))
+
+    def onward(place: tf.Tensor, control: tf.Tensor) -> list[tf.Tensor]:
+        (end,) = tf.while_loop(
+            lambda p: file.at(p) > 0, lambda p: [p + file.at(p) + 1], [place + 2]
+        )
+        return [end + 1, tf.where(file.at(place + 1) == _GRAPHIC_CONTROL, place, control)]
+
+    flags, zero = file.number(10, 1, False), tf.constant(0, tf.int64)
+    first = 13 + flags // 128 * 3 * 2 ** (flags % 8 + 1)
+    frame, control = tf.while_loop(lambda p, _: file.at(p) == _EXTENSION, onward, [first, zero])
+
+    def whitened() -> tf.Tensor:
+        # TensorFlow draws the transparent colour black, so the file is changed to have it white.
+        entry = tf.where(file.at(frame + 9) >= 128, frame + 10, 13) + 3 * file.at(control + 6)
+        return _overwrite(_overwrite(content, entry, b"\xff" * 3), control + 3, b"\0")
+
+    content = tf.cond((control > 0) & (file.at(control + 3) % 2 == 1), whitened, lambda: content)
     return tf.raw_ops.DecodeImage(contents=content, channels=3, expand_animations=False)
+
+
+def _overwrite(content: tf.Tensor, start: tf.Tensor, text: bytes) -> tf.Tensor:
+    bounds = tf.stack([0, start + len(text)]), tf.stack([start, -1])
+    before, after = tf.unstack(tf.strings.substr(tf.stack([content] * 2), *bounds), 2)
+    return before + text + after
 
 
 def _bmp(file: _File) -> tf.Tensor:

@@ -19,6 +19,8 @@ _URL = re.compile(
     r"(/versions/(?P<version>\d+))?(:predict)?/?"
 )
 _PAUSES = (0.5, 1.0, 2.0)  # Seconds before each retry.
+# With one output, a REST answer leaves out its name.
+_ONLY_OUTPUT = {"transform": "images", "decode_transformation": "matrix", "manifest": "manifest"}
 
 
 class _Passing(Exception):
@@ -59,13 +61,6 @@ def connect(url: str, timeout: float) -> tuple[Manifest, Callable[[str, Arrays],
 
 
 class _Rest:
-    # With one output, the answer leaves out its name.
-    _ONLY_OUTPUT = {
-        "transform": "images",
-        "decode_transformation": "matrix",
-        "manifest": "manifest",
-    }
-
     def __init__(self, parts: re.Match[str], timeout: float) -> None:
         self.url = "{scheme}://{host}{prefix}/v1/models/{name}".format_map(parts.groupdict(""))
         self.timeout = timeout
@@ -82,7 +77,7 @@ class _Rest:
         body = {"signature_name": signature, "inputs": {k: v.tolist() for k, v in inputs.items()}}
         outputs = self._send("POST", f"{self.url}/versions/{version}:predict", "outputs", body)
         if not isinstance(outputs, dict):
-            outputs = {self._ONLY_OUTPUT.get(signature, "features"): outputs}
+            outputs = {_ONLY_OUTPUT.get(signature, "features"): outputs}
         types = {"images": np.uint8, "manifest": object}
         return {name: np.array(v, types.get(name, np.float32)) for name, v in outputs.items()}
 

@@ -32,4 +32,5 @@ def main(argv: Sequence[str] | None = None) -> None:
             verb.set_defaults(run=declare(verb))
             verb.add_argument("--json", action="store_true", help="print the result as JSON")
         arguments = parser.parse_args(argv)
-        show(*arguments.run(arguments), arguments.json)
+        result, lines = arguments.run(arguments)
+        show(result, lines, arguments.json)

@@ -94,7 +94,7 @@ def equivariance(parser: ArgumentParser) -> Run:
                 for name, curve in found["parameters"].items()
                 if curve["slope"] is not None
             ),
-            f"all five: error {found['error']:.3f} ({found['error_if_invariant']:.3f} if invariant)",
+            "all five: error {error:.3f} ({error_if_invariant:.3f} if invariant)".format_map(found),
             f"Wrote curves.png, sweeps.png and equivariance.json in {arguments.out}",
         ]
 

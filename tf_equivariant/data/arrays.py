@@ -12,7 +12,7 @@ import numpy as np
 
 from tf_equivariant.data.dataset import Catalog, Dataset, ImageFormat, Survey
 from tf_equivariant.data.images import to_levels
-from tf_equivariant.data.labels import encode_labels, label_column
+from tf_equivariant.data.labels import Label, encode_labels, label_column
 from tf_equivariant.data.source import Source
 from tf_equivariant.errors import UserError
 from tf_equivariant.settings import DataSettings
@@ -56,7 +56,8 @@ class ArraySource(Source):
             raise UserError(f"its splits must have images of one shape and type, not {found}")
         pixels, peak = self._to_uint8(np.concatenate(images))
 
-        ids, splits, values = [], [], []
+        ids, splits = [], []
+        values: list[Label] = []
         for split, (x, y) in parts.items():
             ids += [f"{split}/{row}".lstrip("/") for row in range(len(x))]
             splits += [split] * len(x)
@@ -134,7 +135,7 @@ class NpzFile(ArraySource):
         arrays = {key.lower(): array for key, array in read_arrays(path).items()}
         parts = {split: (arrays[x], arrays.get(y)) for split, x, y in self._KEYS if x in arrays}
         if not parts and len(arrays) == 1:
-            return {"": (*arrays.values(), None)}
+            return {"": (arrays.popitem()[1], None)}
         if not parts or ("" in parts and len(parts) > 1):
             raise UserError(
                 f"its keys are {', '.join(arrays) or 'missing'}; save x_train (with y_train, "

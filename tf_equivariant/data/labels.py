@@ -125,11 +125,11 @@ def _table(text: str, names: _Names, path: Path) -> tuple[dict[int, list[str]], 
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         try:
-            rows = {reader.line_num: [cell.strip() for cell in row] for row in reader}
+            lines = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
         except csv.Error as error:
             raise UserError(f"{path}, line {reader.line_num}: {error}") from error
-        width = max(map(len, rows.values()), default=0)
-        rows = {line: row + [""] * (width - len(row)) for line, row in rows.items() if any(row)}
+        width = max((len(row) for _, row in lines), default=0)
+        rows = {line: row + [""] * (width - len(row)) for line, row in lines if any(row)}
         for column in range(width if width > 1 else 0):
             cells = {row[column] for row in rows.values()}
             # A column of row numbers can match files called 1.png, 2.png; real names count more.

@@ -63,7 +63,7 @@ def _choose_format(source: Source) -> ImageFormat:
     if len(set(sizes)) == 1 and max(sizes[0]) <= _LARGEST_DEFAULT:
         height, width = sizes[0]
     else:
-        height = width = int(min(np.median(sizes or [0]), _LARGEST_DEFAULT))
+        height = width = int(min(np.median(sizes or [(0, 0)]), _LARGEST_DEFAULT))
     height, width = settings.image_size or (max(height, 4), max(width, 4))
     channels = settings.channels or (3 if colour else 1)
     return ImageFormat(height, width, channels, settings.intensity_range)

@@ -45,8 +45,8 @@ def run_loop(
         # Workers must decide alike, so each goes by the chief's clock and by anyone's signal.
         context = tf.distribute.get_replica_context()
         chief = tf.cast(tf.equal(context.replica_id_in_sync_group, 0), tf.float64)
-        agreed = context.all_reduce("SUM", {"clock": clock * chief, "stop": stop})
-        return {**update(model, optimizer, settings, images), **agreed}
+        agreed = context.all_reduce("SUM", tf.stack([clock * chief, stop]))
+        return {**update(model, optimizer, settings, images), "clock": agreed[0], "stop": agreed[1]}
 
     @tf.function(autograph=False)
     def step(images: Any, rate: tf.Tensor, clock: tf.Tensor, stop: tf.Tensor) -> Tensors:

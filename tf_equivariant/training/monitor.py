@@ -90,7 +90,7 @@ class Monitor:
 
     def knn(self, voters: Dataset, queries: Dataset) -> float:
         """Returns the twin's kNN accuracy; every image needs a label."""
-        classifier = fit_knn(self.encode(voters), voters.catalog.labels)
+        classifier = fit_knn(self.encode(voters), np.asarray(voters.catalog.labels))
         return float(classifier.score(self.encode(queries), queries.catalog.labels))
 
     def look(self, step: int) -> None:

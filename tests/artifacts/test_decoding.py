@@ -1,0 +1,87 @@
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from PIL import Image
+
+from tests.helpers import picture, relative_error, save
+from tf_equivariant import embed, load, load_image
+from tf_equivariant.artifacts.decoding import decode_files
+from tf_equivariant.data.dataset import ImageFormat
+
+FORMS = {
+    "jpg": ["RGB", "L", "CMYK"],
+    "png": ["RGB", "RGBA", "L", "LA", "P", "1"],
+    "webp": ["RGB", "RGBA", "L"],
+    "gif": ["P", "L"],
+    "bmp": ["RGB", "RGBA", "L", "P"],
+}
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("forms")
+    for suffix, modes in FORMS.items():
+        for seed, mode in enumerate(modes):
+            size = 21 + 9 * seed, 50 - 5 * seed
+            rgba = np.dstack([picture(*size, seed), picture(*size, 99)[..., 0]])
+            image = Image.fromarray(rgba if "A" in mode else rgba[..., :3]).convert(mode)
+            save(folder / f"{mode}.{suffix}", image)
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif.endian, exif[0x010F], exif[0x0112] = "<>"[orientation % 2], "Maker", orientation
+        save(folder / f"turned{orientation}.jpg", picture(), exif=exif, progressive=True)
+    noise = np.random.default_rng(0).integers(0, 30, (1_500, 2_000, 3), np.uint8)
+    save(folder / "large.jpg", picture(1_500, 2_000) // 2 + noise)
+    save(folder / "lossless.webp", picture(), lossless=True)
+    save(folder / "deep.png", picture()[..., 0] * np.uint16(251))
+    keyed = Image.fromarray(picture()).quantize(4)
+    for suffix in "gif", "png":
+        save(folder / f"keyed.{suffix}", keyed, transparency=1, comment="x" * 300)
+        save(folder / f"four-colours.{suffix}", keyed)
+    save(folder / "local-palette.gif", keyed, transparency=2, include_color_table=True)
+    for suffix in "gif", "webp", "png":
+        later = [Image.fromarray(picture(seed=1))]
+        save(folder / f"animated.{suffix}", picture(), save_all=True, append_images=later)
+    return sorted(folder.iterdir())
+
+
+@pytest.mark.parametrize("image", [ImageFormat(20, 24, 3), ImageFormat(9, 9, 1, (100, 50_000))])
+def test_pixels_equal_load_images(files, image):
+    decode = tf.function(lambda file: decode_files(file[None], image))
+    errors = {}
+    for path in files:
+        wanted = image.conform(load_image(path, image.intensity_range)[None]).astype(int)
+        try:
+            errors[path.name] = np.abs(
+                decode(tf.constant(path.read_bytes())).numpy() - wanted
+            ).max()
+        except tf.errors.OpError as error:
+            errors[path.name] = error.message[-150:]
+    assert not {name: error for name, error in errors.items() if error != 0}
+
+
+def test_one_request_of_mixed_files_gives_embeds_features(files, export):
+    model = load(export)
+    embed(model, files[0].parent, "features.npz")
+    content = np.array([path.read_bytes() for path in files], object)
+    served = model.run("encode_bytes", image_bytes=content)["features"]
+    assert max(map(relative_error, served, np.load("features.npz")["features"])) < 1e-3
+
+
+def test_undecodable_and_oversized_files_fail_the_request(export):
+    model, huge = load(export), bytearray(save("x.png", picture()).read_bytes())
+    huge[16:24] = struct.pack(">II", 9_000, 9_000)
+    save("x.tif", picture())
+    save("x.jpg", picture())
+    cases = {
+        b"": "must be JPEG",
+        Path("x.tif").read_bytes(): "must be JPEG",
+        Path("x.jpg").read_bytes()[:-150]: "Invalid JPEG",
+        bytes(huge): "80,000,000 pixels",
+    }
+    for content, message in cases.items():
+        with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+            model.run("encode_bytes", image_bytes=np.array([content], object))

@@ -1,0 +1,175 @@
+import pickle
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from tensorflow.core.protobuf import saved_model_pb2
+from tensorflow_serving.apis import prediction_log_pb2
+
+from tests.helpers import picture, pictures, python, relative_error, tiny
+from tf_equivariant import UserError, load
+from tf_equivariant.artifacts.export import export_model
+from tf_equivariant.artifacts.warmup import WARMUP
+from tf_equivariant.data.dataset import ImageFormat
+from tf_equivariant.geometry import affine_matrices, transform_points
+from tf_equivariant.methods import METHODS
+from tf_equivariant.training.checkpoints import named_variables
+from tf_equivariant.training.run_folder import RunFolder
+from tf_equivariant.training.trainer import build_model, train
+
+SIGNATURES = {"serving_default", "encode_bytes", "feature_maps", "manifest"}
+OWN_SIGNATURES = {
+    "aetv2": {"decode_transformation"},
+    "aeae": {"decode_transformation", "transform", "encode_transformed"},
+}
+
+
+def from_checkpoint(run):
+    folder = RunFolder(run)
+    model = build_model(folder.record().config, folder.record().image)
+    folder.checkpoint().restore(named_variables(model))
+    return model
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_signature_runs_in_the_cpp_loader_with_tensorflow_alone(method, trained):
+    version, images = trained(method) / "export" / "1", pictures(3, 12, 16)
+    logs = [
+        prediction_log_pb2.PredictionLog.FromString(record.numpy())
+        for record in tf.data.TFRecordDataset(str(version / WARMUP))
+    ]
+    requests = {
+        log.predict_log.request.model_spec.signature_name: {
+            name: tf.make_ndarray(tensor) for name, tensor in log.predict_log.request.inputs.items()
+        }
+        for log in logs
+    }
+    assert requests.keys() == SIGNATURES | OWN_SIGNATURES.get(method, set())
+    calls = [*requests.items(), ("serving_default", {"images": images})]
+    *replayed, features = run_in_cpp(version, calls)
+
+    model = load(version)
+    for (signature, inputs), outputs in zip(requests.items(), replayed, strict=True):
+        wanted = model.run(signature, **inputs)
+        assert outputs.keys() == wanted.keys()
+        for name in outputs.keys() - {"manifest"}:
+            assert wanted[name].dtype in (np.float32, np.uint8) and len(wanted[name]) == 1
+            np.testing.assert_allclose(outputs[name], wanted[name], rtol=1e-4, atol=1e-5)
+    trained_model = from_checkpoint(trained(method) / "run")
+    assert relative_error(features["features"], trained_model(images).numpy()) < 1e-5
+
+
+def run_in_cpp(version, calls):
+    graph = saved_model_pb2.SavedModel.FromString((version / "saved_model.pb").read_bytes())
+    jobs = []
+    for signature, inputs in calls:
+        known = graph.meta_graphs[0].signature_def[signature]
+        assert inputs.keys() == known.inputs.keys()
+        feeds = {known.inputs[name].name: values for name, values in inputs.items()}
+        jobs.append((feeds, {name: tensor.name for name, tensor in known.outputs.items()}))
+    command = python(
+        "-I", Path(__file__).with_name("cpp_loader.py"), Path(tf.__file__).parent, version
+    )
+    done = subprocess.run(command, input=pickle.dumps(jobs), capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    return pickle.loads(done.stdout)
+
+
+def test_loads_in_python_with_neither_keras_nor_this_package(export):
+    script = f"""
+import sys
+sys.modules["keras"] = sys.modules["tf_equivariant"] = None
+import numpy as np, tensorflow as tf
+model = tf.saved_model.load({str(export / "1")!r})
+np.save("features", model.signatures["serving_default"](images=np.load("images.npy"))["features"])
+"""
+    np.save("images", images := pictures(2, 30, 21))
+    subprocess.run(python("-I", "-c", script), check=True)
+    np.testing.assert_allclose(np.load("features.npy"), load(export).encode(images), atol=1e-5)
+
+
+def test_a_mixed_precision_run_on_two_replicas_exports_each_weight_once_in_float32(tmp_path):
+    train(tiny("aeae", tmp_path, precision="bfloat16", replicas=2))
+    stored = tf.train.list_variables("export/1/variables/variables")
+    count = sum(np.prod(shape) for _, shape in stored if shape)
+    assert count == from_checkpoint(tmp_path / "run").count_params()
+    saved = saved_model_pb2.SavedModel.FromString(Path("export/1/saved_model.pb").read_bytes())
+    assert "DT_BFLOAT16" not in str(saved.meta_graphs[0].graph_def)
+
+
+def test_versions_count_up_and_only_whole_finite_models_appear(tmp_path, monkeypatch):
+    config, image, folder = tiny("ae", tmp_path), ImageFormat(8, 8, 1), tmp_path / "export"
+    model = build_model(config, image)
+
+    def export(change):
+        model.weights[0].assign(model.weights[0] + change)
+        return export_model(model, config, image, 0, folder).name
+
+    assert [export(0), export(0), export(1)] == ["1", "1", "2"]
+    assert load(folder).manifest == load(folder / "2").manifest != load(folder / "1").manifest
+    monkeypatch.setattr("tf_equivariant.artifacts.export.write_warmup", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        export(1)
+    with pytest.raises(UserError, match="not finite"):
+        export(np.nan)
+    assert sorted(path.name for path in folder.iterdir()) == ["1", "2"]
+
+
+def test_the_model_takes_any_size_grey_lists_and_more_than_a_batch(export):
+    model = load(export)
+    images = pictures(2, 40, 30)
+    raw = model.run("serving_default", images=images)["features"]
+    np.testing.assert_allclose(model.encode(images), raw, atol=1e-5)
+    np.testing.assert_allclose(model.encode([images[0], picture(9, 9)])[0], raw[0], atol=1e-5)
+    np.testing.assert_allclose(model.encode(images.repeat(300, 0))[-1], raw[1], atol=1e-5)
+    assert model.encode(images[..., 0]).shape == raw.shape
+    assert model.feature_maps(images).keys() == {"block1", "block2", "block3", "block4"}
+    for wrong in images / 255, images[0], [], "photo.jpg":
+        with pytest.raises(UserError):
+            model.encode(wrong)
+
+
+def test_matrices_are_in_each_images_own_pixels(trained):
+    model = load(trained("aeae") / "export")
+    source = pictures(1, 12, 16)
+    same = model.decode_transformation(source, source)
+    np.testing.assert_allclose(same["parameters"], [[0, 0, 0, 1, 0]], atol=1e-4)
+    np.testing.assert_allclose(same["matrix"], [np.eye(3)], atol=1e-4)
+
+    found = model.decode_transformation(source, np.roll(source, 1, 2))
+    wanted = affine_matrices(found["parameters"], (12, 16))
+    np.testing.assert_allclose(found["matrix"], wanted, atol=1e-4)
+    flat = np.full((1, 12, 16, 3), 90, np.uint8)
+    enlarge = model.decode_transformation(flat, flat.repeat(2, 1).repeat(3, 2))["matrix"]
+    np.testing.assert_allclose(
+        transform_points(enlarge, [[15.5, 11.5]]), [[[47.5, 23.5]]], atol=0.01
+    )
+
+
+def test_aeae_draws_from_the_shifted_code_and_splits_content_from_pose(trained):
+    model, images = load(trained("aeae") / "export"), pictures(2, 12, 16)
+    keras_model = from_checkpoint(trained("aeae") / "run")
+    code = model.encode(images) + np.float32([0] * 10 + [0.1, 0.2, -0.3, 0.05, -0.2])
+    wanted = 255 * keras_model.decode(code)[:, 2:-2, 2:-2]
+    np.testing.assert_allclose(model.transform(images, [10, 2, -3, 1.05, -20]), wanted, atol=0.51)
+    maps = model.feature_maps(images)
+    np.testing.assert_allclose(
+        np.hstack([maps["content"], maps["pose"]]), model.encode(images), 1e-5
+    )
+    assert maps["pose"].shape == (2, 5)
+
+
+def test_what_is_not_an_export_is_named(export, tmp_path):
+    with pytest.raises(UserError, match="no export"):
+        load("nowhere")
+    with pytest.raises(UserError, match="run folder"):
+        load(export.parent / "run")
+    with pytest.raises(UserError, match="no 'transform'"):
+        load(export).transform(pictures(1, 8, 8), [0, 0, 0, 1, 0])
+    copy = shutil.copytree(export / "1", tmp_path / "copy")
+    (copy / "saved_model.pb").write_bytes(b"")
+    with pytest.raises(UserError, match="damaged"):
+        load(copy)

@@ -1,0 +1,43 @@
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from google.protobuf import text_format
+from tensorflow_serving.config.model_server_config_pb2 import ModelServerConfig
+
+from tests.helpers import python, result
+
+
+def served_model():
+    text = Path("serving/models.config").read_text()
+    (model,) = text_format.Parse(text, ModelServerConfig()).model_config_list.config
+    return model
+
+
+def test_the_configuration_parses_and_awkward_paths_stay_text(export):
+    base = shutil.copytree(export, Path.cwd() / 'my "модель" $(x)')
+    made = result("serving-config", base)
+    model = served_model()
+    assert model.base_path == str(base) and made["url"].endswith(f"/v1/models/{model.name}")
+    assert model.name.isascii() and model.model_version_policy.HasField("latest")
+    assert f"{base}:{base}:ro" in shlex.split(made["docker"])
+    assert f"--model_config_file={Path.cwd()}/serving/models.config" in shlex.split(made["server"])
+
+    result("serving-config", base / "1", "--name", "pinned")
+    assert served_model().model_version_policy.specific.versions == [1]
+
+
+@pytest.mark.skipif(
+    not shutil.which("tensorflow_model_server"), reason="tensorflow_model_server is not on PATH"
+)
+def test_the_real_server(export, shapes, network):
+    made = result("serving-config", export)
+    server = subprocess.Popen([*network, *shlex.split(made["server"])])
+    try:
+        client = python(Path(__file__).with_name("real_client.py"), made["url"], export, shapes)
+        subprocess.run([*network, *client], check=True, timeout=300)
+    finally:
+        server.kill()
+        server.wait()

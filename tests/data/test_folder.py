@@ -1,0 +1,128 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.helpers import picture, save
+from tf_equivariant import UserError, load_image
+from tf_equivariant.data import cache, folder
+from tf_equivariant.data.dataset import ImageFormat
+from tf_equivariant.data.loading import load_dataset
+from tf_equivariant.settings import DataSettings
+
+
+def write(*names):
+    for seed, name in enumerate(names):
+        save(Path("photos", name), picture(12, 12, seed), "PNG")
+
+
+def load(**settings):
+    return load_dataset(DataSettings("photos", "all", **settings))
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    names, decode = [], folder.decode
+    monkeypatch.setattr(folder, "decode", lambda *a: names.append(a[0].name) or decode(*a))
+    return names
+
+
+@pytest.mark.parametrize(
+    ("names", "labels", "splits"),
+    [
+        (["a.png", "b"], None, None),
+        (["all/a.png", "all/b.png"], None, None),
+        (["cat/2020/a.png", "dog/b.png", "loose.png"], ["cat", "dog", ""], None),
+        (["car/a.png", "train/b.png"], ["car", "train"], None),
+        (["Train/cat/a.png", "val/dog/b.png"], ["cat", "dog"], ["train", "validation"]),
+        (["test/a.png", "train/b.png"], None, ["test", "train"]),
+    ],
+)
+def test_layouts(names, labels, splits):
+    write(*names)
+    columns = {name: list(column) for name, column in load().catalog.columns().items()}
+    assert (columns["id"], columns.get("label"), columns.get("split")) == (names, labels, splits)
+
+
+def test_hidden_entries_and_side_files_are_neither_images_nor_classes():
+    write("a/x.png", "b/y.png", "a/._x.png", ".ipynb_checkpoints/x.png", "__MACOSX/a/x.png")
+    for name in "notes.txt", "Thumbs.db", ".DS_Store", "a/data.csv":
+        Path("photos", name).write_text("text")
+    os.mkfifo("photos/pipe")
+    dataset = load()
+    assert list(dataset.catalog.ids) == ["a/x.png", "b/y.png"]
+    assert dataset.catalog.class_names == ("a", "b") and not dataset.survey.unusable
+
+
+def test_links_are_followed_but_not_in_circles():
+    write("a/x.png")
+    save("elsewhere/y.png", picture())
+    Path("photos/b").symlink_to("../elsewhere")
+    Path("photos/a/loop").symlink_to("..")
+    Path("photos/gone.png").symlink_to("nowhere.png")
+    dataset = load()
+    assert list(dataset.catalog.ids) == ["a/x.png", "b/y.png"]
+    assert list(dataset.survey.unusable) == ["gone.png"]
+
+
+def test_broken_files_are_named_and_rows_stay_aligned(caplog):
+    write("a/1.png", "a/2.png", "b/3.png", "b/4.png")
+    Path("photos/a/2.png").write_bytes(b"")
+    dataset = load()
+    assert dataset.catalog.columns()["label"] == ["a", "b", "b"]
+    for name, pixels in zip(dataset.catalog.ids, dataset.read(slice(None)), strict=True):
+        np.testing.assert_array_equal(pixels, load_image(Path("photos", name)))
+    assert "a/2.png: the file is empty" in caplog.text and "1 of 4" in caplog.text
+    with pytest.raises(UserError, match=r"a/2\.png"):
+        load(strict=True)
+
+
+def test_default_format():
+    save("photos/a.jpg", np.dstack([picture(300, 200)[..., 0]] * 3))
+    assert load().format == ImageFormat(64, 64, 1)
+    save("photos/b.jpg", picture(100, 200))
+    assert load().format == ImageFormat(64, 64, 3)
+
+
+def test_twelve_bits_in_a_sixteen_bit_file(caplog):
+    save("photos/a.png", np.linspace(0, 4_095, 64).astype(np.uint16).reshape(8, 8))
+    assert load(intensity_range=(0, 4_095)).read([0]).max() == 255 and not caplog.text
+    for _ in "decoded", "from the cache":
+        caplog.clear()
+        load()
+        assert "--intensity-range" in caplog.text
+
+
+def test_images_are_decoded_once_and_again_when_they_change(decoded):
+    write("a.png", "b.png", "c.png")
+    first = load()
+    before = first.read(slice(None))
+    decoded.clear()
+    assert load().fingerprint() == first.fingerprint() and not decoded
+
+    # Its time put back, as `cp -p` and `rsync -t` do.
+    stat = Path("photos/b.png").stat()
+    changed = save("photos/b.png", picture(12, 12, 9))
+    os.utime(changed, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    Path("photos/a.png").unlink()
+    np.testing.assert_array_equal(load().read(slice(None)), [picture(12, 12, 9), before[2]])
+    assert decoded == ["b.png"]
+    np.testing.assert_array_equal(first.read(slice(None)), before)
+
+
+def test_an_interrupted_decoding_keeps_what_it_had(decoded, monkeypatch):
+    write(*(f"{n}.png" for n in range(6)))
+    monkeypatch.setattr(cache, "_COMMIT_BYTES", 0)
+
+    def four_then_die(records, *args, **kwargs):
+        for _ in range(4):
+            yield next(records)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(cache, "tqdm", four_then_die)
+        load()
+    decoded.clear()
+    np.testing.assert_array_equal(load().read(slice(None)), [picture(12, 12, n) for n in range(6)])
+    assert sorted(decoded) == ["4.png", "5.png"]

@@ -1,0 +1,51 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.helpers import pictures, refusal, result
+from tf_equivariant import load
+from tf_equivariant.artifacts.model import Model
+from tf_equivariant.data.loading import load_dataset
+from tf_equivariant.evaluation.equivariance import measure_equivariance
+from tf_equivariant.evaluation.retrieval import retrieval_score
+from tf_equivariant.settings import DataSettings
+
+
+def test_the_verb_writes_both_figures_and_the_json(trained, shapes):
+    found = result("equivariance", trained("aeae") / "export", "--data", shapes, "--images", 5)
+    assert json.loads(Path("equivariance/equivariance.json").read_text()) == found
+    assert found["images"] == 5 and len(found["parameters"]) == 5
+    for name in "curves", "sweeps":
+        assert np.asarray(Image.open(f"equivariance/{name}.png")).std() > 10
+    assert "aeae" in refusal("equivariance", trained("ae") / "export", "--data", shapes)
+
+
+@pytest.mark.parametrize("slope", [0, 0.5, 1])
+def test_an_encoder_of_known_slope(slope, trained, shapes):
+    def call(signature, inputs):
+        moves = inputs.get("parameters", [[0, 0, 0, 1, 0]] * len(inputs["images"]))
+        pose = slope * np.subtract(moves, [0, 0, 0, 1, 0]) / [100, 10, 10, 1, 100]
+        return {"features": np.pad(pose, [(0, 0), (10, 0)]) + 3, "images": inputs["images"]}
+
+    model = Model(load(trained("aeae") / "export").manifest, call)
+    dataset = load_dataset(DataSettings(str(shapes)), model.manifest.image)
+    found = measure_equivariance(model, dataset, Path())
+    slopes = [curve["slope"] for curve in found["parameters"].values()]
+    np.testing.assert_allclose(slopes, slope, atol=1e-5)
+    wanted = (1 - slope) ** 2 * found["error_if_invariant"]
+    assert found["error"] == pytest.approx(wanted, abs=1e-6)
+
+
+def test_collapsed_and_shortcut_encoders_lose_at_retrieval():
+    images = pictures(100, 16, 16)
+
+    def layout(x):
+        grey = x.mean(-1).reshape(-1, 4, 4, 4, 4).mean((2, 4)).reshape(-1, 16)
+        return grey - grey.mean(1, keepdims=True)
+
+    assert retrieval_score(lambda x: np.ones((len(x), 4)), images) == pytest.approx(1 / 100)
+    colour = retrieval_score(lambda x: x.mean((1, 2)), images)
+    assert 3 * colour < retrieval_score(layout, images)

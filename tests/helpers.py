@@ -1,0 +1,123 @@
+"""What several test files share."""
+
+import contextlib
+import csv
+import io
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image, ImageDraw
+
+from tf_equivariant import commands
+from tf_equivariant.commands import train, tune
+from tf_equivariant.presets import preset_config
+
+ROOT = Path(__file__).parent.parent
+SMALL_NETWORK = {"hidden_sizes": (32, 16)}
+
+
+def shared(name):
+    """Returns real data kept beside the checkout, or skips the test."""
+    path = ROOT.parent / "shared" / name
+    if not path.exists():
+        pytest.skip(f"the real data ../shared/{name} is absent")
+    return path
+
+
+def tiny(method, folder, preset="fast", **changes):
+    settings = {
+        "batch_size": 8,
+        "precision": "float32",
+        "run_dir": str(folder / "run"),
+        "export_dir": str(folder / "export"),
+        **({} if {"epochs", "minutes"} & changes.keys() else {"steps": 3}),
+        **({} if method == "aetv2" else SMALL_NETWORK),
+    }
+    return preset_config(method, preset).replace(**{**settings, **changes})
+
+
+def picture(height=48, width=64, seed=0):
+    """Returns smooth uint8 [H, W, 3] with no symmetry."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (3, 4, 3), np.uint8)
+    return np.asarray(Image.fromarray(coarse).resize((width, height), Image.Resampling.BILINEAR))
+
+
+def pictures(count, height, width, channels=3):
+    return np.stack([picture(height, width, seed)[..., :channels] for seed in range(count)])
+
+
+def save(path, pixels, *args, **options):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image = pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)
+    image.save(path, *args, **options)
+    return path
+
+
+def write_shapes(folder, each=20):
+    random = np.random.default_rng(0)
+    for name, colour in {"disc": "red", "bar": "navy", "wedge": "green"}.items():
+        for index in range(each):
+            image = Image.new("RGB", (40, 40), tuple(random.integers(200, 256, 3)))
+            draw, (x, y) = ImageDraw.Draw(image), random.uniform(2, 10, 2)
+            if name == "disc":
+                draw.ellipse([x, y, x + 28, y + 28], colour)
+            elif name == "bar":
+                draw.rectangle([x + 8, y, x + 18, y + 30], colour)
+            else:
+                draw.polygon([x, y, x + 30, y, x, y + 30], colour)
+            size = tuple(random.integers(30, 50, 2))
+            save(folder / name / f"{name}{index:02d}.png", image.resize(size))
+    return folder
+
+
+def blobs(count=90, width=8, classes=3):
+    """Returns features [count, width] in well separated classes, and their labels."""
+    random, labels = np.random.default_rng(0), np.arange(count) % classes
+    centres = 10 * random.normal(size=(classes, width))
+    return (centres[labels] + random.normal(size=(count, width))).astype(np.float32), labels
+
+
+def read_csv(path):
+    with Path(path).open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def relative_error(found, wanted):
+    return float(np.linalg.norm(np.asarray(found) - wanted) / np.linalg.norm(wanted))
+
+
+def python(*words):
+    return [sys.executable, *map(str, words)]
+
+
+def cli(program, *words):
+    """Runs a verb, or "trainers.NAME", in this process; returns the status, stdout and stderr."""
+    words, out, err, status = list(map(str, words)), io.StringIO(), io.StringIO(), 0
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            if program == "trainers.tune":
+                tune.main(None, words)
+            elif program.startswith("trainers."):
+                train.main(program.removeprefix("trainers."), None, words)
+            else:
+                commands.main([program, *words])
+        except SystemExit as end:
+            status = end.code
+    return status, out.getvalue(), err.getvalue()
+
+
+def result(*words):
+    status, out, err = cli(*words, "--json")
+    assert status == 0, err
+    return json.loads(out)
+
+
+def refusal(*words):
+    """Returns the one line with which a command is refused."""
+    status, out, err = cli(*words)
+    assert (status, out, len(err.splitlines())) == (2, "", 1), err
+    return err

@@ -1,0 +1,71 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.helpers import pictures
+from tf_equivariant.draws import Draws
+from tf_equivariant.geometry import to_pixels, warp
+from tf_equivariant.layers import FourPointDLT, FusedBatchNormalization, RandomHomography, Warp
+from tf_equivariant.layers.colour import jitter_colour
+from tf_equivariant.layers.pooling import pool_to_grid
+from tf_equivariant.losses import GeodesicLoss
+
+
+def test_fused_normalisation_equals_keras():
+    x = tf.constant(np.random.default_rng(0).normal(2, 3, (4, 3, 3, 5)), tf.float32)
+    outcomes = []
+    for layer in FusedBatchNormalization(momentum=0.5), keras.layers.BatchNormalization(-1, 0.5):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            learning = layer(x, training=True)
+            loss = tf.reduce_sum(tf.sin(learning))
+        gradients = tape.gradient(loss, [x, *layer.trainable_weights])
+        outcomes.append([learning, layer(x), *layer.get_weights(), *gradients])
+    for fused, stock in zip(*outcomes, strict=True):
+        np.testing.assert_allclose(fused, stock, atol=1e-4)
+
+
+def test_random_homography_returns_what_it_did_and_draws_anew():
+    layer, images = RandomHomography(fill="reflect"), pictures(3, 12, 16).astype(np.float32)
+    warped, matrices = layer(images)
+    wanted = warp(images, to_pixels(matrices, (12, 16)), fill="reflect")
+    np.testing.assert_allclose(warped, wanted)
+    assert not np.allclose(layer(images)[1], matrices)
+
+
+def test_layers_and_loss_make_an_ordinary_keras_model():
+    keras.utils.set_random_seed(0)
+    inputs = keras.Input((1,))
+    corners = keras.layers.Dense(8, bias_initializer="zeros", kernel_initializer="zeros")(inputs)
+    corners = keras.layers.Reshape((4, 2))(corners) + np.float32(
+        [[-1, -1], [1, -1], [1, 1], [-1, 1]]
+    )
+    model = keras.Model(inputs, FourPointDLT(dtype="mixed_bfloat16")(corners))
+    model.compile(keras.optimizers.Adam(0.02), GeodesicLoss(residual_weight=2.0))
+    wanted = np.float32([[[1, 0, 0.3], [0, 1.1, 0], [0, 0, 1]]])
+    model.fit(np.ones((100, 1)), wanted.repeat(100, 0), batch_size=1, verbose=0)
+    model.save("model.keras")
+    loaded = keras.saving.load_model("model.keras")
+    np.testing.assert_allclose(loaded(np.ones((1, 1))), wanted, atol=0.02)
+    assert loaded.loss.residual_weight == 2.0
+
+
+@pytest.mark.parametrize("layer", [Warp("wrap", 3.0), RandomHomography(0.1, 0.05, 7)], ids=type)
+def test_configs_round_trip_and_keras_never_chooses_xla(layer):
+    assert type(layer).from_config(layer.get_config()).get_config() == layer.get_config()
+    assert not layer.supports_jit
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_colour_jitter_differs_by_image_and_stays_in_range(channels):
+    images = tf.constant(pictures(1, 8, 8, channels).repeat(20, 0), tf.float32)
+    changed = jitter_colour(images, Draws(20), 0.8).numpy()
+    assert changed.shape == images.shape and changed.min() >= 0 and changed.max() <= 255
+    assert len(np.unique(changed.mean((1, 2, 3)))) == 20
+    np.testing.assert_array_equal(jitter_colour(images, Draws(20), 0), images)
+
+
+def test_pooling_cells_overlap_where_the_grid_does_not_divide_the_map():
+    maps = tf.reshape(tf.range(9.0), (1, 3, 3, 1))
+    np.testing.assert_allclose(pool_to_grid(maps, 2), [[2, 3, 5, 6]])

@@ -1,0 +1,18 @@
+import numpy as np
+import tensorflow as tf
+
+from tf_equivariant.draws import Draws
+
+
+def test_seed_step_and_call_each_give_new_numbers():
+    draws = Draws(6, seed=1, step=2)
+    first = draws.uniform(3)
+    np.testing.assert_array_equal(Draws(6, 1, 2).uniform(3), first)
+    for other in draws, Draws(6, 2, 2), Draws(6, 1, 3), Draws(6, 2, 1):
+        assert not np.isin(other.uniform(3), first).any()
+
+
+def test_an_example_gets_the_same_numbers_on_any_number_of_replicas():
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    shares = tf.function(lambda: strategy.run(lambda: Draws(3, 1, 2).uniform(4)))()
+    np.testing.assert_array_equal(strategy.gather(shares, 0), Draws(6, 1, 2).uniform(4))

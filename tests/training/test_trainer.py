@@ -1,0 +1,246 @@
+import errno
+import json
+import os
+import shutil
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests.helpers import cli, pictures, refusal, relative_error, result, tiny
+from tf_equivariant import UserError, load
+from tf_equivariant.data.loading import load_dataset
+from tf_equivariant.methods import AE, METHODS
+from tf_equivariant.settings import TrainingSettings
+from tf_equivariant.training import hardware, monitor, trainer
+from tf_equivariant.training.checkpoints import Position, latest_checkpoint, save_checkpoint
+from tf_equivariant.training.optimizers import OPTIMIZERS, FusedAdam, learning_rate, make_optimizer
+from tf_equivariant.training.plan import make_plan
+from tf_equivariant.training.run_folder import RunFolder
+from tf_equivariant.training.trainer import build_model, train
+
+AE_FLAGS = ["trainers.ae", "--hidden-sizes", 16, "--run-dir", "run", "--export-dir", "export"]
+
+
+def weights(run="run"):
+    arrays = latest_checkpoint(Path(run, "checkpoints")).arrays
+    return np.concatenate([x.ravel() for name, x in arrays.items() if name.startswith("model/")])
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def die_after(step, patch):
+    after_step = trainer.Training._after_step
+
+    def mortal(self, figures):
+        after_step(self, figures)
+        if self.position.step == step:
+            raise SystemExit
+
+    patch.setattr(trainer.Training, "_after_step", mortal)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_run_folder(method, trained):
+    run = trained(method) / "run"
+    summary = json.loads((run / "summary.json").read_text())
+    assert (summary["steps"], summary["resumed_from_step"]) == (3, 0)
+    assert Path(summary["export"]) == trained(method) / "export" / "1"
+    assert {"loss", "knn", "knn_untrained"} <= summary["metrics"].keys()
+
+    tags = set(EventAccumulator(str(run)).Reload().Tags()["tensors"])
+    training = ["learning_rate", "gradient_norm", "examples_per_second"]
+    assert {"loss/total", "held_out/knn", "held_out/feature_spread", "views"} <= tags
+    assert {f"training/{name}" for name in training} <= tags
+    assert "_hparams_/session_start_info" in tags
+    assert tags >= {
+        "aetv2": {"loss/geodesic", "held_out/corner_error_px", "source_target_prediction"},
+        "aeae": {"loss/shifted_reconstruction", "reconstructions", "sweep_rotation"},
+    }.get(method, {"loss/reconstruction", "reconstructions"})
+
+
+def test_aeae_learns_features_that_beat_the_untrained_encoders(tmp_path):
+    changes = {"steps": 600, "batch_size": 32, "hidden_sizes": (64,), "learning_rate": 5e-3}
+    summary = train(tiny("aeae", tmp_path, translation_range=0.5, **changes))
+    assert summary["metrics"]["knn"] > summary["metrics"]["knn_untrained"] + 0.05
+    assert summary["examples_per_second"] > 0 and not summary["collapsed"]
+
+
+def test_labels_do_not_reach_the_weights(tmp_path):
+    np.savez("with.npz", images=pictures(30, 8, 8), labels=np.arange(30) % 3)
+    np.savez("without.npz", images=pictures(30, 8, 8))
+    for name in "with", "without":
+        summary = train(tiny("aeae", tmp_path / name, data=f"{name}.npz"))
+    np.testing.assert_array_equal(weights("with/run"), weights("without/run"))
+    assert summary["scored_on"] is None
+
+
+def test_zero_steps_fit_nothing_and_bind_nothing():
+    summary = result(*AE_FLAGS, "--steps", 0)
+    assert summary["metrics"]["knn"] == summary["metrics"]["knn_untrained"]
+    record = RunFolder(Path("run")).record()
+    untrained = build_model(record.config, record.image).get_weights()
+    np.testing.assert_array_equal(weights(), np.concatenate([w.ravel() for w in untrained]))
+    assert result(*AE_FLAGS, "--steps", 2)["export"].endswith("export/2")
+
+
+def test_an_epoch_shows_each_image_once_and_real_data_gets_a_longer_budget(tmp_path):
+    config = tiny("aetv2", tmp_path, epochs=2)
+    digits = load_dataset(config.data)
+    plan = make_plan(config, digits, 1)
+    shown = np.array([plan.batch(step) for step in range(plan.steps)]).reshape(2, -1)
+    assert all(len(set(epoch)) == len(plan.training) // 8 * 8 for epoch in shown)
+    assert (shown[0] != shown[1]).any()
+    assert not set(plan.training.catalog.ids) & set(plan.held_out.catalog.ids)
+
+    unbudgeted = config.replace(steps=None, batch_size=128)
+    many = digits.take(np.zeros(50_000, int))
+    assert make_plan(unbudgeted, many, 1).steps > 5 * make_plan(unbudgeted, digits, 1).steps
+
+
+def test_fewer_images_than_a_batch():
+    np.savez("few.npz", images=pictures(3, 8, 8))
+    status, _, err = cli(*AE_FLAGS, "--data", "few.npz", "--steps", 2)
+    assert status == 0 and "batches have 3" in err
+    np.savez("one.npz", images=pictures(1, 8, 8))
+    assert "at least 2 images" in refusal("trainers.ae", "--data", "one.npz")
+
+
+@pytest.mark.parametrize("method", ["aetv2", "dae"])
+def test_a_resumed_run_equals_an_undisturbed_one(method, tmp_path, monkeypatch):
+    np.savez("set.npz", images=pictures(22, 8, 8))
+    settings = {"data": "set.npz", "steps": 7, "checkpoint_seconds": 0}
+    train(tiny(method, tmp_path / "calm", **settings))
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        die_after(3, patch)
+        train(tiny(method, tmp_path, **settings))
+    assert train(tiny(method, tmp_path, **settings))["resumed_from_step"] == 3
+    assert relative_error(weights(), weights("calm/run")) < 1e-6
+    assert len(list(Path("run/checkpoints").iterdir())) == 3
+
+
+def test_a_budget_in_minutes_goes_on_with_what_was_left(monkeypatch):
+    flags = [*AE_FLAGS, "--minutes", 60, "--checkpoint-seconds", 0]
+    with monkeypatch.context() as patch:
+        die_after(2, patch)
+        cli(*flags)
+    checkpoint = latest_checkpoint(Path("run/checkpoints"))
+    assert checkpoint.position.seconds > 0
+    variables = {name: tf.constant(x) for name, x in checkpoint.arrays.items() if "/" in name}
+    save_checkpoint(checkpoint.path.parent, Position(2, 3_599.9), variables)
+    summary = result(*flags)
+    assert summary["steps"] > summary["resumed_from_step"] == 2
+    assert 3_600 <= summary["seconds"] < 3_660
+
+
+def test_a_damaged_checkpoint_falls_back_with_a_warning():
+    flags = [*AE_FLAGS, "--steps", 5, "--checkpoint-seconds", 0]
+    first, wanted = result(*flags), weights()
+    newest = Path("run/checkpoints/step-000000005.npz")
+    content = bytearray(newest.read_bytes())
+    content[len(content) // 2] ^= 1
+    newest.write_bytes(content)
+    status, out, err = cli(*flags, "--json")
+    assert status == 0 and "is damaged" in err and json.loads(out)["resumed_from_step"] == 4
+    np.testing.assert_array_equal(weights(), wanted)
+    assert result(*flags)["export"] == first["export"]
+
+
+def test_clashes_get_one_line_and_lose_nothing():
+    np.savez("set.npz", images=pictures(20, 8, 8))
+    flags = [*AE_FLAGS, "--steps", 2, "--data", "set.npz"]
+    result(*flags)
+    before = files(".")
+    assert "--seed was 0, not 1" in refusal(*flags, "--seed", 1)
+    assert "--method" in refusal("trainers.aeae", *flags[1:])
+    assert "images are not those" in refusal(*flags, "--data", "digits")
+    with RunFolder(Path("run")).locked():
+        assert "another run" in refusal(*flags)
+    assert files(".") == before
+
+
+def test_a_full_disk_gets_one_line_and_the_run_resumes(monkeypatch):
+    flags, savez, calls = [*AE_FLAGS, "--steps", 5, "--checkpoint-seconds", 0], np.savez, []
+
+    def fill_up(file, **arrays):
+        savez(file, **arrays)
+        calls.append(file)
+        if len(calls) == 3:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(np, "savez", fill_up)
+    status, _, err = cli(*flags)
+    assert status == 2 and err.splitlines()[-1].startswith("error: the disk is full")
+    assert len(list(Path("run/checkpoints").iterdir())) == 2
+    assert result(*flags)["resumed_from_step"] == 2
+
+
+def test_a_diverged_run_saves_and_exports_nothing_of_it():
+    wild = ["--optimizer", "sgd", "--learning-rate", 1e30, "--checkpoint-seconds", 0]
+    status, _, err = cli(*AE_FLAGS, "--steps", 9, *wild)
+    assert status == 2 and "diverged" in err.splitlines()[-1]
+    assert np.isfinite(weights()).all() and not files("export")
+    with pytest.raises(UserError, match="diverged"):
+        save_checkpoint(Path("other"), Position(), {"x": tf.constant([np.inf])})
+
+
+def test_a_collapse_is_reported(monkeypatch):
+    monkeypatch.setattr(monitor, "_SETTLED_STEP", 1)
+    monkeypatch.setattr(AE, "adapt", lambda self, _: self.weights[-1].assign(self.weights[-1] - 60))
+    status, out, err = cli(*AE_FLAGS, "--steps", 2, "--json")
+    assert status == 0 and "has collapsed" in err and json.loads(out)["collapsed"]
+
+
+def test_a_finished_run_starts_another_on_other_data(trained, tmp_path):
+    origin = trained("ae") / "run"
+    summary = train(tiny("ae", tmp_path, init_from=str(origin), learning_rate=1e-7, steps=2))
+    assert (summary["steps"], summary["resumed_from_step"]) == (2, 0)
+    assert 0 < relative_error(weights(), weights(origin)) < 1e-4
+    with pytest.raises(UserError, match="another network"):
+        train(tiny("aetv2", tmp_path / "other", init_from=str(origin)))
+
+
+def test_export_from_a_checkpoint(trained):
+    shutil.copytree(trained("aeae") / "run", "run")
+    version = result("export", "run", "--export-dir", "again")["export"]
+    assert load(version).manifest == load(trained("aeae") / "export").manifest
+    assert "not a run folder" in refusal("export", "again")
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_each_optimizer_descends(name):
+    x = keras.Variable([3.0, -2.0])
+    optimizer = make_optimizer(TrainingSettings(optimizer=name, learning_rate=0.05), [x])
+    for _ in range(80):
+        optimizer.apply([2 * x.value], [x])
+    assert np.abs(x.numpy()).max() < 0.3
+
+
+def test_fused_adam_equals_keras():
+    ends = []
+    for optimizer in FusedAdam(0.1), keras.optimizers.Adam(0.1, epsilon=1e-8):
+        x = keras.Variable([3.0, -2.0])
+        for _ in range(5):
+            optimizer.apply([tf.sin(x.value)], [x])
+        ends.append(x.numpy())
+    np.testing.assert_allclose(*ends, rtol=1e-5)
+
+
+def test_the_schedule():
+    settings = TrainingSettings(learning_rate=2.0, warmup=0.2)
+    assert [learning_rate(settings, p) for p in (0.1, 0.2, 0.6, 1)] == pytest.approx([1, 2, 1, 0])
+
+
+def test_auto_precision_follows_the_processor(monkeypatch):
+    monkeypatch.delenv("TF_ENABLE_ONEDNN_OPTS", raising=False)
+    monkeypatch.setattr(hardware, "Path", lambda _: Path("cpuinfo"))
+    for flags, policy in {"avx2 avx512f": "float32", "avx512_bf16 x": "mixed_bfloat16"}.items():
+        Path("cpuinfo").write_text(f"flags : {flags}")
+        assert hardware.dtype_policy("auto") == policy
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "0")
+    assert hardware.dtype_policy("auto") == "float32"
