@@ -75,4 +75,4 @@ def network():
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         if holder.stdout.readline() != b"up\n":
             pytest.skip("this system allows no private network")
-        yield ["nsenter", "--preserve-credentials", "-Un", "-t", str(holder.pid)]
+        yield ["nsenter", "--preserve-credentials", "-U", "-n", "-t", str(holder.pid)]

@@ -2,6 +2,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_equivariant.draws import Draws
+from tf_equivariant.settings import RunSettings
+from tf_equivariant.training.workers import Workers
 
 
 def test_seed_step_and_call_each_give_new_numbers():
@@ -13,6 +15,6 @@ def test_seed_step_and_call_each_give_new_numbers():
 
 
 def test_an_example_gets_the_same_numbers_on_any_number_of_replicas():
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    strategy = Workers(RunSettings(replicas=2)).strategy
     shares = tf.function(lambda: strategy.run(lambda: Draws(3, 1, 2).uniform(4)))()
     np.testing.assert_array_equal(strategy.gather(shares, 0), Draws(6, 1, 2).uniform(4))

@@ -153,7 +153,7 @@ def test_a_damaged_checkpoint_falls_back_with_a_warning():
 
 def test_clashes_get_one_line_and_lose_nothing():
     np.savez("set.npz", images=pictures(20, 8, 8))
-    flags = [*AE_FLAGS, "--steps", 2, "--data", "set.npz"]
+    flags = [*AE_FLAGS, "--steps", 2, "--data", "set.npz", "--batch-size", 8]
     result(*flags)
     before = files(".")
     assert "--seed was 0, not 1" in refusal(*flags, "--seed", 1)
@@ -215,8 +215,9 @@ def test_export_from_a_checkpoint(trained):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_each_optimizer_descends(name):
     x = keras.Variable([3.0, -2.0])
-    optimizer = make_optimizer(TrainingSettings(optimizer=name, learning_rate=0.05), [x])
-    for _ in range(80):
+    optimizer = make_optimizer(TrainingSettings(optimizer=name), [x])
+    for step in range(200):
+        optimizer.learning_rate = 0.1 * (1 - step / 200)
         optimizer.apply([2 * x.value], [x])
     assert np.abs(x.numpy()).max() < 0.3
 

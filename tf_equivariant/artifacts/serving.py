@@ -24,8 +24,6 @@ _MODELS = """model_config_list {{
 _BATCHING = """max_batch_size {{ value: {size} }}
 batch_timeout_micros {{ value: 2000 }}
 max_enqueued_batches {{ value: 64 }}
-enable_large_batch_splitting {{ value: true }}
-max_execution_batch_size {{ value: {size} }}
 """
 
 

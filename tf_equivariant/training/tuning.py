@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import math
 from collections.abc import Mapping
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -115,7 +116,8 @@ class _Search(keras_tuner.Tuner):
     def __init__(self, oracle: Any, base: Config, held_out: Any, out: Path, trials: int) -> None:
         self.base, self.held_out, self.out = base, held_out, out
         tuner_config.DEBUG = False  # Else each failed trial prints a traceback.
-        super().__init__(oracle, directory=str(out), project_name="oracle")
+        with redirect_stdout(None):  # It says there that it resumes, and stdout is for results.
+            super().__init__(oracle, directory=str(out), project_name="oracle")
         # Set here, since Hyperband's constructor has no such argument.
         oracle.max_trials = trials
 

@@ -1,5 +1,6 @@
 """The devices and machines that share a run."""
 
+import functools
 import json
 import logging
 import os
@@ -33,8 +34,7 @@ class Workers:
             with self.together():
                 self.strategy = tf.distribute.MultiWorkerMirroredStrategy()
         elif devices > 1:
-            kind = "GPU" if tf.config.get_visible_devices("GPU") else "CPU"
-            self.strategy = tf.distribute.MirroredStrategy([f"{kind}:{i}" for i in range(devices)])
+            self.strategy = _mirrored(devices)
         else:
             self.strategy = tf.distribute.get_strategy()
         self.replicas: int = self.strategy.num_replicas_in_sync
@@ -82,6 +82,13 @@ class Workers:
         logger.error("another worker has not answered for %g s; %s", self.timeout, _ADVICE)
         # The main thread is blocked inside TensorFlow, where no exception can reach it.
         os._exit(2)
+
+
+@functools.cache
+def _mirrored(devices: int) -> tf.distribute.Strategy:
+    """One for the process: a second would reuse the first one's collective keys, and fail."""
+    kind = "GPU" if tf.config.get_visible_devices("GPU") else "CPU"
+    return tf.distribute.MirroredStrategy([f"{kind}:{index}" for index in range(devices)])
 
 
 def _place() -> tuple[int, bool]:
