@@ -1,5 +1,7 @@
 """The error that a user can put right."""
 
+import errno
+import os
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -15,3 +17,9 @@ def choose(table: Mapping[str, T], name: str, kind: str) -> T:
     if name not in table:
         raise UserError(f"unknown {kind} {name!r}; choose from {', '.join(table)}")
     return table[name]
+
+
+def is_disk_full(error: Exception) -> bool:
+    # Python, TensorFlow and SQLite each have their own type for this.
+    signs = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "database or disk is full")
+    return any(sign in str(error) for sign in signs)

@@ -51,6 +51,14 @@ def test_very_few_images(count, width):
     assert sum(cluster("f.npz", "out")["sizes"]) == count
 
 
+def test_new_images_are_outliers_no_more_often_than_fitted_ones():
+    x = np.random.default_rng(0).normal(size=(212, 60))
+    np.savez("old.npz", features=x[:12])
+    np.savez("new.npz", features=x[12:])
+    cluster("old.npz", "out", 2)
+    assert assign("out", "new.npz", "new.csv")["outliers"] < 20
+
+
 def test_assigning_the_same_images_gives_the_same_table(features):
     cluster(features, "out", 3)
     assign("out", features, "again.csv")

@@ -115,7 +115,7 @@ def test_versions_count_up_and_only_whole_finite_models_appear(tmp_path, monkeyp
         export(1)
     with pytest.raises(UserError, match="not finite"):
         export(np.nan)
-    assert sorted(path.name for path in folder.iterdir()) == ["1", "2"]
+    assert sorted(path.name for path in folder.iterdir() if path.is_dir()) == ["1", "2"]
 
 
 def test_the_model_takes_any_size_grey_lists_and_more_than_a_batch(export):

@@ -7,10 +7,11 @@ from google.protobuf import text_format
 from PIL import Image
 from tensorboard.plugins.projector import ProjectorConfig
 
-from tests.helpers import picture, read_csv, save
+from tests.helpers import picture, pictures, read_csv, result, save, tiny
 from tf_equivariant import UserError, embed, load
 from tf_equivariant.artifacts.features import read_features
 from tf_equivariant.artifacts.model import Model
+from tf_equivariant.training.trainer import train
 
 AWKWARD = ["=1+1.png", '"a", b.png', "<b>x<.png", "line\nbreak.png", "пример 猫.png"]
 
@@ -71,3 +72,18 @@ def test_the_input_is_never_overwritten(export):
     np.savez("set.npz", images=picture()[None])
     with pytest.raises(UserError, match="one of the inputs"):
         embed(export, "set.npz", "./set.npz")
+
+
+def test_an_intensity_range_is_the_models_unless_given_and_spares_eight_bits(tmp_path):
+    images = pictures(20, 8, 8)
+    np.savez("bytes.npz", images=images)
+    np.savez("signed.npz", images=images / 127.5 - 1)
+    np.savez("counts.npz", images=images * 4.0)
+    export = train(tiny("ae", tmp_path, data="signed.npz", intensity_range=(-1, 1)))["export"]
+    for name, flags in {
+        "bytes": [],
+        "signed": [],
+        "counts": ["--intensity-range", 0, 1020],
+    }.items():
+        result("embed", export, "--data", f"{name}.npz", "--out", "f.npz", *flags)
+        np.testing.assert_array_equal(np.load("f.npz")["features"], load(export).encode(images))

@@ -87,7 +87,8 @@ def test_flags_override_the_file_which_overrides_the_preset():
 @pytest.mark.parametrize("method", PRESETS)
 def test_inspect(method, shapes):
     shutil.copytree(shapes, "photos")
-    Path("photos/bar/\x1b[2Jbad\n.jpg").write_text("")
+    Path("photos/bar/\x1b[2Jbad\n\u202f.jpg").write_text("")
+    assert "--out elsewhere" in refusal("inspect", ".")
     flags = ["inspect", "photos", "--method", method, "--image-size", 16]
     found = result(*flags)
     assert found["classes"] == {"bar": 20, "disc": 20, "wedge": 20}
@@ -95,4 +96,4 @@ def test_inspect(method, shapes):
     assert list(found["unusable"].values()) == ["the file is empty"]
     assert Image.open(found["picture"]).height > 2 * 96
     _, out, err = cli(*flags)
-    assert r"bar/\x1b[2Jbad\n.jpg: the file is empty" in out and "\x1b" not in out + err
+    assert "bar/\\x1b[2Jbad\\n\u202f.jpg: the file is empty" in out and "\x1b" not in out + err

@@ -37,6 +37,12 @@ def decoded(monkeypatch):
         (["car/a.png", "train/b.png"], ["car", "train"], None),
         (["Train/cat/a.png", "val/dog/b.png"], ["cat", "dog"], ["train", "validation"]),
         (["test/a.png", "train/b.png"], None, ["test", "train"]),
+        (["a.png", "train/x/b.png", "train/y/c.png"], ["", "x", "y"], ["other", "train", "train"]),
+        (
+            ["new/a.png", "train/x/b.png", "train/y/c.png"],
+            ["", "x", "y"],
+            ["new", "train", "train"],
+        ),
     ],
 )
 def test_layouts(names, labels, splits):
@@ -76,6 +82,21 @@ def test_broken_files_are_named_and_rows_stay_aligned(caplog):
     assert "a/2.png: the file is empty" in caplog.text and "1 of 4" in caplog.text
     with pytest.raises(UserError, match=r"a/2\.png"):
         load(strict=True)
+
+
+def test_a_closed_folder_is_named_and_skipped(monkeypatch):
+    write("a.png", "closed/b.png")
+    scandir = os.scandir
+
+    def guarded(path):
+        if Path(path).name == "closed":
+            raise PermissionError
+        return scandir(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", guarded)
+        dataset = load()
+    assert (list(dataset.catalog.ids), list(dataset.survey.unusable)) == (["a.png"], ["closed"])
 
 
 def test_default_format():

@@ -7,8 +7,8 @@ from tf_equivariant import UserError
 from tf_equivariant.data.dataset import Catalog
 from tf_equivariant.data.labels import with_csv_labels
 
-IDS = ["a/1.png", "a/2.png", "b/2.png", "b/café, x.png", "=1+1.png"]
-WANTED = ["cat", "", "dog", "cat", ""]
+IDS = ["a/1.png", "a/2.png", "b/2.png", "b/café, x.png", "file.png", "=1+1.png"]
+WANTED = ["cat", "", "dog", "cat", "", ""]
 CLEAN = 'file,label\na/1.png,cat\nb/2.png,dog\n"b/café, x.png",cat\n'
 
 
@@ -47,11 +47,12 @@ def test_our_own_guarded_names_read_back():
     ("text", "cause"),
     [
         ("", "no row"),
-        ("file,label\nother.png,cat\n", "no row"),
+        ("name,label\nother.png,cat\n", "no row"),
         (CLEAN + "2.png,cat\n", "line 5: '2.png' could be a/2.png or b/2.png"),
         (CLEAN + "a/1.png,dog\n", "line 5: .* 'cat' and 'dog'"),
         (CLEAN + "a/2.png,Cat\n", "spell a class one way"),
-        ("file,x,y\na/1.png,cat,big\n", "one column of labels"),
+        ("train/a/1.png,cat\ntest/a/2.png,dog\n", "line 2: .* both test and train"),
+        ("name,x,y\na/1.png,cat,big\n", "one column of labels"),
     ],
 )
 def test_an_ambiguous_file_names_the_cause(text, cause):

@@ -122,6 +122,11 @@ def test_an_ambiguous_npz_names_the_cause(arrays, cause):
         load(**as_npz(**arrays))
 
 
+def test_keys_that_are_not_read_are_named(caplog):
+    assert load(**as_npz(images=IMAGES, targets=LABELS)).catalog.labels is None
+    assert "not read: targets" in caplog.text
+
+
 def test_damaged_files_are_named():
     for place, name in (as_npz(), "set.npz"), (as_idx(), "idx/train-images-idx3-ubyte.gz"):
         Path(name).write_bytes(Path(name).read_bytes()[:200])

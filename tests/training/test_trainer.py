@@ -197,12 +197,15 @@ def test_a_collapse_is_reported(monkeypatch):
 
 
 def test_a_finished_run_starts_another_on_other_data(trained, tmp_path):
-    origin = trained("ae") / "run"
-    summary = train(tiny("ae", tmp_path, init_from=str(origin), learning_rate=1e-7, steps=2))
+    origin = shutil.copytree(trained("ae") / "run", tmp_path / "origin")
+    config = tiny("ae", tmp_path, init_from=str(origin), learning_rate=1e-7, steps=2)
+    summary = train(config)
     assert (summary["steps"], summary["resumed_from_step"]) == (2, 0)
     assert 0 < relative_error(weights(), weights(origin)) < 1e-4
     with pytest.raises(UserError, match="another network"):
         train(tiny("aetv2", tmp_path / "other", init_from=str(origin)))
+    shutil.rmtree(origin)
+    assert train(config)["resumed_from_step"] == 2
 
 
 def test_export_from_a_checkpoint(trained):

@@ -46,10 +46,10 @@ class Partition:
         return _project(values, self.mean, self.projection)
 
     def place(self, points: np.ndarray) -> Placement:
-        distances, nearest = _neighbours(self.points, points)
+        distance, nearest = _neighbours(self.points, points)
         votes = self.clusters[nearest]
         confidence = (votes == votes[:, :1]).mean(1)
-        return Placement(votes[:, 0], confidence, distances.mean(1) / self.outlier_distance)
+        return Placement(votes[:, 0], confidence, distance / self.outlier_distance)
 
     def save(self, path: Path) -> None:
         arrays = {**vars(self), "fingerprint": self.fingerprint or ""}
@@ -104,7 +104,7 @@ def find_partition(
     by_size = np.argsort(np.argsort(-np.bincount(members), kind="stable"))
 
     # Tukey's outer fence.
-    low, high = np.percentile(_neighbours(points, points[judged])[0].mean(1), [25, 75])
+    low, high = np.percentile(_neighbours(points, points[judged])[0], [25, 75])
     fence = max(float(high + 3 * (high - low)), 1e-6)
     return (
         Partition(mean, projection, points, by_size[members], fence, features.fingerprint),
@@ -120,8 +120,12 @@ def _project(values: np.ndarray, mean: np.ndarray, projection: np.ndarray) -> np
 
 
 def _neighbours(points: np.ndarray, queries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each query's mean distance [N] to the nearest points but itself, and their rows."""
     count = int(np.clip(len(points) // 3, 1, _NEIGHBOURS))
-    return NearestNeighbors(n_neighbors=count, algorithm="brute").fit(points).kneighbors(queries)
+    finder = NearestNeighbors(n_neighbors=count + 1, algorithm="brute").fit(points)
+    distances, rows = finder.kneighbors(queries)
+    itself = distances[:, :1] <= distances[:, 1:2] / 100
+    return np.where(itself, distances[:, 1:], distances[:, :-1]).mean(1), rows[:, :-1]
 
 
 def _silhouette(points: np.ndarray, members: np.ndarray) -> float:

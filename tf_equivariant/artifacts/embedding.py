@@ -13,6 +13,7 @@ from tf_equivariant.artifacts.features import PathLike, write_features
 from tf_equivariant.artifacts.model import Model, load
 from tf_equivariant.artifacts.projector import MOST_POINTS, write_projector
 from tf_equivariant.data.dataset import Dataset
+from tf_equivariant.data.images import IntensityRange
 from tf_equivariant.data.loading import load_dataset
 from tf_equivariant.errors import UserError
 from tf_equivariant.settings import DataSettings, checked
@@ -27,6 +28,7 @@ def embed(
     split: str = "all",
     labels: PathLike | None = None,
     data_dir: PathLike | None = None,
+    intensity_range: IntensityRange = None,
     strict: bool = False,
     projector: PathLike | None = None,
 ) -> dict[str, Any]:
@@ -39,6 +41,7 @@ def embed(
         split: "all", or one split's name.
         labels: A CSV of file name and label.
         data_dir: Where TFDS keeps its data sets.
+        intensity_range: Black and white in data of more than 8 bits; by default the model's.
         strict: Whether an unreadable file is an error, not a warning.
         projector: A folder to fill for TensorBoard's projector.
 
@@ -53,10 +56,11 @@ def embed(
     model = model if isinstance(model, Model) else load(model)
     paths = {"data": data, "labels": labels, "data_dir": data_dir}
     given = {name: os.fspath(path) for name, path in paths.items() if path is not None}
-    settings = checked(DataSettings, {**given, "split": split, "strict": strict})
+    options = {"split": split, "strict": strict, "intensity_range": intensity_range}
+    settings = checked(DataSettings, {**given, **options})
     dataset = load_dataset(settings, model.manifest.image)
 
-    first = next(rest := encode_dataset(model, dataset))
+    first = next(rest := _encode(model, dataset))
     batches, width = itertools.chain([first], rest), first.shape[1]
     if out.suffix == ".npz":
         write_features(out, batches, dataset, model.manifest.fingerprint, settings)
@@ -67,7 +71,7 @@ def embed(
         )
     if projector is not None:
         shown = dataset.sample(MOST_POINTS)
-        write_projector(Path(projector), np.concatenate(list(encode_dataset(model, shown))), shown)
+        write_projector(Path(projector), np.concatenate(list(_encode(model, shown))), shown)
     return {
         "images": len(dataset),
         "dimensions": width,
@@ -77,7 +81,7 @@ def embed(
     }
 
 
-def encode_dataset(model: Model, dataset: Dataset) -> Iterator[np.ndarray]:
+def _encode(model: Model, dataset: Dataset) -> Iterator[np.ndarray]:
     """Yields features [n, D], in order."""
     with tqdm(desc="embedding", total=len(dataset), leave=False, disable=None) as bar:
         for batch in dataset.batches():

@@ -3,12 +3,14 @@
 import dataclasses
 import hashlib
 import inspect
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from filelock import FileLock
 
 from tf_equivariant.artifacts.decoding import decode_files
 from tf_equivariant.artifacts.manifest import MANIFEST, Manifest, read_manifest, versions
@@ -19,6 +21,10 @@ from tf_equivariant.geometry.affine import IDENTITY
 from tf_equivariant.methods.method import Method, Tensors
 from tf_equivariant.settings import Config
 from tf_equivariant.storage import clear_staged, staged
+
+logger = logging.getLogger(__name__)
+
+Endpoints = dict[str, Callable[..., Tensors]]
 
 
 def export_model(
@@ -48,21 +54,30 @@ def export_model(
         digest.hexdigest()[:16],
         [*endpoints, "manifest"],
     )
-    newest = versions(folder)[-1:]
-    if newest and _same(newest[0], manifest):
-        return newest[0]
     # TF Serving cannot send a file, so a client asks the model what it is.
     endpoints["manifest"] = lambda query: {"manifest": tf.fill(tf.shape(query), manifest.to_json())}
 
-    inputs = _inputs(image)
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".lock"):
+        newest = versions(folder)[-1:]
+        if newest and _same(newest[0], manifest):
+            return newest[0]
+        version = folder / str(int(newest[0].name) + 1 if newest else 1)
+        clear_staged(folder)
+        _write(version, model, manifest, endpoints)
+    if newest:
+        logger.info("%s now means the new model. The one before is still %s.", folder, newest[0])
+    return version
+
+
+def _write(version: Path, model: Method, manifest: Manifest, endpoints: Endpoints) -> None:
+    inputs = _inputs(manifest.image)
     signatures = {name: _trace(function, inputs) for name, function in endpoints.items()}
     module = tf.Module()
     # Only the variables in use: no projection head, no metrics.
     used = {v.ref() for signature in signatures.values() for v in signature.variables}
     module.weights = [weight.value for weight in model.weights if weight.value.ref() in used]
 
-    version = folder / str(int(newest[0].name) + 1 if newest else 1)
-    clear_staged(folder)
     with staged(version) as partial:
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
         tf.saved_model.save(module, str(partial), signatures, options)
@@ -73,7 +88,6 @@ def export_model(
             for name, function in endpoints.items()
         }
         write_warmup(partial, requests)
-    return version
 
 
 def _same(version: Path, manifest: Manifest) -> bool:
@@ -83,7 +97,7 @@ def _same(version: Path, manifest: Manifest) -> bool:
     return (stored.fingerprint, stored.signatures) == (manifest.fingerprint, manifest.signatures)
 
 
-def _endpoints(model: Method, image: ImageFormat) -> dict[str, Callable[..., Tensors]]:
+def _endpoints(model: Method, image: ImageFormat) -> Endpoints:
     return {
         "serving_default": lambda images: {"features": model(model.resize(images))},
         "encode_bytes": lambda image_bytes: {"features": model(decode_files(image_bytes, image))},

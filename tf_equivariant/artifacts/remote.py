@@ -40,16 +40,13 @@ def connect(url: str, timeout: float) -> tuple[Manifest, Callable[[str, Arrays],
     server = (_Rest if parts["scheme"].startswith("http") else _Grpc)(parts, timeout)
 
     def retried(request: Callable[[], Any]) -> Any:
-        for pause in (*_PAUSES, None):
+        for pause in (0, *_PAUSES):
+            time.sleep(pause)
             try:
                 return request()
             except _Passing as error:
-                if pause is None:
-                    raise UserError(
-                        f"{url} failed {len(_PAUSES) + 1} times ({error}); is the server up?"
-                    ) from error
-                time.sleep(pause)
-        return None
+                reason = str(error)
+        raise UserError(f"{url} failed {len(_PAUSES) + 1} times ({reason}); is the server up?")
 
     version = int(parts["version"] or retried(server.newest_version))
 

@@ -1,10 +1,10 @@
 """How every command talks: results on stdout, notes on stderr, and one line for a mistake."""
 
 import argparse
-import errno
 import json
 import logging
 import os
+import re
 import signal
 import sqlite3
 import sys
@@ -13,13 +13,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from tf_equivariant.errors import UserError
+from tf_equivariant.errors import UserError, is_disk_full
 
 # A verb's result, and the lines that say it to a person.
 Outcome = tuple[Any, list[str]]
 Run = Callable[[argparse.Namespace], Outcome]
 
 MODEL_HELP = "an export folder, one version in it, or a TF Serving URL"
+# Control codes, line breaks, changes of direction, and the bytes of names that are not UTF-8.
+_CONTROLS = re.compile(r"[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class Parser(argparse.ArgumentParser):
@@ -36,12 +38,12 @@ class _Notes(logging.Handler):
         from tqdm import tqdm
 
         prefix = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
-        tqdm.write(prefix + one_line(record.getMessage()), file=sys.stderr)
+        tqdm.write(prefix + _one_line(record.getMessage()), file=sys.stderr)
 
 
-def one_line(text: str) -> str:
+def _one_line(text: str) -> str:
     """Spells out line breaks and control codes, so that a file's name cannot act on a terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 @contextmanager
@@ -62,7 +64,7 @@ def console() -> Iterator[None]:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(128 + signal.SIGPIPE)
     except Exception as error:
-        if not (message := explain(error)):
+        if not (message := _explain(error)):
             raise
         logger.error(message)
         sys.exit(2)
@@ -71,16 +73,16 @@ def console() -> Iterator[None]:
         logger.propagate = True
 
 
-def explain(error: Exception) -> str | None:
+def _explain(error: Exception) -> str | None:
     """Returns what to tell the user, or None if the fault is ours."""
     if isinstance(error, UserError):
         return str(error)
-    # Python, TensorFlow and SQLite each have their own type for this.
-    signs = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "database or disk is full")
-    if any(sign in str(error) for sign in signs):
+    if is_disk_full(error):
         return (
             "the disk is full; all that was saved is intact, so free some space and run this again"
         )
+    if isinstance(error, MemoryError) or type(error).__name__ == "ResourceExhaustedError":
+        return "out of memory; try a smaller --batch-size or --image-size, or fewer images"
     if isinstance(error, sqlite3.DatabaseError):
         from tf_equivariant.data.cache import cache_folder
 
@@ -112,4 +114,4 @@ def start_tensorflow() -> None:
 
 
 def show(result: Any, lines: list[str], as_json: bool) -> None:
-    print(json.dumps(result, indent=2) if as_json else "\n".join(map(one_line, lines)))
+    print(json.dumps(result, indent=2) if as_json else "\n".join(map(_one_line, lines)))

@@ -46,7 +46,7 @@ def inspect(parser: ArgumentParser) -> Run:
 
 def embed(parser: ArgumentParser) -> Run:
     """Write the features of a set of images."""
-    names = ("split", "labels", "data_dir", "strict")
+    names = ("split", "labels", "data_dir", "intensity_range", "strict")
     parser.add_argument("model", help=MODEL_HELP)
     parser.add_argument("--data", required=True, help=_DATA_HELP)
     parser.add_argument("--out", required=True, help="NAME.npz, or NAME.csv")
@@ -73,12 +73,12 @@ def equivariance(parser: ArgumentParser) -> Run:
     parser.add_argument("--data", required=True, help=_DATA_HELP)
     parser.add_argument("--out", type=Path, default="equivariance", help="a folder [equivariance]")
     parser.add_argument("--images", type=int, default=1_000, help="how many to sample [1000]")
-    add_settings(parser, _EVERY_SPLIT, ("split", "data_dir"))
+    add_settings(parser, _EVERY_SPLIT, ("split", "data_dir", "intensity_range"))
 
     def run(arguments: Namespace) -> Outcome:
         if arguments.images < 1:
             raise UserError(f"--images must be at least 1, not {arguments.images}")
-        given = given_settings(arguments, ("data", "split", "data_dir"))
+        given = given_settings(arguments, ("data", "split", "data_dir", "intensity_range"))
         settings = checked(DataSettings, {"split": "all", **given})
         start_tensorflow()
         from tf_equivariant import load
@@ -104,7 +104,7 @@ def equivariance(parser: ArgumentParser) -> Run:
 def export(parser: ArgumentParser) -> Run:
     """Export a run's newest checkpoint."""
     parser.add_argument("run_dir", type=Path, help="a run folder, finished or not")
-    parser.add_argument("--export-dir", type=Path, help="by default the run's own")
+    parser.add_argument("--export-dir", type=Path, help="by default as for the trainer")
 
     def run(arguments: Namespace) -> Outcome:
         start_tensorflow()

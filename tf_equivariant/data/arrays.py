@@ -1,6 +1,7 @@
 """Data that is held in memory: the embedded digits, `.npz` files and IDX files."""
 
 import gzip
+import logging
 import re
 import zlib
 from abc import abstractmethod
@@ -17,6 +18,8 @@ from tf_equivariant.data.source import Source
 from tf_equivariant.errors import UserError
 from tf_equivariant.settings import DataSettings
 from tf_equivariant.storage import read_arrays
+
+logger = logging.getLogger(__name__)
 
 # Images and labels by split; data that has no splits goes under "".
 Parts = dict[str, tuple[np.ndarray, np.ndarray | None]]
@@ -68,7 +71,7 @@ class ArraySource(Source):
 
     def _to_uint8(self, values: np.ndarray) -> tuple[np.ndarray, float | None]:
         limits = self.settings.intensity_range
-        if values.dtype == np.uint8 and not limits:
+        if values.dtype == np.uint8:
             return values, float(values.max())
         if values.dtype.kind not in "biuf":
             raise UserError(f"images must be numbers, not {values.dtype}")
@@ -119,6 +122,7 @@ class NpzFile(ArraySource):
     _KEYS = (
         ("train", "x_train", "y_train"),
         ("validation", "x_val", "y_val"),
+        ("validation", "x_valid", "y_valid"),
         ("test", "x_test", "y_test"),
         ("", "images", "labels"),
         ("", "x", "y"),
@@ -141,6 +145,9 @@ class NpzFile(ArraySource):
                 f"its keys are {', '.join(arrays) or 'missing'}; save x_train (with y_train, "
                 "x_test and y_test if you have them), or images (with labels)"
             )
+        used = {key for _, x, y in self._KEYS if x in arrays for key in (x, y)}
+        if unused := sorted(arrays.keys() - used):
+            logger.warning("%s: these keys are not read: %s", path, ", ".join(unused))
         return parts
 
 

@@ -103,7 +103,10 @@ def _walk(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[str
         if name.startswith(".") or name in _HIDDEN:
             continue
         if is_folder:
-            yield from _walk(folder / name, f"{prefix}{name}/", ancestors | {real})
+            try:
+                yield from _walk(folder / name, f"{prefix}{name}/", ancestors | {real})
+            except PermissionError:
+                yield prefix + name  # To be named among the unusable, as a file would be.
         elif is_image(f"{folder}/{name}"):
             yield prefix + name
 
@@ -119,8 +122,9 @@ def _catalog(ids: list[str]) -> Catalog:
     tops = [folder(name, 0) for name in ids]
     split_of = {top: _SPLITS.get(top.lower(), top or "other") for top in set(tops)}
     named = [top for top in split_of if top.lower() in _SPLITS]
-    # One such name among others is a class: trains, beside cars and buses.
-    by_split = len(named) > 1 or len(named) == len(split_of)
+    nested = {top for top, name in zip(tops, ids, strict=True) if folder(name, 1)}
+    # One such name among folders like it is a class: trains, beside cars and buses.
+    by_split = len(named) > 1 or (bool(named) and {*named} in (set(tops) - {""}, nested))
     classes = [folder(name, 1) for name in ids] if by_split else tops
     several = len(set(classes) - {""}) > 1
     labels = encode_labels([name or None for name in classes] if several else [])

@@ -59,13 +59,17 @@ def with_csv_labels(catalog: Catalog, path: Path) -> Catalog:
         raise UserError(f'{path} is not UTF-8 text; save it as "CSV UTF-8"') from error
     names = _Names(catalog.ids)
     rows, name_column = _table(text, names, path)
-    first = next(line for line, row in rows.items() if names.find(row[name_column]))
+    named = [line for line, row in rows.items() if names.find(row[name_column])]
+    # The heading "image" would match a file called image.png.
+    headed = len(named) > 1 and _LABEL_HEADINGS & {cell.casefold() for cell in rows[named[0]]}
+    first = named[1 if headed and not Path(rows[named[0]][name_column]).suffix else 0]
     above = [row for line, row in rows.items() if line < first]
     body = {line: row for line, row in rows.items() if line >= first}
     column = _label_column(above, list(body.values()), name_column, path)
 
     values: list[Label] = [None] * len(catalog)
     spellings: dict[str, str] = {}
+    outers: set[str] = set()
     strangers = [row[name_column] for row in above if row[column] and Path(row[name_column]).suffix]
     for line, row in body.items():
         name, label, where = row[name_column], row[column], f"{path}, line {line}"
@@ -78,6 +82,13 @@ def with_csv_labels(catalog: Catalog, path: Path) -> Catalog:
         if len(found) > 1:
             both = " or ".join(catalog.ids[found[:2]])
             raise UserError(f"{where}: {name!r} could be {both}; give its folder too")
+        if outer := names.outer_folder(name, catalog.ids[found[0]]):
+            outers.add(outer)
+        if len(outers) > 1:
+            raise UserError(
+                f"{where}: rows name files in both {' and '.join(sorted(outers))}; keep only "
+                "this folder's rows, or give the folder that holds both as --data"
+            )
         if values[found[0]] not in (None, label):
             raise UserError(f"{where}: {name!r} is labelled {values[found[0]]!r} and {label!r}")
         if (usual := spellings.setdefault(label.casefold(), label)) != label:
@@ -112,6 +123,11 @@ class _Names:
             if found := self.whole.get(tail) or (tail == tails[0] and self.tails.get(tail)):
                 return found
         return []
+
+    def outer_folder(self, name: str, image: str) -> str:
+        """Returns the folder that `name` has just above the image's own path, if any."""
+        parts, depth = self._tails(name)[0].split("/"), len(self._tails(image))
+        return parts[-depth - 1].strip(".") if len(parts) > depth else ""
 
     @staticmethod
     def _tails(name: str) -> list[str]:

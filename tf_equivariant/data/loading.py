@@ -30,10 +30,15 @@ _SLIVER = 65
 def load_dataset(settings: DataSettings, image_format: ImageFormat | None = None) -> Dataset:
     """Reads the data, in the given format or in one that suits it, and warns of what is amiss."""
     if image_format:
-        settings = dataclasses.replace(settings, intensity_range=image_format.intensity_range)
+        limits = settings.intensity_range or image_format.intensity_range
+        settings = dataclasses.replace(settings, intensity_range=limits)
+        image_format = dataclasses.replace(image_format, intensity_range=limits)
     source = source_kind(settings.data)(settings)
     dataset = source.load(image_format or _choose_format(source))
     _report(dataset, settings)
+    modes, guessed = dataset.survey.modes, not (image_format or settings.channels)
+    if guessed and dataset.format.channels == 1 and modes["L"] and modes["RGB"]:
+        logger.warning("a sample is grey, so all are read as grey; --channels 3 keeps any colour")
     if settings.labels:
         catalog = with_csv_labels(dataset.catalog, Path(settings.labels))
         dataset = dataclasses.replace(dataset, catalog=catalog)
@@ -50,7 +55,8 @@ def source_kind(data: str) -> type[Source]:
 def data_name(data: str) -> str:
     """Returns a short name for the data, fit to be part of a folder's name."""
     path = Path(data)
-    name = path.stem if path.is_file() else path.resolve().name if path.is_dir() else data
+    name = data if Tfds.matches(data) and not path.exists() else path.resolve().name
+    name = name.removesuffix(".npz")
     return re.sub(r"[^\w.-]+", "_", name)
 
 
@@ -82,6 +88,6 @@ def _report(dataset: Dataset, settings: DataSettings) -> None:
     if dataset.survey.peak is not None and dataset.survey.peak < _SLIVER:
         logger.warning(
             "the brightest value is only %.1f%% of white, so the images come out nearly black; "
-            "train with --intensity-range BLACK WHITE, such as 0 4095 for 12 bits",
+            "rescale 8-bit data, or for deeper data give --intensity-range, such as 0 4095",
             dataset.survey.peak / 2.55,
         )

@@ -24,6 +24,7 @@ from tf_equivariant.training.checkpoints import Checkpoint, has_trained, latest_
 
 # These do not change what is learned, or are checked through the data's fingerprint.
 _FREE = {"data", "data_dir", "labels", "strict", *dataclasses.asdict(RunSettings())}
+_ADVICE = "give a new --run-dir and --export-dir, with --init-from {} to start from its weights"
 
 
 def default_folders(config: Config) -> tuple[Path, Path]:
@@ -92,8 +93,8 @@ class RunFolder:
                 if old[name] != new[name]
             ]
             raise UserError(
-                f"{self.path} holds a run with other settings ({'; '.join(changes[:4])}); give a "
-                f"new --run-dir, and add --init-from {self.path} to start from its weights"
+                f"{self.path} holds a run with other settings ({'; '.join(changes[:4])}); "
+                + _ADVICE.format(self.path)
             )
 
     def begin(self, record: Record) -> Checkpoint | None:
@@ -101,8 +102,8 @@ class RunFolder:
         if has_trained(self.checkpoints):
             if self.record().data_fingerprint != record.data_fingerprint:
                 raise UserError(
-                    f"the images are not those that {self.path} was trained on; give a new "
-                    f"--run-dir, and add --init-from {self.path} to start from its weights"
+                    f"the images are not those that {self.path} was trained on; "
+                    + _ADVICE.format(self.path)
                 )
             return self.checkpoint()
         for untrained in self.checkpoints.glob("step-*.npz"):

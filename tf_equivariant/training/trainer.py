@@ -20,7 +20,12 @@ from tf_equivariant.methods import METHODS
 from tf_equivariant.methods.method import Method
 from tf_equivariant.settings import Config
 from tf_equivariant.storage import read_json, write_json
-from tf_equivariant.training.checkpoints import Position, named_variables, save_checkpoint
+from tf_equivariant.training.checkpoints import (
+    Position,
+    has_trained,
+    named_variables,
+    save_checkpoint,
+)
 from tf_equivariant.training.hardware import dtype_policy
 from tf_equivariant.training.loop import run_loop
 from tf_equivariant.training.monitor import Monitor, labelled_sample
@@ -155,10 +160,11 @@ class Training:
         origin, data = self.config.training.init_from, self.config.data
         if not origin:
             return None
+        if has_trained(self.folder.checkpoints):
+            return self.folder.record().image
         image = RunFolder(Path(origin)).record().image
         height, width = data.image_size or (image.height, image.width)
-        limits = data.intensity_range or image.intensity_range
-        return ImageFormat(height, width, data.channels or image.channels, limits)
+        return ImageFormat(height, width, data.channels or image.channels, image.intensity_range)
 
     def _restore(self) -> None:
         self.folder.check_settings(self.config)

@@ -16,7 +16,7 @@ from scipy.stats import spearmanr
 
 from tf_equivariant.artifacts.model import load
 from tf_equivariant.data.loading import load_dataset
-from tf_equivariant.errors import UserError, choose
+from tf_equivariant.errors import UserError, choose, is_disk_full
 from tf_equivariant.evaluation.retrieval import retrieval_score
 from tf_equivariant.settings import BUDGETS, Config, DataSettings, RunSettings, flag
 from tf_equivariant.storage import read_json, write_json
@@ -126,12 +126,12 @@ class _Search(keras_tuner.Tuner):
             scores = self._score(trial.trial_id, trial.hyperparameters.values)
         except Interrupted as stop:
             raise KeyboardInterrupt from stop
-        except (UserError, tf.errors.OpError) as error:
+        except Exception as error:
+            if is_disk_full(error) or not isinstance(error, UserError | tf.errors.OpError):
+                # No fault of the settings, so the trial must run again later.
+                raise keras_tuner.errors.FatalError(str(error)) from error
             logger.warning("trial %s failed: %s", trial.trial_id, error)
             raise keras_tuner.errors.FailedTrialError(str(error)) from error
-        except Exception as error:
-            # A full disk is no fault of the settings, so the trial must run again later.
-            raise keras_tuner.errors.FatalError(str(error)) from error
         finally:
             keras.backend.clear_session()
         logger.info("Trial %s: %s", trial.trial_id, {k: round(v, 4) for k, v in scores.items()})

@@ -47,8 +47,6 @@ class Workers:
 
     def from_chief(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Returns the chief's arrays on every worker, so that only the chief needs the files."""
-        if self.count == 1:
-            return list(arrays)
         shared = []
         with self.together():
             for array in arrays:
