@@ -64,7 +64,7 @@ def stock(steps: int) -> float:
 
 def main() -> None:
     parser = Parser("python -m benchmarks.nin_speed", description=__doc__)
-    parser.add_argument("--steps", type=int, default=18, help="the first three are not timed")
+    parser.add_argument("--steps", type=int, default=13, help="the first three are not timed")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     start_tensorflow()

@@ -58,5 +58,6 @@ def test_a_recompressed_copy_is_a_duplicate(export, shapes):
     shutil.copytree(shapes, "photos")
     Image.open("photos/bar/bar00.png").save("photos/copy.jpg", quality=98, subsampling=0)
     embed(export, "photos", "f.npz")
-    groups = result("duplicates", "f.npz", "--threshold", 0.99)["groups"]
+    groups = result("duplicates", "f.npz", "--threshold", 0.99, "--sheet", "s.png")["groups"]
+    assert Image.open("s.png").size == (98 * len(groups[0]), 98 * len(groups))
     assert ["bar/bar00.png", "copy.jpg"] in groups

@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 SIDE = 96
 
 
-def thumbnail(pixels: np.ndarray) -> np.ndarray:
+def _thumbnail(pixels: np.ndarray) -> np.ndarray:
     """Fits uint8 [H, W, 1 or 3] in a white square; returns uint8 [SIDE, SIDE, 3]."""
     picture = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).convert("RGB")
     # A sliver would round to no pixels at all.
@@ -45,12 +45,12 @@ def thumbnails(
             limits = features.image.intensity_range if features.image else None
             for name, row in wanted.items():
                 with suppress(UserError):
-                    found[row] = thumbnail(load_image(Path(settings.data, name), limits))
+                    found[row] = _thumbnail(load_image(Path(settings.data, name), limits))
         elif settings:
             dataset = load_dataset(settings, features.image)
             for index, name in enumerate(dataset.catalog.ids):
                 if name in wanted:
-                    found[wanted[name]] = thumbnail(dataset.read(slice(index, index + 1))[0])
+                    found[wanted[name]] = _thumbnail(dataset.read(slice(index, index + 1))[0])
     if missing := len(wanted) - len(found):
         logger.warning("%d pictures were not found; give --data to say where they are", missing)
     return found
@@ -59,18 +59,16 @@ def thumbnails(
 def write_contact_sheet(
     path: Path,
     features: Features,
-    queries: Sequence[PathLike],
-    neighbours: Sequence[Sequence[int]],
+    groups: Sequence[Sequence[int]],
     data: PathLike | None,
+    queries: Sequence[PathLike] = (),
 ) -> None:
-    """Draws a line for each query file: the query, a gap, and its neighbours' rows in order."""
-    found = thumbnails(features, {row for rows in neighbours for row in rows}, data)
+    """Draws a line for each group of rows. With query files, each line starts with one."""
+    found = thumbnails(features, {row for rows in groups for row in rows}, data)
     limits = features.image.intensity_range if features.image else None
     blank = np.full((SIDE, SIDE, 3), 255, np.uint8)
-    lines = [
-        np.stack(
-            [thumbnail(load_image(query, limits)), blank, *(found.get(r, blank) for r in rows)]
-        )
-        for query, rows in zip(queries, neighbours, strict=True)
-    ]
-    write_picture(path, grid(lines))
+    lines = [[found.get(row, blank) for row in rows] for rows in groups]
+    for line, query in zip(lines, queries, strict=False):
+        line[:0] = [_thumbnail(load_image(query, limits)), blank]
+    longest = max(map(len, lines))
+    write_picture(path, grid([line + [blank] * (longest - len(line)) for line in lines]))

@@ -61,9 +61,11 @@ def cluster(parser: ArgumentParser) -> Run:
         options = {name: vars(arguments)[name] for name in ("method", "data", "seed")}
         found = cluster(arguments.features, arguments.out, arguments.clusters, **options)
         evidence = ", ".join(f"{k}: {score:.2f}" for k, score in found["silhouettes"].items())
+        unclear = arguments.clusters == "auto" and max(found["silhouettes"].values()) < 0.25
         return found, [
             f"{found['clusters']} clusters of sizes {found['sizes']}; {found['outliers']} outliers",
             f"Silhouette by number of clusters (under 0.25 is weak): {evidence}",
+            *(["No number stands out, so choose one that suits you: --clusters K"] * unclear),
             f"Wrote {arguments.out / 'clusters.csv'} and {arguments.out / 'report.html'}",
         ]
 
@@ -110,7 +112,7 @@ def search(parser: ArgumentParser) -> Run:
         if arguments.sheet:
             rows = [[match["row"] for match in matches] for matches in found]
             write_contact_sheet(
-                arguments.sheet, index.features, arguments.images, rows, arguments.data
+                arguments.sheet, index.features, rows, arguments.data, arguments.images
             )
         results, lines = [], []
         for query, matches in zip(arguments.images, found, strict=True):
@@ -125,11 +127,21 @@ def duplicates(parser: ArgumentParser) -> Run:
     """List groups of near-duplicates."""
     parser.add_argument("features", help=_FEATURES_HELP)
     parser.add_argument("--threshold", type=float, default=0.9, help="the least similarity [0.9]")
+    parser.add_argument("--sheet", type=Path, metavar="NAME.png", help="draw the first 50 groups")
+    parser.add_argument("--data", help=_MOVED_HELP)
 
     def run(arguments: Namespace) -> Outcome:
         from tf_equivariant import SearchIndex
 
-        groups, lines = SearchIndex(arguments.features).duplicates(arguments.threshold), []
+        index = SearchIndex(arguments.features)
+        groups, lines = index.duplicates(arguments.threshold), []
+        if arguments.sheet and groups:
+            start_tensorflow()
+            from tf_equivariant.analysis.thumbnails import write_contact_sheet
+
+            row_of = {name: row for row, name in enumerate(index.features.catalog.ids)}
+            rows = [[row_of[name] for name in group[:10]] for group in groups[:50]]
+            write_contact_sheet(arguments.sheet, index.features, rows, arguments.data)
         for group in groups:
             lines += [*group, ""]
         return {"groups": groups}, [*lines, f"Groups: {len(groups):,}"]
