@@ -51,6 +51,7 @@ def test_our_own_guarded_names_read_back():
         (CLEAN + "2.png,cat\n", "line 5: '2.png' could be a/2.png or b/2.png"),
         (CLEAN + "a/1.png,dog\n", "line 5: .* 'cat' and 'dog'"),
         (CLEAN + "a/2.png,Cat\n", "spell a class one way"),
+        (CLEAN + "a/2.png,cat.\n", "spell a class one way"),
         ("train/a/1.png,cat\ntest/a/2.png,dog\n", "line 2: .* both test and train"),
         ("name,x,y\na/1.png,cat,big\n", "one column of labels"),
     ],

@@ -114,4 +114,6 @@ def start_tensorflow() -> None:
 
 
 def show(result: Any, lines: list[str], as_json: bool) -> None:
-    print(json.dumps(result, indent=2) if as_json else "\n".join(map(_one_line, lines)))
+    text = json.dumps(result, indent=2) if as_json else "\n".join(map(_one_line, lines))
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -73,6 +73,7 @@ def with_csv_labels(catalog: Catalog, path: Path) -> Catalog:
     strangers = [row[name_column] for row in above if row[column] and Path(row[name_column]).suffix]
     for line, row in body.items():
         name, label, where = row[name_column], row[column], f"{path}, line {line}"
+        label = unicodedata.normalize("NFC", label)
         found = names.find(name)
         if not label or any(row == heading for heading in above):
             continue
@@ -91,7 +92,8 @@ def with_csv_labels(catalog: Catalog, path: Path) -> Catalog:
             )
         if values[found[0]] not in (None, label):
             raise UserError(f"{where}: {name!r} is labelled {values[found[0]]!r} and {label!r}")
-        if (usual := spellings.setdefault(label.casefold(), label)) != label:
+        plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".\0")
+        if (usual := spellings.setdefault(plain, label)) != label:
             raise UserError(f"{where}: {label!r} is {usual!r} elsewhere; spell a class one way")
         values[found[0]] = label
     if strangers:
