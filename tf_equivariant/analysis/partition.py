@@ -103,9 +103,9 @@ def find_partition(
     members = found[max(evidence, key=evidence.__getitem__)]
     by_size = np.argsort(np.argsort(-np.bincount(members), kind="stable"))
 
-    # Tukey's outer fence.
+    # Tukey's outer fence, with a floor: the quartiles of a few images can nearly coincide.
     low, high = np.percentile(_neighbours(points, points[judged])[0], [25, 75])
-    fence = max(float(high + 3 * (high - low)), 1e-6)
+    fence = max(float(high + 3 * (high - low)), 1.2 * float(high), 1e-6)
     return (
         Partition(mean, projection, points, by_size[members], fence, features.fingerprint),
         method,
