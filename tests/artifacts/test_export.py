@@ -87,7 +87,8 @@ model = tf.saved_model.load({str(export / "1")!r})
 np.save("features", model.signatures["serving_default"](images=np.load("images.npy"))["features"])
 """
     np.save("images", images := pictures(2, 30, 21))
-    subprocess.run(python("-I", "-c", script), check=True)
+    done = subprocess.run(python("-I", "-c", script), check=True, capture_output=True)
+    assert b"custom gradients" not in done.stderr
     np.testing.assert_allclose(np.load("features.npy"), load(export).encode(images), atol=1e-5)
 
 

@@ -43,7 +43,8 @@ def test_collapsed_and_shortcut_encoders_lose_at_retrieval():
     images = pictures(100, 16, 16)
 
     def layout(x):
-        grey = x.mean(-1).reshape(-1, 4, 4, 4, 4).mean((2, 4)).reshape(-1, 16)
+        grey = x.mean(-1).reshape(-1, 4, 4, 4, 4).mean((2, 4))
+        grey = (grey + grey[..., ::-1]).reshape(-1, 16)
         return grey - grey.mean(1, keepdims=True)
 
     assert retrieval_score(lambda x: np.ones((len(x), 4)), images) == pytest.approx(1 / 100)

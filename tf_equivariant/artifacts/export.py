@@ -79,8 +79,7 @@ def _write(version: Path, model: Method, manifest: Manifest, endpoints: Endpoint
     module.weights = [weight.value for weight in model.weights if weight.value.ref() in used]
 
     with staged(version) as partial:
-        options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
-        tf.saved_model.save(module, str(partial), signatures, options)
+        tf.saved_model.save(module, str(partial), signatures)
         (partial / MANIFEST).parent.mkdir()
         (partial / MANIFEST).write_text(manifest.to_json(), encoding="utf-8")
         requests = {

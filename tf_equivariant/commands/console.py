@@ -110,7 +110,8 @@ def start_tensorflow() -> None:
         os.close(stderr)
         os.close(nowhere)
     tf.get_logger().setLevel(logging.CRITICAL)
-    logging.getLogger("absl").setLevel(logging.CRITICAL)
+    # Its level is set again by whatever imports absl next.
+    logging.getLogger("absl").disabled = True
 
 
 def show(result: Any, lines: list[str], as_json: bool) -> None:

@@ -16,8 +16,8 @@ from tf_equivariant.layers.colour import jitter_colour
 def retrieval_score(encode: Callable[[np.ndarray], np.ndarray], images: np.ndarray) -> float:
     """Returns the mean reciprocal rank at which one view of an image finds another, in (0, 1].
 
-    The views are crops with changed colours, and are the same for every model. Ties count as
-    losses, so a collapsed model scores 1 / N; one that reads only colour or position scores little.
+    The views are crops, mirrored at random and recoloured, and are the same for every model. Ties
+    count as losses, so a collapsed model scores 1 / N.
 
     Args:
         encode: From uint8 images to features [N, D].
@@ -26,9 +26,10 @@ def retrieval_score(encode: Callable[[np.ndarray], np.ndarray], images: np.ndarr
     draws, size = Draws(len(images)), images.shape[1:3]
 
     def view() -> np.ndarray:
-        crops = to_pixels(draw_crops(draws, size, least_area=0.4, shift=0.0, flip=False), size)
+        crops = to_pixels(draw_crops(draws, size, least_area=0.4, shift=0.0, flip=True), size)
         cropped = warp(tf.cast(images, tf.float32), crops, fill="reflect")
-        return encode(to_uint8(jitter_colour(cropped, draws, 0.6)).numpy())
+        # Stronger changes favour models that ignore colour, whether or not they see shapes.
+        return encode(to_uint8(jitter_colour(cropped, draws, 0.2)).numpy())
 
     features = StandardScaler().fit_transform(np.concatenate([view(), view()]).astype(float))
     first, second = np.split(normalize(features), 2)
