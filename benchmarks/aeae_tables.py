@@ -1,15 +1,13 @@
 """Reproduces Tables 3, 4 and 5 of the AEAE paper. Stop it at any time: the same command resumes."""
 
 import argparse
-import multiprocessing
-import os
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from benchmarks.tables import cells, markdown
 from tf_equivariant.commands.console import Parser, console, start_tensorflow
 from tf_equivariant.errors import UserError
 from tf_equivariant.presets import preset_config
@@ -84,9 +82,8 @@ def tables(results: dict[tuple[str, str], list[dict[str, Any]]]) -> str:
         return " / ".join(parts)
 
     def table(title: str, names: Any, rows: list[tuple[str, str, str]]) -> str:
-        lines = [[title, *names], ["---"] * (len(names) + 1)]
-        lines += [[label, *(cell(name, *row) for name in names)] for label, *row in rows]
-        return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        lines = [[label, *(cell(name, *row) for name in names)] for label, *row in rows]
+        return markdown([title, *names], lines)
 
     def by_method(protocol: str) -> list[tuple[str, str, str]]:
         rows = [(m.upper() + cut, m, protocol + cut) for cut in ("", "-10") for m in METHODS]
@@ -114,20 +111,11 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=1, help="cells at once; they share the cores")
     parser.add_argument("--out", type=Path, default=Path("runs/aeae-tables"))
     arguments = parser.parse_args()
-    if min(arguments.seeds, arguments.jobs) < 1:
-        raise UserError("--seeds and --jobs must be at least 1")
+    if arguments.seeds < 1:
+        raise UserError("--seeds must be at least 1")
 
-    record, share = arguments.out / "tables.json", {"epoch_share": arguments.epoch_share}
-    if record.exists() and read_json(record) != share:
-        raise UserError(f"{arguments.out} was begun with another --epoch-share; give a new --out")
-    write_json(record, share)
-    threads = str(max((os.cpu_count() or 1) // arguments.jobs, 1))
-    for variable in ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS"):
-        os.environ[variable] = threads
-
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(arguments.jobs, spawn, max_tasks_per_child=1) as pool:
-        cells = {
+    with cells(arguments.out, {"epoch_share": arguments.epoch_share}, arguments.jobs) as pool:
+        jobs = {
             (name, method): [
                 pool.submit(measure, name, method, seed, arguments)
                 for seed in range(1 if method == PIXELS else arguments.seeds)
@@ -135,10 +123,7 @@ def main() -> None:
             for method in (*METHODS, UNTRAINED, PIXELS)
             for name in SETS
         }
-        try:
-            print(tables({key: [job.result() for job in jobs] for key, jobs in cells.items()}))
-        finally:
-            pool.shutdown(cancel_futures=True)
+        print(tables({key: [job.result() for job in each] for key, each in jobs.items()}))
 
 
 if __name__ == "__main__":

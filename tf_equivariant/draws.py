@@ -28,7 +28,10 @@ class Draws:
         replicas = context.num_replicas_in_sync if context else 1
         self._calls += 1
         key = tf.random.fold_in(self._key, self._calls, alg="philox")
-        unit = tf.random.stateless_uniform([replicas * self.count, *shape], key, alg="philox")
+        # From integers, because XLA draws the same bits but makes other floats of them.
+        sides = [replicas * self.count, *shape]
+        bits = tf.random.stateless_uniform(sides, key, None, None, tf.int32, alg="philox")
+        unit = tf.cast(tf.bitwise.bitwise_and(bits, 2**23 - 1), tf.float32) * 2.0**-23
         if replicas > 1:
             start = tf.cast(context.replica_id_in_sync_group, tf.int32) * self.count
             unit = tf.reshape(unit[start : start + self.count], [self.count, *shape])

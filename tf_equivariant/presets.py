@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 from tf_equivariant.errors import choose
 from tf_equivariant.settings import (
@@ -10,7 +11,11 @@ from tf_equivariant.settings import (
     AETSettings,
     Config,
     DAESettings,
+    DataSettings,
+    EncoderSettings,
     ModelSettings,
+    RunSettings,
+    SupervisedSettings,
     TrainingSettings,
 )
 
@@ -22,6 +27,8 @@ class Preset:
     model: ModelSettings
     training: TrainingSettings
     default_steps: Callable[[int, int], int]
+    data: DataSettings = dataclasses.field(default_factory=DataSettings)
+    run: RunSettings = dataclasses.field(default_factory=RunSettings)
 
 
 def _autoencoder(model: AESettings) -> dict[str, Preset]:
@@ -39,32 +46,85 @@ def _autoencoder(model: AESettings) -> dict[str, Preset]:
     }
 
 
-PRESETS: dict[str, dict[str, Preset]] = {
-    "aetv2": {
-        "fast": Preset(
-            AETSettings(),
-            TrainingSettings(learning_rate=1.5e-3, weight_decay=0.05, clip_norm=5.0),
-            lambda images, epoch: min(max(20 * epoch, 1_000), 50_000),
+# Each pairs a backbone with its data's crops.
+_NIN: dict[str, Any] = {
+    "backbone": "nin",
+    "feature_layers": ("block2",),
+    "feature_grid": 1,
+    "fill": "grey",
+    "view_scale": 1.0,
+    "crop_area": 1.0,
+    "crop_shift": 0.125,
+    "colour_jitter": 0.0,
+}
+_ALEXNET: dict[str, Any] = _NIN | {
+    "backbone": "alexnet",
+    "feature_layers": ("conv4",),
+    "feature_grid": 3,
+    "margin": 16,
+    "crop_shift": 16 / 224,
+}
+_FAST = TrainingSettings(learning_rate=1.5e-3, weight_decay=0.05, clip_norm=5.0)
+
+
+def _fast(model: EncoderSettings) -> Preset:
+    return Preset(model, _FAST, lambda images, epoch: min(max(20 * epoch, 1_000), 50_000))
+
+
+def _cifar(model: EncoderSettings, epochs: int, **training: Any) -> Preset:
+    settings = TrainingSettings(**{"warmup": 0.0, "l2": 5e-4, **training})
+    return Preset(model, settings, lambda images, epoch: epochs * epoch)
+
+
+def _imagenet(model: EncoderSettings, epochs: int, **training: Any) -> Preset:
+    return dataclasses.replace(
+        _cifar(model, epochs, **training),
+        data=DataSettings(image_size=(256, 256), centre_crop=True, channels=3),
+        # AlexNet's checkpoints take up to 700 MB each.
+        run=RunSettings(checkpoint_seconds=600),
+    )
+
+
+def _aet(
+    fast: AETSettings, published: dict[str, Any], cifar: dict[str, Any], imagenet: dict[str, Any]
+) -> dict[str, Preset]:
+    """The AETv2 paper gives no lengths, and no batch size for CIFAR-10; these are AETv1's."""
+    published = {"decoder_grid": 1, "contrastive_weight": 0.0, **published}
+    return {
+        "fast": _fast(fast),
+        "paper": _cifar(AETSettings(**_NIN, **published), 1_500, batch_size=512, **cifar),
+        "imagenet": _imagenet(
+            AETSettings(**_ALEXNET, **published), 200, batch_size=768, **imagenet
         ),
-        "paper": Preset(
-            AETSettings(
-                backbone="nin",
-                feature_layers=("block2",),
-                feature_grid=1,
-                decoder="corners",
-                decoder_grid=1,
-                fill="grey",
-                view_scale=1.0,
-                crop_area=1.0,
-                crop_shift=0.125,
-                colour_jitter=0.0,
-                contrastive_weight=0.0,
-            ),
-            TrainingSettings(
-                batch_size=512, learning_rate=1e-5, schedule="constant", warmup=0.0, l2=5e-4
-            ),
-            # The paper gives no batch size or length for CIFAR-10; these are AETv1's.
-            lambda images, epoch: 1_500 * epoch,
+    }
+
+
+_ADAM: dict[str, Any] = {"learning_rate": 1e-5, "schedule": "constant"}
+_MATRIX: dict[str, Any] = {"decoder": "matrix", "loss": "matrix"}
+
+PRESETS: dict[str, dict[str, Preset]] = {
+    "aetv2": _aet(AETSettings(), {"decoder": "corners"}, _ADAM, _ADAM),
+    "aetv1": _aet(
+        AETSettings(**_MATRIX),
+        _MATRIX,
+        {"optimizer": "nesterov", "learning_rate": 0.1, "schedule": "aetv1-cifar"},
+        {"optimizer": "nesterov", "learning_rate": 0.01, "schedule": "aetv1-imagenet"},
+    ),
+    # The papers quote this bound from others, with no recipe; these are usual ones.
+    "supervised": {
+        "fast": _fast(SupervisedSettings()),
+        "paper": _cifar(
+            SupervisedSettings(**_NIN, last_block="block3"),
+            200,
+            optimizer="nesterov",
+            learning_rate=0.1,
+        ),
+        "imagenet": _imagenet(
+            SupervisedSettings(**_ALEXNET),
+            90,
+            batch_size=256,
+            optimizer="nesterov",
+            learning_rate=0.05,
         ),
     },
     "aeae": _autoencoder(AEAESettings()),
@@ -79,4 +139,4 @@ def find_preset(method: str, name: str) -> Preset:
 
 def preset_config(method: str, name: str = "fast") -> Config:
     preset = find_preset(method, name)
-    return Config(method, name, preset.model, preset.training)
+    return Config(method, name, preset.model, preset.training, preset.data, preset.run)

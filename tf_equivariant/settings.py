@@ -13,7 +13,7 @@ from pydantic.dataclasses import dataclass
 from tf_equivariant.errors import UserError, choose
 
 T = TypeVar("T")
-_CHECKED = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+CHECKED = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 BUDGETS = ("epochs", "steps", "minutes")
 
 
@@ -35,7 +35,7 @@ Size = Annotated[tuple[Side, Side], BeforeValidator(_square)]
 Channels = Annotated[Literal[1, 3], BeforeValidator(lambda n: int(n) if n in ("1", "3") else n)]
 
 
-@dataclass(frozen=True, config=_CHECKED)
+@dataclass(frozen=True, config=CHECKED)
 class DataSettings:
     """Which images, and how they are read."""
 
@@ -44,11 +44,12 @@ class DataSettings:
     )
     split: str = option("train", "train, test, validation or all")
     data_dir: str | None = option(None, "where TFDS keeps its data sets")
-    labels: str | None = option(None, "a CSV of file name and label, used only for scores")
+    labels: str | None = option(None, "a CSV of file name and label")
     strict: bool = option(False, "stop at a file that cannot be read, instead of skipping it")
     image_size: Size | None = option(
         None, "SIDE, or HEIGHT WIDTH, in pixels; by default the images' own, up to 64"
     )
+    centre_crop: bool = option(False, "cut images to that shape, instead of stretching them")
     channels: Channels | None = option(None, "1 or 3; by default 1 if the images are grey")
     intensity_range: tuple[float, float] | None = option(
         None, "BLACK WHITE for images of more than 8 bits, such as 0 4095"
@@ -59,7 +60,7 @@ class DataSettings:
             raise ValueError("--intensity-range takes black first, then a higher white")
 
 
-@dataclass(frozen=True, config=_CHECKED)
+@dataclass(frozen=True, config=CHECKED)
 class TrainingSettings:
     """The budget and the optimiser."""
 
@@ -70,7 +71,9 @@ class TrainingSettings:
     seed: int = option(0, "decides the initial weights and every random draw", ge=0, lt=2**31)
     optimizer: str = option("adam", "adam, sgd, nesterov, rmsprop or lion")
     learning_rate: float = option(1e-3, "the peak rate", gt=0)
-    schedule: Literal["cosine", "constant"] = option("cosine", "the rate after the warm-up")
+    schedule: Literal["cosine", "constant", "aetv1-cifar", "aetv1-imagenet"] = option(
+        "cosine", "the rate after the warm-up: cosine, constant, aetv1-cifar or aetv1-imagenet"
+    )
     warmup: float = option(0.05, "share of the budget in which the rate rises", ge=0, lt=1)
     weight_decay: float = option(0.0, "decoupled decay of kernels, as in AdamW", ge=0)
     l2: float = option(0.0, "this times each weight is added to its gradient", ge=0)
@@ -87,7 +90,7 @@ class TrainingSettings:
             raise ValueError(f"give one budget, not {' and '.join(given)}")
 
 
-@dataclass(frozen=True, config=_CHECKED)
+@dataclass(frozen=True, config=CHECKED)
 class RunSettings:
     """Where the run happens. These may change when it resumes."""
 
@@ -96,40 +99,61 @@ class RunSettings:
     replicas: PositiveInt | None = option(
         None, "devices on this machine: by default every GPU; with no GPU, logical CPUs"
     )
+    xla: Literal["auto", "on", "off"] = option("auto", "compile the step; auto does so on GPUs")
     checkpoint_seconds: float = option(20.0, "time between checkpoints", ge=0)
     worker_timeout: float = option(300.0, "seconds to wait for the other workers", gt=0)
 
 
-@dataclass(frozen=True, config=_CHECKED)
-class AETSettings:
-    """The model that decodes homographies. The defaults are the `fast` preset's."""
+@dataclass(frozen=True, config=CHECKED)
+class EncoderSettings:
+    """A backbone, its features, and the crops that it trains on. The defaults are `fast`'s."""
 
-    backbone: str = option("small", "small or nin")
+    backbone: str = option("small", "small, nin, alexnet or a name in keras.applications")
+    last_block: str | None = option(None, "the backbone ends with this block")
     feature_layers: tuple[str, ...] = option(
         ("block2", "block3"), "the layers that make up the features", min_length=1
     )
     feature_grid: PositiveInt = option(2, "each is averaged over a grid of this side")
-    decoder: Literal["turns", "corners"] = option(
-        "turns", "turns: a quarter turn and bounded offsets; corners: eight free outputs"
-    )
-    decoder_grid: PositiveInt = option(2, "the decoder sees the last layer on a grid of this side")
-    scale_range: float = option(0.2, "homographies scale by 1 ± this", ge=0, le=0.2)
-    corner_shift: float = option(0.125, "and shift corners by this share of a side", ge=0, le=0.125)
+    margin: int = option(0, "pixels on each side that only a shifted crop sees", ge=0)
     fill: Literal["reflect", "grey"] = option("reflect", "what a warp shows beyond the image")
     view_scale: float = option(0.75, "a training view's side over the image's", ge=0.25, le=1)
     crop_area: float = option(0.3, "the least share of the image in a crop", gt=0, le=1)
     crop_shift: float = option(0.0, "crops move by this share of a side", ge=0, le=0.5)
     flip: bool = option(True, "mirror half of the crops")
     colour_jitter: float = option(0.4, "strength of colour changes", ge=0, lt=1)
-    geodesic_weight: float = option(1.0, "weight of loss (9)", ge=0)
+    sync_batch_norm: bool = option(False, "normalise over the global batch, not each replica's")
+
+
+@dataclass(frozen=True, config=CHECKED)
+class AETSettings(EncoderSettings):
+    """The model that decodes homographies. The defaults are those of AETv2's `fast` preset."""
+
+    decoder: Literal["turns", "corners", "matrix"] = option(
+        "turns",
+        "turns: a quarter turn and bounded offsets; corners: four free points; "
+        "matrix: eight free entries",
+    )
+    decoder_grid: PositiveInt = option(2, "the decoder sees the last layer on a grid of this side")
+    loss: Literal["geodesic", "corners", "matrix"] = option(
+        "geodesic", "geodesic: loss (9); or the squared error of the corners or the matrix"
+    )
+    scale_range: float = option(0.2, "homographies scale by 1 ± this", ge=0, le=0.2)
+    corner_shift: float = option(0.125, "and shift corners by this share of a side", ge=0, le=0.125)
+    geodesic_weight: float = option(1.0, "weight of loss (9), or of the --loss in its place", ge=0)
     residual_weight: float = option(1.0, "λ in loss (9)", ge=0)
     turn_weight: float = option(1.0, "weight of the choice of turn", ge=0)
     contrastive_weight: float = option(1.0, "weight of agreement between two crops", ge=0)
     temperature: float = option(0.1, "of the contrastive term", gt=0)
-    sync_batch_norm: bool = option(False, "normalise over the global batch, not each replica's")
 
 
-@dataclass(frozen=True, config=_CHECKED)
+@dataclass(frozen=True, config=CHECKED)
+class SupervisedSettings(EncoderSettings):
+    """The classifier that bounds what a backbone can learn."""
+
+    classes: int | None = option(None, "by default as many as the data has", ge=2)
+
+
+@dataclass(frozen=True, config=CHECKED)
 class AESettings:
     """The fully connected autoencoder. The defaults are the AEAE paper's."""
 
@@ -140,14 +164,14 @@ class AESettings:
     padding: int = option(2, "black pixels added on each side", ge=0)
 
 
-@dataclass(frozen=True, config=_CHECKED)
+@dataclass(frozen=True, config=CHECKED)
 class DAESettings(AESettings):
     """The denoising autoencoder."""
 
     dropout: float = option(0.2, "chance that an input value is dropped", ge=0, lt=1)
 
 
-@dataclass(frozen=True, config=_CHECKED)
+@dataclass(frozen=True, config=CHECKED)
 class AEAESettings(AESettings):
     """The affine equivariant autoencoder. The ranges default to the paper's Table 1."""
 
@@ -165,7 +189,7 @@ class AEAESettings(AESettings):
         return self.rotation_range, shift, shift, self.scale_range, self.shear_range
 
 
-ModelSettings = AETSettings | AESettings
+ModelSettings = EncoderSettings | AESettings
 
 
 def checked(kind: type[T], values: Mapping[str, Any]) -> T:

@@ -33,7 +33,7 @@ def decode_files(files: tf.Tensor, image: ImageFormat) -> tf.Tensor:
             branch = tf.argmax(tf.cast(known, tf.int32), output_type=tf.int32)
         pixels = tf.switch_case(branch, [read for _, read in readers])
         pixels = tf.ensure_shape(pixels, [None, None, 3])
-        return conform(pixels[None], image.shape[:2], image.channels)[0]
+        return conform(pixels[None], image.shape[:2], image.channels, image.centre_crop)[0]
 
     # Few at a time: each holds a full-size picture.
     spec = tf.TensorSpec(image.shape, tf.uint8)

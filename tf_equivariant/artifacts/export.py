@@ -40,7 +40,9 @@ def export_model(
     # Defaults are left out, so that a release with more settings finds the same fingerprint.
     defaults = dataclasses.asdict(type(config.model)())
     chosen = {k: v for k, v in dataclasses.asdict(config.model).items() if v != defaults[k]}
-    digest = hashlib.sha256(repr((dataclasses.astuple(image), sorted(chosen.items()))).encode())
+    chosen |= {"centre_crop": True} if image.centre_crop else {}
+    form = (*image.shape, image.intensity_range)
+    digest = hashlib.sha256(repr((form, sorted(chosen.items()))).encode())
     for weight in weights:
         digest.update(weight.tobytes())
 

@@ -1,53 +1,63 @@
-"""What the convolutional backbones share."""
+"""What our own backbones share."""
 
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tf_equivariant.backbones.backbone import Backbone
+from tf_equivariant.errors import choose
 from tf_equivariant.layers import FusedBatchNormalization
 
 
-class ConvolutionalBackbone(keras.Model):
+class ConvolutionalBackbone(Backbone):
     """A chain of named blocks. A subclass says what they are, in `define_blocks`.
-
-    It takes images [N, H, W, C] in 0–255, and returns each block's map [N, h, w, c] by name.
 
     Args:
         sync_batch_norm: Whether statistics cover the global batch, not each replica's share.
+        last_block: The chain ends with this one; by default it is whole.
     """
 
-    def __init__(self, sync_batch_norm: bool = False, **kwargs: Any) -> None:
-        super().__init__(**{**kwargs, "autocast": False})
-        self.sync_batch_norm = sync_batch_norm
-        self.blocks = self.define_blocks()
+    def __init__(
+        self, sync_batch_norm: bool = False, last_block: str | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(sync_batch_norm, **kwargs)
+        self.last_block = last_block
+        blocks = self.define_blocks()
+        if last_block:
+            end = choose({name: end for end, name in enumerate(blocks, 1)}, last_block, "block")
+            blocks = dict(list(blocks.items())[:end])
+        self.blocks = blocks
 
     def define_blocks(self) -> dict[str, list[keras.Layer]]:
         raise NotImplementedError
 
-    def unit(self, name: str, width: int, kernel: int, stride: int = 1) -> list[keras.Layer]:
+    def unit(
+        self, name: str, width: int, kernel: int, stride: int = 1, padding: str = "same"
+    ) -> list[keras.Layer]:
         """Returns a bias-free convolution, batch normalisation and ReLU."""
-        dtype = self.dtype_policy
-        return [
-            keras.layers.Conv2D(
-                width,
-                kernel,
-                stride,
-                padding="same",
-                use_bias=False,
-                kernel_initializer=keras.initializers.VarianceScaling(2.0, "fan_out"),
-                dtype=dtype,
-                name=f"{name}_conv",
-            ),
-            FusedBatchNormalization(
-                momentum=0.9,
-                epsilon=1e-5,
-                synchronized=self.sync_batch_norm,
-                dtype=dtype,
-                name=f"{name}_norm",
-            ),
-            keras.layers.ReLU(dtype=dtype),
-        ]
+        convolution = keras.layers.Conv2D(
+            width,
+            kernel,
+            stride,
+            padding,
+            use_bias=False,
+            kernel_initializer=keras.initializers.VarianceScaling(2.0, "fan_out"),
+            dtype=self.dtype_policy,
+            name=f"{name}_conv",
+        )
+        return [convolution, *self.activation(name)]
+
+    def activation(self, name: str) -> list[keras.Layer]:
+        """Returns batch normalisation and ReLU."""
+        norm = FusedBatchNormalization(
+            momentum=0.9,
+            epsilon=1e-5,
+            synchronized=self.sync_batch_norm,
+            dtype=self.dtype_policy,
+            name=f"{name}_norm",
+        )
+        return [norm, keras.layers.ReLU(dtype=self.dtype_policy)]
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:
         for block in self.blocks.values():
@@ -65,4 +75,4 @@ class ConvolutionalBackbone(keras.Model):
         return maps
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "sync_batch_norm": self.sync_batch_norm}
+        return {**super().get_config(), "last_block": self.last_block}

@@ -8,10 +8,12 @@ from typing import Any
 from tf_equivariant.commands.console import Parser
 from tf_equivariant.errors import UserError
 from tf_equivariant.presets import PRESETS, preset_config
-from tf_equivariant.settings import Config, flag
+from tf_equivariant.settings import Config, DataSettings, flag
 from tf_equivariant.storage import read_json
 
-_LISTS = {"image_size", "intensity_range", "feature_layers", "hidden_sizes"}
+EVERY_SPLIT = DataSettings(split="all")
+DATA_HELP = "an image folder, an .npz file, a folder of IDX files, a TFDS name, or digits"
+_LISTS = {"image_size", "intensity_range", "feature_layers", "hidden_sizes", "layers"}
 
 
 def add_settings(parser: Any, settings: Any, only: Collection[str] | None = None) -> None:

@@ -6,23 +6,18 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tf_equivariant.commands.console import MODEL_HELP, Outcome, Run, start_tensorflow
-from tf_equivariant.commands.flags import add_settings, given_settings
-from tf_equivariant.errors import UserError
+from tf_equivariant.commands.flags import DATA_HELP, EVERY_SPLIT, add_settings, given_settings
 from tf_equivariant.presets import PRESETS, preset_config
-from tf_equivariant.settings import DataSettings, checked
-
-_EVERY_SPLIT = DataSettings(split="all")
-_DATA_HELP = "an image folder, an .npz file, a folder of IDX files, a TFDS name, or digits"
 
 
 def inspect(parser: ArgumentParser) -> Run:
     """Count and check images, and draw what training does to them."""
-    names = dataclasses.asdict(_EVERY_SPLIT).keys()
-    parser.add_argument("data", help=_DATA_HELP)
+    names = dataclasses.asdict(EVERY_SPLIT).keys()
+    parser.add_argument("data", help=DATA_HELP)
     parser.add_argument("--method", default="aetv2", help=f"{', '.join(PRESETS)} [aetv2]")
     parser.add_argument("--preset", default="fast", help="[fast]")
     parser.add_argument("--out", type=Path, default="inspect.png", help="the picture [inspect.png]")
-    add_settings(parser, _EVERY_SPLIT, names - {"data"})
+    add_settings(parser, EVERY_SPLIT, names - {"data"})
 
     def run(arguments: Namespace) -> Outcome:
         config = preset_config(arguments.method, arguments.preset)
@@ -48,11 +43,11 @@ def embed(parser: ArgumentParser) -> Run:
     """Write the features of a set of images."""
     names = ("split", "labels", "data_dir", "intensity_range", "strict")
     parser.add_argument("model", help=MODEL_HELP)
-    parser.add_argument("--data", required=True, help=_DATA_HELP)
+    parser.add_argument("--data", required=True, help=DATA_HELP)
     parser.add_argument("--out", required=True, help="NAME.npz, or NAME.csv")
     parser.add_argument("--projector", metavar="DIR", help="also write TensorBoard projector files")
     parser.add_argument("--timeout", type=float, default=60, help="seconds a request to a URL [60]")
-    add_settings(parser, _EVERY_SPLIT, names)
+    add_settings(parser, EVERY_SPLIT, names)
 
     def run(arguments: Namespace) -> Outcome:
         start_tensorflow()
@@ -63,40 +58,6 @@ def embed(parser: ArgumentParser) -> Run:
         skipped = f"; skipped {len(done['skipped']):,} files" if done["skipped"] else ""
         shape = f"{done['images']:,} × {done['dimensions']:,}"
         return done, [f"Wrote {shape} features to {done['out']}{skipped}"]
-
-    return run
-
-
-def equivariance(parser: ArgumentParser) -> Run:
-    """Measure and draw how an AEAE's code follows transformations."""
-    parser.add_argument("model", help=MODEL_HELP)
-    parser.add_argument("--data", required=True, help=_DATA_HELP)
-    parser.add_argument("--out", type=Path, default="equivariance", help="a folder [equivariance]")
-    parser.add_argument("--images", type=int, default=1_000, help="how many to sample [1000]")
-    add_settings(parser, _EVERY_SPLIT, ("split", "data_dir", "intensity_range"))
-
-    def run(arguments: Namespace) -> Outcome:
-        if arguments.images < 1:
-            raise UserError(f"--images must be at least 1, not {arguments.images}")
-        given = given_settings(arguments, ("data", "split", "data_dir", "intensity_range"))
-        settings = checked(DataSettings, {"split": "all", **given})
-        start_tensorflow()
-        from tf_equivariant import load
-        from tf_equivariant.data.loading import load_dataset
-        from tf_equivariant.evaluation.equivariance import measure_equivariance
-
-        model = load(arguments.model)
-        dataset = load_dataset(settings, model.manifest.image).sample(arguments.images)
-        found = measure_equivariance(model, dataset, arguments.out)
-        return found, [
-            *(
-                f"{name}: slope {curve['slope']:.2f}, error {curve['error']:.3f}"
-                for name, curve in found["parameters"].items()
-                if curve["slope"] is not None
-            ),
-            "all five: error {error:.3f} ({error_if_invariant:.3f} if invariant)".format_map(found),
-            f"Wrote curves.png, sweeps.png and equivariance.json in {arguments.out}",
-        ]
 
     return run
 

@@ -23,6 +23,7 @@ class ImageFormat:
     width: int
     channels: int
     intensity_range: IntensityRange = None
+    centre_crop: bool = False
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
@@ -42,11 +43,11 @@ class ImageFormat:
         """Brings uint8 [N, H, W, 1 or 3] to this shape, as the export does."""
         if images.shape[1:] == self.shape:
             return images
-        return _conformer(self.shape, images.shape[-1])(images).numpy()
+        return _conformer(self, images.shape[-1])(images).numpy()
 
 
 @functools.cache
-def _conformer(shape: tuple[int, int, int], given_channels: int) -> Callable[[np.ndarray], Any]:
+def _conformer(image: ImageFormat, given_channels: int) -> Callable[[np.ndarray], Any]:
     # Imported here, so that work on feature files does not wait for TensorFlow.
     import tensorflow as tf
 
@@ -55,7 +56,7 @@ def _conformer(shape: tuple[int, int, int], given_channels: int) -> Callable[[np
     @tf.function(input_signature=[tf.TensorSpec([None, None, None, given_channels], tf.uint8)])
     def on_cpu(images: tf.Tensor) -> tf.Tensor:
         with tf.device("CPU"):
-            return conform(images, shape[:2], shape[2])
+            return conform(images, image.shape[:2], image.channels, image.centre_crop)
 
     return on_cpu
 

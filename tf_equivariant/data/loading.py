@@ -72,7 +72,7 @@ def _choose_format(source: Source) -> ImageFormat:
         height = width = int(min(np.median(sizes or [(0, 0)]), _LARGEST_DEFAULT))
     height, width = settings.image_size or (max(height, 4), max(width, 4))
     channels = settings.channels or (3 if colour else 1)
-    return ImageFormat(height, width, channels, settings.intensity_range)
+    return ImageFormat(height, width, channels, settings.intensity_range, settings.centre_crop)
 
 
 def _report(dataset: Dataset, settings: DataSettings) -> None:

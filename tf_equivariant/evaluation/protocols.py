@@ -69,7 +69,7 @@ def evaluate(
         scores["nmi"] = [normalized_mutual_info_score(labels[labelled], each) for each in found]
         report |= {"rows": len(values), "clusters": clusters}
     else:
-        for split, train, test in _splits(catalog, resplit, range(seed, seed + (repeats or 1))):
+        for split, train, test in splits(catalog, resplit, range(seed, seed + (repeats or 1))):
             count_classes(labels[train], "the training rows")
             if len(train) < 6 or not len(test):
                 raise UserError(f"{len(labelled)} labelled rows are too few to fit and to score")
@@ -88,9 +88,10 @@ def count_classes(labels: np.ndarray, whose: str) -> int:
     return classes
 
 
-def _splits(
+def splits(
     catalog: Catalog, resplit: bool, seeds: range
 ) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """Yields a split's description and its train and test rows; a random one for each seed."""
     rows = catalog.labelled()
     if catalog.splits is not None and not resplit:
         train = rows[catalog.splits[rows] == "train"]

@@ -1,11 +1,14 @@
 """Random homographies and crops, in the unit frame."""
 
+import functools
 import math
 
+import numpy as np
 import tensorflow as tf
 
 from tf_equivariant.draws import Draws
 from tf_equivariant.geometry.coordinates import UNIT_CORNERS
+from tf_equivariant.geometry.distances import inverse_coefficients
 from tf_equivariant.geometry.homography import homography_from_points
 from tf_equivariant.geometry.matrices import from_rows
 
@@ -34,6 +37,19 @@ def draw_homographies(
     scales = draws.uniform(1, 1, low=1 - scale_range, high=1 + scale_range)
     shifts = draws.uniform(4, 2, low=-2 * corner_shift, high=2 * corner_shift)
     return homography_from_points(UNIT_CORNERS, scales * turned_corners(turns) + shifts), turns
+
+
+@functools.cache
+def coefficient_deviations(scale_range: float, corner_shift: float) -> np.ndarray:
+    """Returns the deviations [8] of the sampled homographies' `inverse_coefficients`."""
+    # From NumPy, whose numbers depend on no device or replica and never change.
+    unit = np.random.RandomState(0).uniform(-1, 1, (2_000, 9, 1))
+    with tf.init_scope():
+        corners = turned_corners(tf.range(len(unit)) % 4).numpy() * (1 + scale_range * unit[:, :1])
+        corners += 2 * corner_shift * unit[:, 1:].reshape(-1, 4, 2)
+        coefficients = inverse_coefficients(homography_from_points(UNIT_CORNERS, corners)).numpy()
+    # With no shifts, four of them are constant.
+    return np.maximum(coefficients.std(0), 0.01)
 
 
 def turned_corners(turns: tf.Tensor) -> tf.Tensor:

@@ -5,14 +5,23 @@ from typing import Any
 import tensorflow as tf
 
 from tf_equivariant.geometry.coordinates import Size
-from tf_equivariant.geometry.matrices import adjugate, unit_corner, widen
+from tf_equivariant.geometry.distances import inverse_coefficients
+from tf_equivariant.geometry.interpolation import interpolate, pixel_grid
+from tf_equivariant.geometry.matrices import away_from_zero, widen
 
+GREY = 128.0
 _FILLS = ("constant", "reflect", "nearest", "wrap")
 _LUMA = (0.299, 0.587, 0.114)
 
 
 def warp(
-    images: Any, matrices: Any, size: Size = None, fill: str = "constant", fill_value: float = 0.0
+    images: Any,
+    matrices: Any,
+    size: Size = None,
+    fill: str = "constant",
+    fill_value: float = 0.0,
+    *,
+    differentiable: bool = False,
 ) -> tf.Tensor:
     """Moves each image by its matrix, with bilinear interpolation.
 
@@ -22,10 +31,12 @@ def warp(
         size: The result's (height, width); by default the images'.
         fill: What lies beyond the image: "constant", "reflect", "nearest" or "wrap".
         fill_value: The constant, in the images' units.
+        differentiable: Whether to sample by gathers, which give exact gradients to the images
+            and the matrices. TensorFlow's own op is faster, but gives none to the matrices. It
+            has no XLA kernel, so a function that XLA compiles always gets the gathers.
 
     Returns:
-        [N, height, width, C] of the images' type; integers are rounded. No gradient reaches
-        `matrices`, and XLA cannot compile the op.
+        [N, height, width, C] of the images' type; integers are rounded.
     """
     images = tf.convert_to_tensor(images)
     if images.shape.rank != 4:
@@ -34,26 +45,50 @@ def warp(
         raise ValueError(f"fill must be one of {_FILLS}; received {fill!r}")
     matrices, _ = widen(matrices, (3, 3), "matrices")
     # The op maps output to input, and takes the last entry to be 1.
-    inverses = tf.reshape(unit_corner(adjugate(matrices)), [-1, 9])[:, :8]
-    warped = tf.raw_ops.ImageProjectiveTransformV3(
-        images=tf.cast(images, tf.float32),
-        transforms=tf.cast(inverses, tf.float32),
-        output_shape=tf.shape(images)[1:3] if size is None else list(tf.unstack(size, 2)),
-        fill_value=float(fill_value),
-        interpolation="BILINEAR",
-        fill_mode=fill.upper(),
-    )
-    if size is None:
-        warped.set_shape(images.shape)
+    inverses = tf.cast(inverse_coefficients(tf.reshape(matrices, [-1, 3, 3])), tf.float32)
+    sides = tf.unstack(tf.shape(images)[1:3] if size is None else size, 2)
+    levels = tf.cast(images, tf.float32)
+    if differentiable or tf.__internal__.get_enclosing_xla_context():
+        warped = _gather(levels, inverses, sides, fill, float(fill_value))
+    else:
+        warped = tf.raw_ops.ImageProjectiveTransformV3(
+            images=levels,
+            transforms=inverses,
+            output_shape=sides,
+            fill_value=float(fill_value),
+            interpolation="BILINEAR",
+            fill_mode=fill.upper(),
+        )
+    known = images.shape[1:3] if size is None else (None, None) if tf.is_tensor(size) else size
+    known = [None if tf.is_tensor(side) else side for side in known]
+    warped.set_shape([images.shape[0], *known, images.shape[3]])
     return tf.cast(tf.round(warped) if images.dtype.is_integer else warped, images.dtype)
 
 
-def conform(images: tf.Tensor, size: Size, channels: int) -> tf.Tensor:
+def _gather(
+    images: tf.Tensor, inverses: tf.Tensor, size: list[tf.Tensor], fill: str, fill_value: float
+) -> tf.Tensor:
+    x, y = tf.unstack(pixel_grid(*size), 2, axis=-1)
+    # Entry by entry: a GPU would round a matrix product to TensorFloat-32.
+    a, b, c, d, e, f, g, h = tf.split(inverses, 8, axis=-1)
+    depth = away_from_zero(g * x + h * y + 1, 1e-12)
+    columns, rows = (a * x + b * y + c) / depth, (d * x + e * y + f) / depth
+    values = interpolate(images, columns, rows, fill, fill_value)
+    return tf.reshape(values, [tf.shape(images)[0], *size, tf.shape(images)[3]])
+
+
+def conform(images: tf.Tensor, size: Size, channels: int, centre_crop: bool = False) -> tf.Tensor:
     """Brings uint8 [N, H, W, 1 or 3] to uint8 [N, height, width, channels].
 
-    The whole image is kept, stretched if need be. The training cache and the export both call
-    this, so a model sees the same pixels in both.
+    The whole image is kept, stretched if need be; or with `centre_crop`, its largest central part
+    of the right shape. The training cache and the export both call this, so a model sees the same
+    pixels in both.
     """
+    if centre_crop:
+        given = tf.shape(images)[1:3]
+        kept = tf.maximum(tf.minimum(given, given[::-1] * size // size[::-1]), 1)
+        start, end = (given - kept) // 2, (given + kept) // 2
+        images = images[:, start[0] : end[0], start[1] : end[1]]
     resized = tf.cond(
         tf.reduce_all(tf.shape(images)[1:3] == size),
         lambda: tf.cast(images, tf.float32),

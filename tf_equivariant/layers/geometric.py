@@ -16,8 +16,6 @@ register = keras.saving.register_keras_serializable("tf_equivariant")
 class _GeometricLayer(keras.layers.Layer):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "autocast": False})
-        # The warp has no XLA kernel, and `compile()` would turn XLA on for a GPU.
-        self.supports_jit = False
 
 
 @register

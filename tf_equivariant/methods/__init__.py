@@ -4,7 +4,11 @@ from tf_equivariant.methods.aeae import AEAE
 from tf_equivariant.methods.aet import AET
 from tf_equivariant.methods.autoencoders import AE, DAE
 from tf_equivariant.methods.method import Method
+from tf_equivariant.methods.supervised import Supervised
 
-METHODS: dict[str, type[Method]] = {"aetv2": AET, "aeae": AEAE, "ae": AE, "dae": DAE}
+# By the class of their settings, which is how a preset chooses its model.
+MODELS: dict[type, type[Method]] = {
+    model.settings_class: model for model in (AET, Supervised, AEAE, AE, DAE)
+}
 
-__all__ = ["AE", "AEAE", "AET", "DAE"]
+__all__ = ["AE", "AEAE", "AET", "DAE", "Supervised"]

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tf_equivariant.draws import Draws
 from tf_equivariant.geometry import affine_matrices, to_pixels, to_unit, warp
 from tf_equivariant.geometry.affine import CODE_UNITS, IDENTITY, PARAMETER_NAMES
-from tf_equivariant.geometry.warping import to_uint8
+from tf_equivariant.geometry.warping import conform, to_uint8
 from tf_equivariant.methods.autoencoders import AE, squared_error
 from tf_equivariant.methods.method import Tensors
 from tf_equivariant.settings import AEAESettings
@@ -64,15 +64,19 @@ class AEAE(AE):
         return {name: [255 * row for row in rows] for name, rows in grids.items()}
 
     def endpoints(self) -> dict[str, Callable[..., Tensors]]:
+        def whole(images: tf.Tensor) -> tf.Tensor:
+            # Never cropped, since the results span the images as given.
+            return self(conform(images, self.image_size, self.channels))
+
         def decode_transformation(source: tf.Tensor, target: tf.Tensor) -> Tensors:
-            change = self(self.resize(target)) - self(self.resize(source))
+            change = whole(target) - whole(source)
             parameters = change[:, -_POSE:] * CODE_UNITS + IDENTITY
             unit = to_unit(affine_matrices(parameters, self.image_size), self.image_size)
             matrix = to_pixels(unit, tf.shape(source)[1:3], tf.shape(target)[1:3])
             return {"matrix": matrix, "parameters": parameters}
 
         def transform(images: tf.Tensor, parameters: tf.Tensor) -> Tensors:
-            drawn = self.decode(self(self.resize(images)) + self._shift(parameters))
+            drawn = self.decode(whole(images) + self._shift(parameters))
             border = self.settings.padding
             drawn = drawn[:, border : border + self.height, border : border + self.width]
             resized = tf.image.resize(255 * drawn, tf.shape(images)[1:3], antialias=True)

@@ -1,53 +1,35 @@
-"""AETv2: a Siamese encoder, trained by decoding the homography between two views."""
+"""AET: a Siamese encoder, trained by decoding the homography between two views."""
 
 from collections.abc import Callable
 
 import keras
 import tensorflow as tf
 
-from tf_equivariant.backbones import BACKBONES
 from tf_equivariant.draws import Draws
-from tf_equivariant.errors import choose
-from tf_equivariant.geometry import (
-    corner_error,
-    geodesic_loss,
-    homography_from_points,
-    to_pixels,
-    warp,
-)
-from tf_equivariant.geometry.coordinates import UNIT_CORNERS
-from tf_equivariant.geometry.sampling import draw_crops, draw_homographies
-from tf_equivariant.geometry.warping import conform
+from tf_equivariant.geometry import corner_error, geodesic_loss, to_pixels, warp
+from tf_equivariant.geometry.distances import corner_loss, matrix_loss
+from tf_equivariant.geometry.sampling import coefficient_deviations, draw_homographies
+from tf_equivariant.geometry.warping import GREY, conform
 from tf_equivariant.layers.colour import jitter_colour
 from tf_equivariant.layers.pooling import pool_to_grid
 from tf_equivariant.losses import contrastive_loss
+from tf_equivariant.methods.convolutional import ConvolutionalMethod
 from tf_equivariant.methods.decoders import DECODERS
-from tf_equivariant.methods.method import Method, Tensors
+from tf_equivariant.methods.method import Tensors
 from tf_equivariant.settings import AETSettings
-
-_GREY = 128.0
-# Below this side, images are too small to shrink any further for a training view.
-_LEAST_VIEW = 16
 
 
 @keras.saving.register_keras_serializable("tf_equivariant")
-class AET(Method):
-    """Auto-encoding transformations under loss (9). `AETSettings` has the choices."""
+class AET(ConvolutionalMethod):
+    """Auto-encoding transformations: AETv2 by default. `AETSettings` has the choices."""
 
     settings_class = AETSettings
     settings: AETSettings
 
     def create_layers(self) -> None:
-        settings, dtype = self.settings, self.dtype_policy
-        backbone = choose(BACKBONES, settings.backbone, "backbone")
-        self.backbone = backbone(settings.sync_batch_norm, dtype=dtype, name="backbone")
-        maps = self.backbone(keras.Input((*self.image_size, self.channels)))
-        for name in settings.feature_layers:
-            choose(maps, name, "feature layer")
-        self.last_layer = list(self.backbone.blocks)[-1]
-        width = maps[self.last_layer].shape[-1]
-
-        self.decoder = DECODERS[settings.decoder](name="decoder")
+        super().create_layers()
+        settings, dtype, width = self.settings, self.dtype_policy, self.last_width
+        self.decoder = DECODERS[settings.decoder](settings, name="decoder")
         self.decoder.build((None, 2 * width * settings.decoder_grid**2))
         if settings.contrastive_weight:
             self.projector = keras.Sequential(
@@ -67,24 +49,11 @@ class AET(Method):
             )
 
     @property
-    def view_size(self) -> tuple[int, int]:
-        height, width = (
-            max(round(side * self.settings.view_scale), min(side, _LEAST_VIEW))
-            for side in self.image_size
-        )
-        return height, width
-
-    def call(self, images: tf.Tensor) -> tf.Tensor:
-        maps, grid = self.feature_maps(images), self.settings.feature_grid
-        return tf.concat(
-            [pool_to_grid(maps[name], grid) for name in self.settings.feature_layers], 1
-        )
-
-    def feature_maps(self, images: tf.Tensor) -> Tensors:
-        return self.backbone(images, training=False)
+    def compares_examples(self) -> bool:
+        return super().compares_examples or bool(self.settings.contrastive_weight)
 
     def term_weights(self) -> dict[str, float]:
-        weights = {"geodesic": self.settings.geodesic_weight}
+        weights: dict[str, float] = {self.settings.loss: self.settings.geodesic_weight}
         weights |= dict.fromkeys(self.decoder.term_names, self.settings.turn_weight)
         if self.settings.contrastive_weight:
             weights["contrastive"] = self.settings.contrastive_weight
@@ -95,7 +64,7 @@ class AET(Method):
         maps = self.backbone(tf.concat(views, 0), training=training)[self.last_layer]
         source, target, *other = tf.split(maps, len(views))
         predicted, terms = self._decode(source, target, turns)
-        terms["geodesic"] = geodesic_loss(true, predicted, self.settings.residual_weight)
+        terms[self.settings.loss] = tf.cast(self._distance(true, predicted), tf.float32)
         if other:
             pooled = pool_to_grid(tf.concat([source, *other], 0), 1)
             first, second = tf.split(self.projector(pooled, training=training), 2)
@@ -112,7 +81,7 @@ class AET(Method):
         views, _, _ = self._views(images, draws)
         source, target = views[:2]
         predicted = to_pixels(self._predict(source, target), self.view_size)
-        aligned = warp(source, predicted, fill_value=_GREY)
+        aligned = warp(source, predicted, fill_value=GREY)
         return {"views": views, "source_target_prediction": [source, target, aligned]}
 
     def endpoints(self) -> dict[str, Callable[..., Tensors]]:
@@ -130,37 +99,36 @@ class AET(Method):
 
         The views are a crop, its warp and, for the contrastive term, another crop.
         """
-        settings, size = self.settings, self.view_size
-        reflect = settings.fill == "reflect"
-
-        def crop() -> tf.Tensor:
-            area, shift = settings.crop_area, settings.crop_shift
-            return draw_crops(draws, self.image_size, area, shift, settings.flip)
-
-        def view(unit: tf.Tensor) -> tf.Tensor:
-            matrices = to_pixels(unit, self.image_size, size)
-            return warp(images, matrices, size, fill="reflect" if reflect else "constant")
-
-        window = crop()
+        settings, crops = self.settings, self.draw_crops(draws)
         true, turns = draw_homographies(draws, settings.scale_range, settings.corner_shift)
-        source = view(window)
+        source = self.view(images, crops)
         # Sampled from the whole image, the target has no outline that gives the answer away.
         target = (
-            view(true @ window)
-            if reflect
-            else warp(source, to_pixels(true, size), fill_value=_GREY)
+            self.view(images, true @ crops)
+            if settings.fill == "reflect"
+            else warp(source, to_pixels(true, self.view_size), fill_value=GREY)
         )
-        views = [source, target, *([view(crop())] if settings.contrastive_weight else [])]
+        views = [source, target]
+        if settings.contrastive_weight:
+            views.append(self.view(images, self.draw_crops(draws)))
         return [jitter_colour(each, draws, settings.colour_jitter) for each in views], true, turns
 
+    def _distance(self, true: tf.Tensor, predicted: tf.Tensor) -> tf.Tensor:
+        settings = self.settings
+        if settings.loss == "geodesic":
+            return geodesic_loss(true, predicted, settings.residual_weight)
+        if settings.loss == "corners":
+            return corner_loss(true, predicted)
+        deviations = coefficient_deviations(settings.scale_range, settings.corner_shift)
+        return matrix_loss(true, predicted, deviations)
+
     def _predict(self, source: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
-        maps = self.feature_maps(tf.concat([source, target], 0))[self.last_layer]
-        return self._decode(*tf.split(maps, 2))[0]
+        maps = self.backbone(tf.concat([source, target], 0), training=False)[self.last_layer]
+        return tf.cast(self._decode(*tf.split(maps, 2))[0], tf.float32)
 
     def _decode(
         self, source: tf.Tensor, target: tf.Tensor, turns: tf.Tensor | None = None
     ) -> tuple[tf.Tensor, Tensors]:
         grid = self.settings.decoder_grid
         pairs = tf.concat([pool_to_grid(source, grid), pool_to_grid(target, grid)], 1)
-        corners, terms = self.decoder(pairs, turns)
-        return homography_from_points(UNIT_CORNERS, corners), terms
+        return self.decoder(pairs, turns)

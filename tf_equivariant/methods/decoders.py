@@ -1,4 +1,4 @@
-"""AET's decoders: from the features of a pair to the four corners of the warped image."""
+"""AET's decoders: from the features of a pair to its homography."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,8 +6,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_equivariant.geometry import homography_from_points
 from tf_equivariant.geometry.coordinates import UNIT_CORNERS
-from tf_equivariant.geometry.sampling import turned_corners
+from tf_equivariant.geometry.matrices import adjugate
+from tf_equivariant.geometry.sampling import coefficient_deviations, turned_corners
+from tf_equivariant.settings import AETSettings
 
 # Corners that each move by less than 0.5 stay convex. Sampled ones move by up to 0.45.
 _OFFSET_BOUND = 0.48
@@ -16,13 +19,14 @@ _CORNER_GRADIENT_LIMIT = 100.0
 
 
 class CornerDecoder(keras.layers.Layer):
-    """The paper's decoder: one linear layer with eight outputs, starting at the identity."""
+    """AETv2's decoder: one linear layer to the four corners, starting at the identity."""
 
     outputs = 8
     term_names: tuple[str, ...] = ()
 
-    def __init__(self, **kwargs: Any) -> None:
+    def __init__(self, settings: AETSettings, **kwargs: Any) -> None:
         super().__init__(dtype="float32", **kwargs)
+        self.settings = settings
         self.dense = keras.layers.Dense(
             self.outputs,
             kernel_initializer=keras.initializers.RandomNormal(stddev=1e-3),
@@ -36,12 +40,26 @@ class CornerDecoder(keras.layers.Layer):
     def call(
         self, pairs: tf.Tensor, turns: tf.Tensor | None = None
     ) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
-        """Returns corners [N, 4, 2] and the decoder's own loss terms [N], for features [N, D].
+        """Returns unit-frame matrices [N, 3, 3] and any loss terms [N], for features [N, D].
 
         `turns` [N] are the true quarter turns, which only training knows.
         """
         offsets = tf.reshape(self.dense(pairs), [-1, 4, 2])
-        return _limit_gradient(offsets + UNIT_CORNERS), {}
+        return homography_from_points(UNIT_CORNERS, _limit_gradient(offsets + UNIT_CORNERS)), {}
+
+
+class MatrixDecoder(CornerDecoder):
+    """AETv1's decoder: one linear layer to the inverse's eight entries, in their deviations."""
+
+    def call(
+        self, pairs: tf.Tensor, turns: tf.Tensor | None = None
+    ) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
+        outputs = _limit_gradient(tf.reshape(self.dense(pairs), [-1, 4, 2]))
+        deviations = coefficient_deviations(self.settings.scale_range, self.settings.corner_shift)
+        # In float64, since the matrix loss inverts it again, and its best first guess is singular.
+        changes = tf.cast(tf.reshape(outputs, [-1, 8]), tf.float64) * deviations
+        changes = tf.reshape(tf.pad(changes, [[0, 0], [0, 1]]), [-1, 3, 3])
+        return adjugate(tf.eye(3, dtype=tf.float64) + changes), {}
 
 
 class TurnDecoder(CornerDecoder):
@@ -61,10 +79,11 @@ class TurnDecoder(CornerDecoder):
             turns = tf.argmax(logits, -1, output_type=tf.int32)
         chosen = tf.einsum("nt,ntcx->ncx", tf.one_hot(turns, 4), tf.reshape(offsets, [-1, 4, 4, 2]))
         corners = turned_corners(turns) + _OFFSET_BOUND * tf.tanh(chosen)
-        return corners, {"turn": tf.nn.sparse_softmax_cross_entropy_with_logits(turns, logits)}
+        choice = tf.nn.sparse_softmax_cross_entropy_with_logits(turns, logits)
+        return homography_from_points(UNIT_CORNERS, corners), {"turn": choice}
 
 
-DECODERS = {"corners": CornerDecoder, "turns": TurnDecoder}
+DECODERS = {"corners": CornerDecoder, "matrix": MatrixDecoder, "turns": TurnDecoder}
 
 
 @tf.custom_gradient

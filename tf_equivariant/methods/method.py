@@ -17,18 +17,26 @@ class Method(keras.Model):
     """A model that learns from images alone. Calling it on images gives float32 features [N, D].
 
     Images are [N, H, W, C] in 0–255, uint8 or float. `compile(optimizer)` and `fit(images)` train
-    it; labels, if given, are dropped.
+    it; labels, if given, are dropped unless it `uses_labels`.
 
     Args:
         image_shape: (H, W, C), with C of 1 or 3.
         settings: The method's settings, or a mapping of some of them.
         seed: Decides the transformations drawn in training.
+        centre_crop: Whether the export cuts other shapes to this one, instead of stretching them.
     """
 
     settings_class: ClassVar[type]
+    uses_labels: ClassVar[bool] = False
 
     def __init__(
-        self, image_shape: Sequence[int], settings: Any = None, seed: int = 0, **kwargs: Any
+        self,
+        image_shape: Sequence[int],
+        settings: Any = None,
+        seed: int = 0,
+        *,
+        centre_crop: bool = False,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**{**kwargs, "autocast": False})
         if len(image_shape) != 3 or image_shape[2] not in (1, 3):
@@ -38,8 +46,7 @@ class Method(keras.Model):
         self.height, self.width, self.channels = map(int, image_shape)
         self.settings = settings
         self.seed = seed
-        # The warp has no XLA kernel, and `compile()` would turn XLA on for a GPU.
-        self.supports_jit = False
+        self.centre_crop = centre_crop
         self.create_layers()
         self.term_means = {
             name: keras.metrics.Mean(name) for name in ("loss", *self.term_weights())
@@ -56,6 +63,12 @@ class Method(keras.Model):
 
     def terms(self, images: tf.Tensor, draws: Draws, training: bool) -> Tensors:
         """Returns each term of the loss, float32 [N], for float32 images."""
+        raise NotImplementedError
+
+    def labelled_terms(
+        self, images: tf.Tensor, labels: tf.Tensor, draws: Draws, training: bool
+    ) -> Tensors:
+        """Takes the place of `terms` in a method that `uses_labels`, which are integers [N]."""
         raise NotImplementedError
 
     def feature_maps(self, images: tf.Tensor) -> Tensors:
@@ -84,18 +97,33 @@ class Method(keras.Model):
         """Fits to a sample of the training images whatever must be set before the first step."""
 
     @property
+    def compares_examples(self) -> bool:
+        """Whether an example's loss depends on those of other replicas."""
+        return False
+
+    @property
     def image_size(self) -> tuple[int, int]:
         return self.height, self.width
 
     def resize(self, images: tf.Tensor) -> tf.Tensor:
         """Brings uint8 images of any size to the model's."""
-        return conform(images, self.image_size, self.channels)
+        return conform(images, self.image_size, self.channels, self.centre_crop)
 
-    def objective(self, images: tf.Tensor, step: tf.Tensor, training: bool = True) -> Tensors:
-        """Returns the terms [N], and their weighted sum as "loss", with the draws of `step`."""
+    def objective(self, batch: Any, step: tf.Tensor, training: bool = True) -> Tensors:
+        """Returns the terms [N], and their weighted sum as "loss", with the draws of `step`.
+
+        `batch` is images, or a tuple of images and labels.
+        """
+        images, labels, _ = keras.utils.unpack_x_y_sample_weight(batch)
         draws = Draws(images.shape[0] or tf.shape(images)[0], self.seed, step)
         images = tf.ensure_shape(images, [None, *self.image_size, self.channels])
-        terms = self.terms(tf.cast(images, tf.float32), draws, training)
+        images = tf.cast(images, tf.float32)
+        if not self.uses_labels:
+            terms = self.terms(images, draws, training)
+        elif labels is None:
+            raise ValueError(f"{type(self).__name__} needs labels, as in fit(images, labels)")
+        else:
+            terms = self.labelled_terms(images, labels, draws, training)
         weighted = [weight * terms[name] for name, weight in self.term_weights().items()]
         return {"loss": tf.add_n(weighted), **terms}
 
@@ -104,17 +132,15 @@ class Method(keras.Model):
         return list(self.term_means.values())
 
     def train_step(self, data: Any) -> Tensors:
-        images, _, _ = keras.utils.unpack_x_y_sample_weight(data)
         with tf.GradientTape() as tape:
-            terms = self.objective(images, self.optimizer.iterations.value)
+            terms = self.objective(data, self.optimizer.iterations.value)
             # Replicas' gradients are summed, so the mean is over the global batch.
             loss = self.optimizer.scale_loss(tf.nn.compute_average_loss(terms["loss"]))
         self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
         return self._track(terms)
 
     def test_step(self, data: Any) -> Tensors:
-        images, _, _ = keras.utils.unpack_x_y_sample_weight(data)
-        return self._track(self.objective(images, tf.constant(0), training=False))
+        return self._track(self.objective(data, tf.constant(0), training=False))
 
     def _track(self, terms: Tensors) -> Tensors:
         for name, mean in self.term_means.items():
@@ -129,6 +155,7 @@ class Method(keras.Model):
             "image_shape": [*self.image_size, self.channels],
             "settings": dataclasses.asdict(self.settings),
             "seed": self.seed,
+            "centre_crop": self.centre_crop,
         }
 
     def named_weights(self) -> dict[str, keras.Variable]:

@@ -12,6 +12,7 @@ from tf_equivariant.errors import UserError
 from tf_equivariant.pictures import grid
 from tf_equivariant.settings import Config
 from tf_equivariant.storage import write_picture
+from tf_equivariant.training.labelled import fit_to_labels
 from tf_equivariant.training.trainer import build_model
 
 _PICTURED = 10
@@ -24,6 +25,7 @@ def inspect_data(config: Config, picture: Path) -> dict[str, Any]:
     dataset = load_dataset(config.data)
     catalog, survey = dataset.catalog, dataset.survey
     images = tf.cast(dataset.sample(_PICTURED).read(slice(None)), tf.float32)
+    config = fit_to_labels(config, dataset)[0]
     views = build_model(config, dataset.format).pictures(images, Draws(len(images)))["views"]
     write_picture(picture, grid([images, *views], least_side=96))
 

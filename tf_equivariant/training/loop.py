@@ -15,11 +15,11 @@ import numpy as np
 import tensorflow as tf
 
 from tf_equivariant.methods.method import Method, Tensors
-from tf_equivariant.settings import TrainingSettings
+from tf_equivariant.settings import Config
 from tf_equivariant.training.checkpoints import Position, diverged
 from tf_equivariant.training.optimizers import learning_rate
 from tf_equivariant.training.plan import Plan
-from tf_equivariant.training.step import update
+from tf_equivariant.training.step import make_update
 from tf_equivariant.training.workers import Workers
 
 _WARM_UP_STEPS = 3
@@ -28,7 +28,7 @@ _WARM_UP_STEPS = 3
 def run_loop(
     model: Method,
     optimizer: keras.Optimizer,
-    settings: TrainingSettings,
+    config: Config,
     plan: Plan,
     workers: Workers,
     position: Position,
@@ -39,37 +39,42 @@ def run_loop(
     Returns:
         0 when the budget is spent, or the number of the signal that stopped it sooner.
     """
-    strategy = workers.strategy
+    strategy, settings = workers.strategy, config.training
+    update = make_update(model, optimizer, config, workers.replicas)
 
-    def on_replica(images: tf.Tensor, clock: tf.Tensor, stop: tf.Tensor) -> Tensors:
+    def on_replica(batch: Any, clock: tf.Tensor, stop: tf.Tensor) -> Tensors:
         # Workers must decide alike, so each goes by the chief's clock and by anyone's signal.
         context = tf.distribute.get_replica_context()
         chief = tf.cast(tf.equal(context.replica_id_in_sync_group, 0), tf.float64)
         agreed = context.all_reduce("SUM", tf.stack([clock * chief, stop]))
-        return {**update(model, optimizer, settings, images), "clock": agreed[0], "stop": agreed[1]}
+        return {**update(batch), "clock": agreed[0], "stop": agreed[1]}
 
     @tf.function(autograph=False)
-    def step(images: Any, rate: tf.Tensor, clock: tf.Tensor, stop: tf.Tensor) -> Tensors:
+    def step(batch: Any, rate: tf.Tensor, clock: tf.Tensor, stop: tf.Tensor) -> Tensors:
         optimizer.learning_rate.assign(rate)
-        results = strategy.run(on_replica, (images, clock, stop))
+        results = strategy.run(on_replica, (batch, clock, stop))
         return strategy.experimental_local_results(results)[0]
+
+    def examples(indices: np.ndarray) -> Any:
+        images, labels = plan.training.read(indices), plan.training.catalog.labels
+        return (images, np.take(np.asarray(labels), indices)) if model.uses_labels else images
 
     def read(number: int) -> Any:
         shares = np.split(plan.batch(number), workers.replicas)
-        return workers.per_replica(lambda replica: plan.training.read(shares[replica]))
+        return workers.per_replica(lambda replica: examples(shares[replica]))
 
     first, began = position.step, time.monotonic() - position.seconds
     agreed, warm = dataclasses.replace(position), time.monotonic()
     with _caught_signals() as caught, ThreadPoolExecutor(1) as reader:
         coming = reader.submit(read, first)
         while plan.progress(agreed) < 1:
-            images, coming = coming.result(), reader.submit(read, position.step + 1)
+            batch, coming = coming.result(), reader.submit(read, position.step + 1)
             # At the middle of the step, so that neither the first rate nor the last is zero.
             middle = plan.progress(agreed) + (0.5 / plan.steps if plan.steps else 0)
             rate = learning_rate(settings, middle)
             clock = np.float64(time.monotonic() - began)
             with workers.together():
-                results = step(images, np.float32(rate), clock, np.float64(bool(caught)))
+                results = step(batch, np.float32(rate), clock, np.float64(bool(caught)))
                 figures = {name: float(value) for name, value in results.items()}
             if not all(map(math.isfinite, figures.values())):
                 raise diverged(position.step + 1)

@@ -61,7 +61,20 @@ def learning_rate(settings: TrainingSettings, progress: float) -> float:
     """Returns the rate when the share `progress` of the budget is spent."""
     if progress < settings.warmup:
         return settings.learning_rate * progress / settings.warmup
-    if settings.schedule == "constant":
-        return settings.learning_rate
     decayed = min((progress - settings.warmup) / (1 - settings.warmup), 1.0)
-    return settings.learning_rate * (1 + math.cos(math.pi * decayed)) / 2
+    return settings.learning_rate * _SCHEDULES[settings.schedule](decayed)
+
+
+def _aetv1_cifar(progress: float) -> float:
+    epoch = 1_500 * progress
+    stepped = 0.2 ** sum(epoch >= drop for drop in (240, 480, 640, 800))
+    return stepped + (1e-4 - stepped) * max(epoch - 1_000, 0) / 500
+
+
+# From the share of the budget to the share of the peak rate.
+_SCHEDULES: dict[str, Callable[[float], float]] = {
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "constant": lambda progress: 1.0,
+    "aetv1-cifar": _aetv1_cifar,
+    "aetv1-imagenet": lambda progress: 0.1 ** ((progress >= 0.5) + (progress >= 0.75)),
+}

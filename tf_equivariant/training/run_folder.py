@@ -22,8 +22,8 @@ from tf_equivariant.storage import (
 )
 from tf_equivariant.training.checkpoints import Checkpoint, has_trained, latest_checkpoint
 
-# These do not change what is learned, or are checked through the data's fingerprint.
-_FREE = {"data", "data_dir", "labels", "strict", *dataclasses.asdict(RunSettings())}
+# These do not change what is learned, or are checked through the data and the weights.
+_FREE = {"data", "data_dir", "labels", "strict", "classes", *dataclasses.asdict(RunSettings())}
 _ADVICE = "give a new --run-dir and --export-dir, with --init-from {} to start from its weights"
 
 
@@ -70,7 +70,7 @@ class RunFolder:
             raise UserError(f"{self.path} is not a run folder; give one such as runs/NAME")
         check_version("run", stored["format_version"], self.path)
         # From the classes' defaults, which keep their meaning; a preset may change.
-        model = type(find_preset(stored["method"], "paper").model)()
+        model = type(find_preset(stored["method"], stored["preset"]).model)()
         config = Config(stored["method"], stored["preset"], model, TrainingSettings())
         image = ImageFormat.from_json(stored["image"])
         return Record(config.replace(**stored["settings"]), image, stored["data_fingerprint"])

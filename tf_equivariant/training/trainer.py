@@ -16,7 +16,8 @@ from tf_equivariant.artifacts.export import export_model
 from tf_equivariant.data.dataset import ImageFormat
 from tf_equivariant.data.loading import load_dataset
 from tf_equivariant.errors import UserError
-from tf_equivariant.methods import METHODS
+from tf_equivariant.hardware import dtype_policy
+from tf_equivariant.methods import MODELS
 from tf_equivariant.methods.method import Method
 from tf_equivariant.settings import Config
 from tf_equivariant.storage import read_json, write_json
@@ -26,7 +27,7 @@ from tf_equivariant.training.checkpoints import (
     named_variables,
     save_checkpoint,
 )
-from tf_equivariant.training.hardware import dtype_policy
+from tf_equivariant.training.labelled import fit_to_labels
 from tf_equivariant.training.loop import run_loop
 from tf_equivariant.training.monitor import Monitor, labelled_sample
 from tf_equivariant.training.optimizers import make_optimizer
@@ -51,7 +52,9 @@ class Interrupted(Exception):
 def build_model(config: Config, image: ImageFormat, policy: str = "float32") -> Method:
     """Returns the untrained model; its weights depend on the seed alone."""
     keras.utils.set_random_seed(config.training.seed)
-    return METHODS[config.method](image.shape, config.model, config.training.seed, dtype=policy)
+    return MODELS[type(config.model)](
+        image.shape, config.model, config.training.seed, centre_crop=image.centre_crop, dtype=policy
+    )
 
 
 def export_run(run: Path, export_dir: Path | None = None) -> Path:
@@ -83,7 +86,8 @@ class Training:
         if workers.is_chief:
             self.folder.check_settings(config)
         dataset = load_dataset(config.data, self._inherited_format())
-        self.record = Record(config, dataset.format, dataset.fingerprint())
+        config, dataset, fingerprint = fit_to_labels(config, dataset)
+        self.config, self.record = config, Record(config, dataset.format, fingerprint)
         self.plan: Plan = make_plan(config, dataset, workers.replicas)
         with workers.together(), workers.strategy.scope():
             self.model = build_model(
@@ -117,7 +121,7 @@ class Training:
                 stopped = run_loop(
                     self.model,
                     self.optimizer,
-                    self.config.training,
+                    self.config,
                     self.plan,
                     self.workers,
                     position,
@@ -164,7 +168,8 @@ class Training:
             return self.folder.record().image
         image = RunFolder(Path(origin)).record().image
         height, width = data.image_size or (image.height, image.width)
-        return ImageFormat(height, width, data.channels or image.channels, image.intensity_range)
+        channels, crop = data.channels or image.channels, data.centre_crop or image.centre_crop
+        return ImageFormat(height, width, channels, image.intensity_range, crop)
 
     def _restore(self) -> None:
         self.folder.check_settings(self.config)

@@ -42,7 +42,9 @@ class Workers:
     def per_replica(self, make: Callable[[int], Any]) -> Any:
         """Returns an argument for `strategy.run`: `make(replica)` for this worker's replicas."""
         return self.strategy.experimental_distribute_values_from_function(
-            lambda context: tf.constant(make(context.replica_id_in_sync_group))
+            lambda context: tf.nest.map_structure(
+                tf.constant, make(context.replica_id_in_sync_group)
+            )
         )
 
     def from_chief(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:

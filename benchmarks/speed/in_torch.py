@@ -1,0 +1,89 @@
+"""The bare networks in PyTorch: channels-last, with fused Adam, on ready-made tensors."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks.speed.timing import AEAE_SIZES, ALEXNET_LAYERS, NETWORKS, NIN_BLOCKS, measure
+
+
+def run(name: str, seconds: float, bfloat16: bool) -> dict[str, float]:
+    """Also counts the operations of one example, in training and in encoding."""
+    network = NETWORKS[name]
+    model = {"NIN": _nin, "AlexNet": _alexnet, "AEAE": _aeae}[name]()
+    model = model.to(memory_format=torch.channels_last)
+    early, late, decoder = model
+    optimizer = torch.optim.Adam(model.parameters(), 1e-5, fused=True)
+    views = torch.rand(2 * network.batch_size, *network.seen).permute(0, 3, 1, 2)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        with torch.autocast("cpu", enabled=bfloat16):
+            first, second = late(early(views)).chunk(2)
+            if name == "AEAE":
+                clean, moved = views.flatten(1).chunk(2)
+                drawn = decoder(torch.cat([first, second, first + 0.1]))
+                loss = nn.functional.mse_loss(drawn, torch.cat([clean, moved, moved]))
+            else:
+                loss = decoder(torch.cat([first, second], 1)).float().square().mean()
+        loss.backward()
+        optimizer.step()
+
+    def encode(count: int) -> None:
+        if model.training:
+            model.eval()
+        with torch.no_grad(), torch.autocast("cpu", enabled=bfloat16):
+            early(views[:count])
+
+    found = measure(network, step, encode, seconds)
+    for key, call in {"training": step, "encoding": lambda: encode(network.batch_size)}.items():
+        with FlopCounterMode(display=False) as counter:
+            call()
+        found[f"{key}_flop"] = counter.get_total_flops() / network.batch_size
+    return found
+
+
+def _unit(inputs: int, width: int, kernel: int, stride: int, padding: int) -> list[nn.Module]:
+    convolution = nn.Conv2d(inputs, width, kernel, stride, padding, bias=False)
+    return [convolution, nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
+
+
+def _parts(*parts: Sequence[nn.Module]) -> nn.ModuleList:
+    """The layers up to the features, the rest of the encoder, and the decoder."""
+    return nn.ModuleList(nn.Sequential(*part) for part in parts)
+
+
+def _nin() -> nn.ModuleList:
+    blocks: list[list[nn.Module]] = []
+    inputs = 3
+    for kernel, widths in NIN_BLOCKS:
+        blocks.append([])
+        for side, width in zip((kernel, 1, 1), widths, strict=True):
+            blocks[-1] += _unit(inputs, width, side, 1, side // 2)
+            inputs = width
+    early = [*blocks[0], nn.MaxPool2d(3, 2, 1), *blocks[1], nn.AvgPool2d(3, 2, 1)]
+    late = [*blocks[2], *blocks[3], nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+    return _parts(early, late, [nn.Linear(2 * inputs, 8)])
+
+
+def _alexnet() -> nn.ModuleList:
+    blocks, inputs = [], 3
+    for width, kernel, stride, padding, pooled in ALEXNET_LAYERS:
+        blocks.append(_unit(inputs, width, kernel, stride, padding) + [nn.MaxPool2d(3, 2)] * pooled)
+        inputs = width
+    late = [*blocks.pop(), nn.Flatten()]
+    for inputs in (9_216, 4_096):
+        late += [nn.Linear(inputs, 4_096, bias=False), nn.BatchNorm1d(4_096), nn.ReLU(inplace=True)]
+    return _parts(list(itertools.chain(*blocks)), late, [nn.Linear(2 * 4_096, 8)])
+
+
+def _aeae() -> nn.ModuleList:
+    def perceptron(sizes: Sequence[int]) -> list[nn.Module]:
+        pairs = [(nn.Linear(*pair), nn.ReLU(inplace=True)) for pair in itertools.pairwise(sizes)]
+        return list(itertools.chain(*pairs))[:-1]
+
+    decoder = [*perceptron(AEAE_SIZES[::-1]), nn.Sigmoid()]
+    return _parts([nn.Flatten(), *perceptron(AEAE_SIZES)], [], decoder)

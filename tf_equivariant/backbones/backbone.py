@@ -1,0 +1,35 @@
+"""What every backbone states."""
+
+from typing import Any
+
+import keras
+
+from tf_equivariant.errors import UserError
+
+
+class Backbone(keras.Model):
+    """Takes images [N, H, W, C] in 0–255, and returns each block's map [N, h, w, c] by name.
+
+    Args:
+        sync_batch_norm: Whether statistics cover the global batch, not each replica's share.
+    """
+
+    least_side = 1
+
+    def __init__(self, sync_batch_norm: bool = False, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "autocast": False})
+        self.sync_batch_norm = sync_batch_norm
+
+    def check_size(self, height: int, width: int) -> None:
+        if min(height, width) < self.least_side:
+            raise UserError(
+                f"this backbone needs views of at least {self.least_side} px, not "
+                f"{width}×{height}; give a larger --image-size"
+            )
+
+    def renamed_weights(self) -> dict[str, str]:
+        """Returns lasting names, by path, for weights whose layers have automatic ones."""
+        return {}
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "sync_batch_norm": self.sync_batch_norm}

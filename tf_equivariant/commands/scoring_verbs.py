@@ -1,0 +1,99 @@
+"""The verbs that score an export by running it on data."""
+
+import dataclasses
+from argparse import ArgumentParser, Namespace
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tf_equivariant.commands.console import MODEL_HELP, Outcome, Run, start_tensorflow
+from tf_equivariant.commands.flags import DATA_HELP, EVERY_SPLIT, add_settings, given_settings
+from tf_equivariant.errors import UserError
+from tf_equivariant.evaluation.probe_recipes import ProbeSettings
+from tf_equivariant.settings import DataSettings, checked
+
+if TYPE_CHECKING:
+    from tf_equivariant.artifacts.model import Model
+    from tf_equivariant.data.dataset import Dataset
+
+
+def probe(parser: ArgumentParser) -> Run:
+    """Train and score classifiers on a model's frozen layers."""
+    _declare_inputs(parser, ("labels", "data_dir", "intensity_range", "strict"))
+    add_settings(parser, ProbeSettings())
+
+    def run(arguments: Namespace) -> Outcome:
+        given = given_settings(arguments, dataclasses.asdict(ProbeSettings()))
+        settings = checked(ProbeSettings, given)
+        model, dataset = _inputs(arguments)
+        from tf_equivariant.evaluation import probes
+
+        found = probes.probe(model, dataset, settings)
+        return found, [
+            *("{layer}, {head}: accuracy {accuracy:.4f}".format_map(p) for p in found["probes"]),
+            "{split}: {train_rows:,} and {test_rows:,} images, {epochs:g} epochs".format_map(found),
+        ]
+
+    return run
+
+
+def equivariance(parser: ArgumentParser) -> Run:
+    """Measure and draw how well a model follows transformations."""
+    _declare_inputs(parser, ("split", "data_dir", "intensity_range"))
+    parser.add_argument("--out", type=Path, default="equivariance", help="a folder [equivariance]")
+    parser.add_argument("--images", type=int, default=1_000, help="how many to sample [1000]")
+
+    def run(arguments: Namespace) -> Outcome:
+        if arguments.images < 1:
+            raise UserError(f"--images must be at least 1, not {arguments.images}")
+        model, dataset = _inputs(arguments)
+        measure = _of_aet if "corner_shift" in model.manifest.settings else _of_aeae
+        return measure(model, dataset.sample(arguments.images), arguments.out)
+
+    return run
+
+
+def _of_aet(model: "Model", dataset: "Dataset", out: Path) -> Outcome:
+    from tf_equivariant.evaluation.decoding import measure_decoding
+
+    found = measure_decoding(model, dataset, out)
+    line = (
+        "corner error {corner_error_px:.2f} px (median {median_corner_error_px:.2f}), "
+        "geodesic distance {geodesic_distance:.3f}, turn accuracy {turn_accuracy:.3f}"
+    )
+    return found, [
+        *(f"{name.replace('_', ' ')}: {line.format_map(s)}" for name, s in found["pairs"].items()),
+        f"Wrote pairs.png and equivariance.json in {out}",
+    ]
+
+
+def _of_aeae(model: "Model", dataset: "Dataset", out: Path) -> Outcome:
+    from tf_equivariant.evaluation.equivariance import measure_equivariance
+
+    found: dict[str, Any] = measure_equivariance(model, dataset, out)
+    return found, [
+        *(
+            f"{name}: slope {curve['slope']:.2f}, error {curve['error']:.3f}"
+            for name, curve in found["parameters"].items()
+            if curve["slope"] is not None
+        ),
+        "all five: error {error:.3f} ({error_if_invariant:.3f} if invariant)".format_map(found),
+        f"Wrote curves.png, sweeps.png and equivariance.json in {out}",
+    ]
+
+
+def _declare_inputs(parser: ArgumentParser, data_settings: Collection[str]) -> None:
+    parser.add_argument("model", help=MODEL_HELP)
+    parser.add_argument("--data", required=True, help=DATA_HELP)
+    add_settings(parser, EVERY_SPLIT, data_settings)
+
+
+def _inputs(arguments: Namespace) -> tuple["Model", "Dataset"]:
+    given = given_settings(arguments, dataclasses.asdict(EVERY_SPLIT))
+    settings = checked(DataSettings, {"split": "all", **given})
+    start_tensorflow()
+    from tf_equivariant import load
+    from tf_equivariant.data.loading import load_dataset
+
+    model = load(arguments.model)
+    return model, load_dataset(settings, model.manifest.image)
