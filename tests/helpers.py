@@ -14,6 +14,7 @@ from PIL import Image, ImageDraw
 from tf_equivariant import commands
 from tf_equivariant.commands import train, tune
 from tf_equivariant.presets import preset_config
+from tf_equivariant.settings import AESettings
 
 ROOT = Path(__file__).parent.parent
 SMALL_NETWORK = {"hidden_sizes": (32, 16)}
@@ -34,9 +35,10 @@ def tiny(method, folder, preset="fast", **changes):
         "run_dir": str(folder / "run"),
         "export_dir": str(folder / "export"),
         **({} if {"epochs", "minutes"} & changes.keys() else {"steps": 3}),
-        **({} if method == "aetv2" else SMALL_NETWORK),
     }
-    return preset_config(method, preset).replace(**{**settings, **changes})
+    config = preset_config(method, preset)
+    network = SMALL_NETWORK if isinstance(config.model, AESettings) else {}
+    return config.replace(**settings | network | changes)
 
 
 def picture(height=48, width=64, seed=0):

@@ -14,6 +14,11 @@ def test_seed_step_and_call_each_give_new_numbers():
         assert not np.isin(other.uniform(3), first).any()
 
 
+def test_xla_draws_the_same_numbers():
+    compiled = tf.function(lambda step: Draws(6, 1, step).uniform(4), jit_compile=True)
+    np.testing.assert_array_equal(compiled(tf.constant(2)), Draws(6, 1, 2).uniform(4))
+
+
 def test_an_example_gets_the_same_numbers_on_any_number_of_replicas():
     strategy = Workers(RunSettings(replicas=2)).strategy
     shares = tf.function(lambda: strategy.run(lambda: Draws(3, 1, 2).uniform(4)))()

@@ -9,20 +9,24 @@ import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow_serving.apis import prediction_log_pb2
 
-from tests.helpers import picture, pictures, python, relative_error, tiny
+from tests.helpers import picture, pictures, python, relative_error, save, tiny
 from tf_equivariant import UserError, load
 from tf_equivariant.artifacts.export import export_model
 from tf_equivariant.artifacts.warmup import WARMUP
 from tf_equivariant.data.dataset import ImageFormat
+from tf_equivariant.data.loading import load_dataset
 from tf_equivariant.geometry import affine_matrices, transform_points
-from tf_equivariant.methods import METHODS
+from tf_equivariant.presets import PRESETS
+from tf_equivariant.settings import DataSettings
 from tf_equivariant.training.checkpoints import named_variables
 from tf_equivariant.training.run_folder import RunFolder
 from tf_equivariant.training.trainer import build_model, train
 
 SIGNATURES = {"serving_default", "encode_bytes", "feature_maps", "manifest"}
 OWN_SIGNATURES = {
+    "aetv1": {"decode_transformation"},
     "aetv2": {"decode_transformation"},
+    "supervised": {"class_probabilities"},
     "aeae": {"decode_transformation", "transform", "encode_transformed"},
 }
 
@@ -34,7 +38,7 @@ def from_checkpoint(run):
     return model
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", PRESETS)
 def test_every_signature_runs_in_the_cpp_loader_with_tensorflow_alone(method, trained):
     version, images = trained(method) / "export" / "1", pictures(3, 12, 16)
     logs = [
@@ -131,6 +135,22 @@ def test_the_model_takes_any_size_grey_lists_and_more_than_a_batch(export):
     for wrong in images / 255, images[0], [], "photo.jpg":
         with pytest.raises(UserError):
             model.encode(wrong)
+
+
+def test_a_centre_crop_is_the_same_in_the_cache_and_in_every_signature(tmp_path):
+    config, image = tiny("ae", tmp_path), ImageFormat(8, 8, 3, centre_crop=True)
+    model = load(export_model(build_model(config, image), config, image, 0, tmp_path / "export"))
+    wide = picture(16, 40)
+    wanted, path = model.encode([wide[:, 12:28]]), save("photos/wide.png", wide)
+    cached = load_dataset(DataSettings("photos"), model.manifest.image).read(slice(None))
+    for features in (
+        model.encode(cached),
+        model.run("serving_default", images=wide[None])["features"],
+        model.run("encode_bytes", image_bytes=np.array([path.read_bytes()], object))["features"],
+    ):
+        np.testing.assert_allclose(features, wanted, atol=1e-5)
+    stretched = load_dataset(DataSettings("photos"), ImageFormat(8, 8, 3)).read(slice(None))
+    assert (stretched != cached).any()
 
 
 def test_matrices_are_in_each_images_own_pixels(trained):

@@ -1,28 +1,54 @@
+import functools
+
 import keras
 import numpy as np
 import pytest
 
 from tests.helpers import pictures, relative_error
-from tf_equivariant.backbones import BACKBONES, NIN
+from tf_equivariant import UserError
+from tf_equivariant.backbones import BACKBONES, NIN, AlexNet, make_backbone
 
 
 @pytest.mark.parametrize("name", BACKBONES)
 def test_contract(name):
-    images = pictures(2, 20, 28)
-    backbone = BACKBONES[name]()
+    side = max(BACKBONES[name].least_side, 20)
+    # AlexNet's dense layers would take 220 MB.
+    make = functools.partial(BACKBONES[name], last_block={"alexnet": "conv5"}.get(name))
+    images, backbone = pictures(2, side, side + 8), make()
     maps = backbone(images)
     assert list(maps) == list(backbone.blocks)
     assert all(x.shape.rank == 4 and len(x) == 2 for x in maps.values())
 
     backbone.save("backbone.keras")
     loaded = keras.saving.load_model("backbone.keras")(images)
-    mixed = BACKBONES[name](dtype="mixed_bfloat16")
+    mixed = make(dtype="mixed_bfloat16")
     mixed.build(images.shape)
     mixed.set_weights(backbone.get_weights())
     for block, x in mixed(images).items():
         np.testing.assert_array_equal(loaded[block], maps[block])
         assert x.dtype == "bfloat16"
         assert relative_error(np.float32(x), maps[block]) < 0.05
+
+
+def test_alexnet_is_the_papers():
+    maps = AlexNet()(keras.Input((224, 224, 3)))
+    assert {name: x.shape[2:] for name, x in maps.items()} == {
+        **{"conv1": (55, 64), "conv2": (27, 192), "conv3": (13, 384), "conv4": (13, 256)},
+        **{"conv5": (13, 256), "fc6": (1, 4_096), "fc7": (1, 4_096)},
+    }
+    assert list(AlexNet(last_block="conv2").blocks) == ["conv1", "conv2"]
+    with pytest.raises(UserError, match="at least 63 px"):
+        AlexNet().check_size(62, 100)
+
+
+def test_a_keras_application_has_maps_at_four_strides_and_round_trips():
+    backbone, images = make_backbone("MobileNet"), pictures(2, 64, 32, 1)
+    maps = backbone(images, training=True)
+    assert [x.shape[1] for x in maps.values()] == [16, 8, 4, 2]
+    backbone.save("backbone.keras")
+    loaded = keras.saving.load_model("backbone.keras")
+    np.testing.assert_array_equal(loaded(images)["block4"], backbone(images)["block4"])
+    assert list(loaded.renamed_weights().values()) == list(backbone.renamed_weights().values())
 
 
 def test_nin_is_the_papers():

@@ -1,14 +1,18 @@
+import dataclasses
 import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
+from skimage.transform import ProjectiveTransform
 
 from tests.helpers import pictures, refusal, result
 from tf_equivariant import load
 from tf_equivariant.artifacts.model import Model
+from tf_equivariant.data.dataset import ImageFormat
 from tf_equivariant.data.loading import load_dataset
+from tf_equivariant.evaluation.decoding import measure_decoding
 from tf_equivariant.evaluation.equivariance import measure_equivariance
 from tf_equivariant.evaluation.retrieval import retrieval_score
 from tf_equivariant.settings import DataSettings
@@ -21,6 +25,41 @@ def test_the_verb_writes_both_figures_and_the_json(trained, shapes):
     for name in "curves", "sweeps":
         assert np.asarray(Image.open(f"equivariance/{name}.png")).std() > 10
     assert "aeae" in refusal("equivariance", trained("ae") / "export", "--data", shapes)
+
+
+def test_the_verb_scores_an_aet_model_beside_the_identity(export, shapes):
+    found = result("equivariance", export, "--data", shapes, "--images", 60)
+    assert json.loads(Path("equivariance/equivariance.json").read_text()) == found
+    assert list(found["pairs"]) == ["fill", "no_fill", "identity"]
+    assert 0 < found["pairs"]["identity"]["turn_accuracy"] < 0.6
+    assert np.asarray(Image.open("equivariance/pairs.png")).std() > 10
+
+
+def test_a_perfect_decoder_scores_perfectly_and_pairs_without_fill_have_none(export):
+    manifest = load(export).manifest
+    manifest = dataclasses.replace(manifest, image=ImageFormat(64, 64, 3))
+    # Each pixel says where it is, so a pair gives its own homography away. Fill has some blue.
+    ramps = np.dstack([*np.meshgrid(*[4 * np.arange(64)] * 2), np.zeros((64, 64))])
+    np.savez("ramps.npz", images=np.uint8([ramps] * 12))
+    filled = []
+
+    def to_ramp(image):
+        inside = np.argwhere(image[2:-2, 2:-2, 2] == 0)[::37] + 2
+        fit = ProjectiveTransform.from_estimate(inside[:, ::-1], image[*inside.T, :2])
+        return fit.params
+
+    def call(_, inputs):
+        filled.append(bool(inputs["target"][..., 2].any()))
+        pairs = zip(inputs["source"], inputs["target"], strict=True)
+        return {"matrix": np.float32([np.linalg.inv(to_ramp(b)) @ to_ramp(a) for a, b in pairs])}
+
+    dataset = load_dataset(DataSettings("ramps.npz"), manifest.image)
+    pairs = measure_decoding(Model(manifest, call), dataset, Path())["pairs"]
+    assert filled == [True, False]
+    for scores in pairs["fill"], pairs["no_fill"]:
+        assert scores["corner_error_px"] < 0.5 and scores["geodesic_distance"] < 0.02
+        assert scores["turn_accuracy"] == 1
+    assert pairs["identity"]["corner_error_px"] > 20
 
 
 @pytest.mark.parametrize("slope", [0, 0.5, 1])

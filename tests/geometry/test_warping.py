@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import tensorflow as tf
 from skimage import transform
 
 from tests.helpers import pictures
@@ -22,6 +23,35 @@ def test_warp_equals_scikit_image(size):
         for x, m in zip(images, matrices, strict=True)
     ]
     np.testing.assert_allclose(warp(images, matrices, size, fill_value=128), wanted, atol=0.01)
+
+
+@pytest.mark.parametrize("fill", ["constant", "reflect", "nearest", "wrap"])
+def test_gathers_equal_the_op_and_are_what_xla_compiles(fill):
+    images = np.random.default_rng(0).uniform(0, 255, (12, 10, 14, 3)).astype(np.float32)
+    shrunk = sample_homographies(12, 0, 0.2, 0.05) * [0.4, 0.4, 1]
+    arguments = images, to_pixels(shrunk, (10, 14), (15, 9)), (15, 9), fill, 128.0
+    compiled = tf.function(lambda: warp(*arguments), jit_compile=True)
+    for gathered in warp(*arguments, differentiable=True), compiled():
+        np.testing.assert_allclose(gathered, warp(*arguments), atol=0.02)
+
+
+def test_gathers_give_the_gradients_of_finite_differences():
+    images = tf.constant(pictures(1, 48, 48), tf.float32) / 255
+    start = tf.constant([[1.1, 0.1, -3.3], [-0.1, 1.2, -2.2], [1e-3, -1e-3, 1]])
+
+    def cost(matrix, images=images):
+        return tf.reduce_mean(warp(images, matrix, (30, 30), "nearest", differentiable=True) ** 2)
+
+    with tf.GradientTape() as tape:
+        tape.watch([start, images])
+        value = cost(start)
+    to_matrix, to_images = tape.gradient(value, [start, images])
+    sizes = np.float32([[3e-3, 3e-3, 0.05], [3e-3, 3e-3, 0.05], [1e-4, 1e-4, 3e-3]])
+    steps = np.eye(9, dtype=np.float32).reshape(9, 3, 3) * sizes
+    changes = [(cost(start + step) - cost(start - step)) / 2 for step in steps]
+    np.testing.assert_allclose((to_matrix * sizes).numpy().ravel(), changes, 0.03, 2e-7)
+    # The cost is quadratic in the images.
+    assert float(tf.reduce_sum(to_images * images)) == pytest.approx(2 * float(value), 1e-4)
 
 
 def test_matrices_map_source_to_target_and_integers_stay_integers():

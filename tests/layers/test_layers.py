@@ -3,11 +3,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.helpers import pictures
+from tests.helpers import pictures, relative_error
 from tf_equivariant.draws import Draws
 from tf_equivariant.geometry import to_pixels, warp
 from tf_equivariant.layers import FourPointDLT, FusedBatchNormalization, RandomHomography, Warp
 from tf_equivariant.layers.colour import jitter_colour
+from tf_equivariant.layers.convolution import FourierConv2D
 from tf_equivariant.layers.pooling import pool_to_grid
 from tf_equivariant.losses import GeodesicLoss
 
@@ -24,6 +25,22 @@ def test_fused_normalisation_equals_keras():
         outcomes.append([learning, layer(x), *layer.get_weights(), *gradients])
     for fused, stock in zip(*outcomes, strict=True):
         np.testing.assert_allclose(fused, stock, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("size", "kernel"), [((8, 8), (5, 5)), ((7, 4), (3, 3)), ((1, 2), (5, 5)), ((6, 5), (4, 2))]
+)
+def test_fourier_convolution_equals_keras(size, kernel):
+    x = tf.random.stateless_normal((32, *size, 192), [0, 0])
+    layer, outcomes = FourierConv2D(3, kernel, padding="same"), []
+    for training in True, False:
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = layer(x, training=training)
+            loss = tf.reduce_sum(tf.sin(y))
+        outcomes.append([y, *tape.gradient(loss, [x, layer.kernel])])
+    # Not 0, which would mean that both took the same path.
+    assert all(0 < relative_error(*pair) < 1e-5 for pair in zip(*outcomes, strict=True))
 
 
 def test_random_homography_returns_what_it_did_and_draws_anew():
@@ -52,9 +69,8 @@ def test_layers_and_loss_make_an_ordinary_keras_model():
 
 
 @pytest.mark.parametrize("layer", [Warp("wrap", 3.0), RandomHomography(0.1, 0.05, 7)], ids=type)
-def test_configs_round_trip_and_keras_never_chooses_xla(layer):
+def test_configs_round_trip(layer):
     assert type(layer).from_config(layer.get_config()).get_config() == layer.get_config()
-    assert not layer.supports_jit
 
 
 @pytest.mark.parametrize("channels", [1, 3])

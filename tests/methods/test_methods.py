@@ -5,22 +5,31 @@ import tensorflow as tf
 
 from tests.helpers import SMALL_NETWORK, pictures, tiny
 from tf_equivariant.draws import Draws
-from tf_equivariant.geometry import to_pixels, warp
-from tf_equivariant.methods import AE, AEAE, AET, DAE, METHODS
-from tf_equivariant.methods.decoders import TurnDecoder
+from tf_equivariant.geometry import to_pixels, transform_points, warp
+from tf_equivariant.geometry.coordinates import UNIT_CORNERS
+from tf_equivariant.methods import AE, AEAE, AET, DAE, MODELS, Supervised
+from tf_equivariant.methods.decoders import DECODERS, TurnDecoder
 from tf_equivariant.presets import PRESETS, preset_config
+from tf_equivariant.settings import AETSettings
 
-RECIPES = [(method, preset) for method in METHODS for preset in PRESETS[method]]
+# The ImageNet recipes differ in their backbone and their margin, which have tests of their own.
+RECIPES = [(m, preset) for m in PRESETS for preset in PRESETS[m] if preset != "imagenet"]
+
+
+def make(method, images, folder, preset="fast", **options):
+    changes = {"classes": 3} if method == "supervised" else {}
+    settings = tiny(method, folder, preset, **changes).model
+    return MODELS[type(settings)](images.shape[1:], settings, **options)
 
 
 @pytest.mark.parametrize(("method", "preset"), RECIPES)
 def test_fits_with_keras_and_round_trips(method, preset, tmp_path):
     keras.utils.set_random_seed(0)
     images = pictures(10, 8, 12)
-    model = METHODS[method](images.shape[1:], tiny(method, tmp_path, preset).model)
+    model = make(method, images, tmp_path, preset)
     before = model.get_weights()
     model.compile("adam")
-    history = model.fit(images, batch_size=4, verbose=0).history
+    history = model.fit(images, np.arange(10) % 3, batch_size=4, verbose=0).history
     assert history.keys() == {"loss", *model.term_weights()}
     assert np.isfinite(list(history.values())).all()
     assert all((a != b).any() for a, b in zip(before, model.get_weights(), strict=True))
@@ -32,11 +41,11 @@ def test_fits_with_keras_and_round_trips(method, preset, tmp_path):
 
 
 @pytest.mark.parametrize("channels", [1, 3])
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", PRESETS)
 def test_contract_under_bfloat16(method, channels, tmp_path):
     images = tf.constant(pictures(4, 8, 12, channels), tf.float32)
-    model = METHODS[method](images.shape[1:], tiny(method, tmp_path).model, dtype="mixed_bfloat16")
-    terms = model.objective(images, 0, training=False)
+    model = make(method, images, tmp_path, dtype="mixed_bfloat16")
+    terms = model.objective((images, tf.range(4) % 3), 0, training=False)
     assert all(x.shape == (4,) and x.dtype == tf.float32 for x in terms.values())
     weighted = sum(weight * terms[name] for name, weight in model.term_weights().items())
     np.testing.assert_allclose(terms["loss"], weighted, rtol=1e-6)
@@ -46,11 +55,11 @@ def test_contract_under_bfloat16(method, channels, tmp_path):
     assert np.isfinite(list(model.diagnostics(images, Draws(4)).values())).all()
 
 
-@pytest.mark.parametrize("preset", PRESETS["aetv2"])
-def test_aet_is_given_the_matrix_from_its_source_to_its_target(preset):
-    settings = preset_config("aetv2", preset).replace(colour_jitter=0).model
-    model = AET((32, 32, 3), settings)
-    images = tf.constant(pictures(8, 32, 32), tf.float32)
+@pytest.mark.parametrize(("preset", "margin"), [("fast", 0), ("paper", 0), ("fast", 4)])
+def test_aet_is_given_the_matrix_from_its_source_to_its_target(preset, margin):
+    settings = preset_config("aetv2", preset).replace(colour_jitter=0, margin=margin).model
+    images = tf.constant(pictures(8, 32 + 2 * margin, 32 + 2 * margin), tf.float32)
+    model = AET(images.shape[1:], settings)
     (source, target, *_), true, _ = model._views(images, Draws(8))
     error = np.abs(warp(source, to_pixels(true, model.view_size)) - target)
     assert error[:, 8:-8, 8:-8].mean() < 1
@@ -63,9 +72,48 @@ def test_the_papers_aet_has_eight_linear_outputs_and_only_loss_nine():
     assert model(pictures(1, 32, 32)).shape == (1, 192)
 
 
+def test_the_papers_aetv1_differs_from_aetv2_in_loss_and_decoder_alone():
+    first, second = (preset_config(method, "paper") for method in ("aetv1", "aetv2"))
+    assert first.replace(loss="geodesic", decoder="corners").model == second.model
+    assert AET((32, 32, 3), first.model).term_weights() == {"matrix": 1.0}
+
+
+@pytest.mark.parametrize("loss", ["geodesic", "corners", "matrix"])
+@pytest.mark.parametrize("decoder", DECODERS)
+def test_any_decoder_starts_at_the_identity_and_learns_under_any_loss(decoder, loss):
+    keras.utils.set_random_seed(0)
+    settings = {"last_block": "block2", "feature_layers": ["block2"], "contrastive_weight": 0}
+    model = AET((8, 8, 1), {"decoder": decoder, "loss": loss, **settings})
+    pairs, true = tf.eye(1, 1_024), tf.constant([[[1.1, 0, 0.1], [0, 0.9, 0], [0.05, 0, 1]]])
+    with tf.GradientTape() as tape:
+        predicted, _ = model.decoder(pairs, tf.constant([0]))
+        before = model._distance(true, predicted)
+    np.testing.assert_allclose(predicted[0], np.eye(3), atol=0.01)
+    bias = model.decoder.dense.bias
+    bias.assign_sub(0.02 * tf.math.l2_normalize(tape.gradient(before, bias)))
+    assert model._distance(true, model.decoder(pairs, tf.constant([0]))[0]) < before
+
+
+def test_a_margin_is_hidden_from_the_features_and_fills_shifted_crops():
+    changes = {"margin": 2, "crop_shift": 2 / 16, "flip": False, "backbone": "small"}
+    model = AET((20, 20, 1), preset_config("aetv2", "paper").replace(**changes).model)
+    images = np.random.default_rng(0).uniform(0, 255, (1, 20, 20, 1)).astype(np.float32)
+    framed = np.pad(images[:, 2:-2, 2:-2], [(0, 0), (2, 2), (2, 2), (0, 0)])
+    np.testing.assert_array_equal(model(framed), model(images))
+    windows = np.lib.stride_tricks.sliding_window_view(images[0, ..., 0], (16, 16))
+    crops = model.view(images.repeat(300, 0), model.draw_crops(Draws(300))).numpy()[..., 0]
+    errors = np.abs(crops[:, None] - windows.reshape(25, 16, 16)).max((2, 3))
+    assert errors.min(1).max() < 0.01 and len(set(errors.argmin(1))) == 25
+
+
+def test_the_supervised_model_asks_for_labels():
+    with pytest.raises(ValueError, match="needs labels"):
+        Supervised((8, 8, 3), {"classes": 2}).objective(pictures(2, 8, 8), 0)
+
+
 def test_the_turn_decoder_is_convex_whatever_its_input():
     pairs = tf.random.stateless_normal((500, 6), [0, 0], stddev=1e5)
-    corners = TurnDecoder()(pairs)[0].numpy()
+    corners = transform_points(TurnDecoder(AETSettings())(pairs)[0], UNIT_CORNERS).numpy()
     edges = np.roll(corners, -1, 1) - corners
     assert (np.linalg.det(np.stack([edges, np.roll(edges, -1, 1)], -1)) > 0).all()
 

@@ -11,11 +11,12 @@ import tensorflow as tf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.helpers import cli, pictures, refusal, relative_error, result, tiny
-from tf_equivariant import UserError, load
+from tf_equivariant import UserError, hardware, load
 from tf_equivariant.data.loading import load_dataset
-from tf_equivariant.methods import AE, METHODS
-from tf_equivariant.settings import TrainingSettings
-from tf_equivariant.training import hardware, monitor, trainer
+from tf_equivariant.methods import AE
+from tf_equivariant.presets import PRESETS
+from tf_equivariant.settings import DataSettings, TrainingSettings
+from tf_equivariant.training import monitor, trainer
 from tf_equivariant.training.checkpoints import Position, latest_checkpoint, save_checkpoint
 from tf_equivariant.training.optimizers import OPTIMIZERS, FusedAdam, learning_rate, make_optimizer
 from tf_equivariant.training.plan import make_plan
@@ -45,7 +46,7 @@ def die_after(step, patch):
     patch.setattr(trainer.Training, "_after_step", mortal)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", PRESETS)
 def test_a_run_folder(method, trained):
     run = trained(method) / "run"
     summary = json.loads((run / "summary.json").read_text())
@@ -60,6 +61,8 @@ def test_a_run_folder(method, trained):
     assert "_hparams_/session_start_info" in tags
     assert tags >= {
         "aetv2": {"loss/geodesic", "held_out/corner_error_px", "source_target_prediction"},
+        "aetv1": {"loss/matrix", "held_out/corner_error_px", "source_target_prediction"},
+        "supervised": {"loss/cross_entropy"},
         "aeae": {"loss/shifted_reconstruction", "reconstructions", "sweep_rotation"},
     }.get(method, {"loss/reconstruction", "reconstructions"})
 
@@ -78,6 +81,19 @@ def test_labels_do_not_reach_the_weights(tmp_path):
         summary = train(tiny("aeae", tmp_path / name, data=f"{name}.npz"))
     np.testing.assert_array_equal(weights("with/run"), weights("without/run"))
     assert summary["scored_on"] is None
+
+
+def test_supervised_training_learns_from_the_labelled_images_alone(tmp_path, shapes):
+    rows = [f"{path.name},{path.parent.name}" for path in sorted(shapes.glob("*/*0[0-7].png"))]
+    Path("labels.csv").write_text("\n".join(["file,label", *rows]))
+    changes = {"labels": "labels.csv", "image_size": 8, "steps": 40, "colour_jitter": 0}
+    model = load(train(tiny("supervised", tmp_path, data=str(shapes), **changes))["export"])
+    every = load_dataset(DataSettings(str(shapes)), model.manifest.image)
+    found = model.run("class_probabilities", images=every.read(slice(None)))["probabilities"]
+    assert found.shape == (60, 3) and (found.argmax(1) == every.catalog.labels).mean() > 0.9
+    np.savez("bare.npz", images=pictures(4, 8, 8))
+    assert "two classes" in refusal("trainers.supervised", "--data", "bare.npz")
+    assert "fewer than the data's 10" in refusal("trainers.supervised", "--classes", 3)
 
 
 def test_zero_steps_fit_nothing_and_bind_nothing():
@@ -238,6 +254,18 @@ def test_fused_adam_equals_keras():
 def test_the_schedule():
     settings = TrainingSettings(learning_rate=2.0, warmup=0.2)
     assert [learning_rate(settings, p) for p in (0.1, 0.2, 0.6, 1)] == pytest.approx([1, 2, 1, 0])
+
+
+@pytest.mark.parametrize(
+    ("schedule", "epochs", "rates"),
+    [
+        ("aetv1-cifar", 1_500, {239: 0.1, 241: 0.02, 481: 4e-3, 999: 1.6e-4, 1_500: 1e-5}),
+        ("aetv1-imagenet", 200, {99: 0.1, 101: 0.01, 151: 1e-3}),
+    ],
+)
+def test_aetv1s_schedules_are_its_authors(schedule, epochs, rates):
+    settings = TrainingSettings(learning_rate=0.1, warmup=0, schedule=schedule)
+    assert {at: learning_rate(settings, at / epochs) for at in rates} == pytest.approx(rates)
 
 
 def test_auto_precision_follows_the_processor(monkeypatch):

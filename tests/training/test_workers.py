@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from tests.helpers import pictures, python, refusal
-from tf_equivariant.methods import METHODS
-from tf_equivariant.presets import preset_config
+from tf_equivariant.presets import PRESETS, preset_config
+from tf_equivariant.settings import AESettings
 from tf_equivariant.training.checkpoints import latest_checkpoint
 from tf_equivariant.training.trainer import train
 
@@ -27,9 +27,9 @@ EXACT = {
 
 
 def exact(method):
-    np.savez("set.npz", images=pictures(24, 16, 16))
-    own = {"sync_batch_norm": True} if method == "aetv2" else {"hidden_sizes": [32]}
-    return {**EXACT, **own}
+    np.savez("set.npz", images=pictures(24, 16, 16), labels=np.arange(24) % 3)
+    dense = isinstance(preset_config(method).model, AESettings)
+    return EXACT | ({"hidden_sizes": [32]} if dense else {"sync_batch_norm": True})
 
 
 def in_process(method, name, **changes):
@@ -82,7 +82,7 @@ def wait_for_a_later_step(workers, step=0):
     return newest()
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", PRESETS)
 def test_two_devices_equal_one(method):
     assert in_process(method, "one")["metrics"]["gradient_norm"] > EXACT["clip_norm"]
     in_process(method, "two", replicas=2)

@@ -70,7 +70,7 @@ class Model:
             )
             for start in range(0, count, size)
         ]
-        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        return {name: np.concatenate([part[name] for part in parts]) for name in sorted(parts[0])}
 
     def _conformed(self, images: Images) -> np.ndarray:
         image = self.manifest.image

@@ -8,6 +8,7 @@ import tensorflow as tf
 from tf_equivariant.backbones.backbone import Backbone
 from tf_equivariant.errors import choose
 from tf_equivariant.layers import FusedBatchNormalization
+from tf_equivariant.layers.convolution import FourierConv2D
 
 
 class ConvolutionalBackbone(Backbone):
@@ -36,12 +37,11 @@ class ConvolutionalBackbone(Backbone):
         self, name: str, width: int, kernel: int, stride: int = 1, padding: str = "same"
     ) -> list[keras.Layer]:
         """Returns a bias-free convolution, batch normalisation and ReLU."""
-        convolution = keras.layers.Conv2D(
+        convolution = FourierConv2D(
             width,
             kernel,
             stride,
             padding,
-            use_bias=False,
             kernel_initializer=keras.initializers.VarianceScaling(2.0, "fan_out"),
             dtype=self.dtype_policy,
             name=f"{name}_conv",

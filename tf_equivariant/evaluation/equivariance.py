@@ -27,7 +27,10 @@ def measure_equivariance(model: Model, dataset: Dataset, out: Path) -> dict[str,
     "error_if_invariant" is what an encoder that ignored the transformation would get.
     """
     if "encode_transformed" not in model.manifest.signatures:
-        raise UserError(f"a {model.manifest.method} model does not decode transformations")
+        raise UserError(
+            f"this {model.manifest.method} model decodes no transformations; "
+            "give one from trainers.aeae, aetv1 or aetv2"
+        )
     stored = model.manifest.settings
     ranges = AEAESettings(
         **{k: v for k, v in stored.items() if k.endswith("_range") and k != "intensity_range"}

@@ -15,11 +15,10 @@ import numpy as np
 import tensorflow as tf
 
 from tf_equivariant.methods.method import Method, Tensors
-from tf_equivariant.settings import Config
+from tf_equivariant.settings import TrainingSettings
 from tf_equivariant.training.checkpoints import Position, diverged
 from tf_equivariant.training.optimizers import learning_rate
 from tf_equivariant.training.plan import Plan
-from tf_equivariant.training.step import make_update
 from tf_equivariant.training.workers import Workers
 
 _WARM_UP_STEPS = 3
@@ -28,7 +27,8 @@ _WARM_UP_STEPS = 3
 def run_loop(
     model: Method,
     optimizer: keras.Optimizer,
-    config: Config,
+    update: Callable[[Any], Tensors],
+    settings: TrainingSettings,
     plan: Plan,
     workers: Workers,
     position: Position,
@@ -39,8 +39,7 @@ def run_loop(
     Returns:
         0 when the budget is spent, or the number of the signal that stopped it sooner.
     """
-    strategy, settings = workers.strategy, config.training
-    update = make_update(model, optimizer, config, workers.replicas)
+    strategy = workers.strategy
 
     def on_replica(batch: Any, clock: tf.Tensor, stop: tf.Tensor) -> Tensors:
         # Workers must decide alike, so each goes by the chief's clock and by anyone's signal.

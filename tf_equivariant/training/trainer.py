@@ -33,6 +33,7 @@ from tf_equivariant.training.monitor import Monitor, labelled_sample
 from tf_equivariant.training.optimizers import make_optimizer
 from tf_equivariant.training.plan import Plan, make_plan
 from tf_equivariant.training.run_folder import Record, RunFolder, binding_settings, default_folders
+from tf_equivariant.training.step import make_update
 from tf_equivariant.training.workers import Workers
 
 logger = logging.getLogger(__name__)
@@ -95,6 +96,7 @@ class Training:
             )
             self.optimizer = make_optimizer(config.training, self.model.trainable_weights)
         self.variables = named_variables(self.model, self.optimizer)
+        self.update = make_update(self.model, self.optimizer, config, workers.replicas)
 
         if workers.is_chief:
             stack.enter_context(self.folder.locked())
@@ -121,7 +123,8 @@ class Training:
                 stopped = run_loop(
                     self.model,
                     self.optimizer,
-                    self.config,
+                    self.update,
+                    self.config.training,
                     self.plan,
                     self.workers,
                     position,

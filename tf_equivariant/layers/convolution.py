@@ -1,0 +1,79 @@
+"""A convolution that trains faster on a processor."""
+
+import functools
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+# Below this product of the kernel's area and its inputs, the transforms cost more than they save.
+_LEAST_FAN_IN = 1_500
+# Kernels are transformed at each step, into one matrix for every frequency.
+_LEAST_BATCH, _LARGEST_SIDE = 32, 32
+
+
+class FourierConv2D(keras.layers.Conv2D):
+    """Keras's bias-free `Conv2D`, with its arguments, weights and results.
+
+    In float32 on a CPU, training is bound by multiplications, and a wide kernel needs 3 to 10
+    times fewer in the Fourier domain. Inference, bfloat16 and GPUs get the usual op.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **{**kwargs, "use_bias": False})
+
+    def call(self, inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
+        if training and self._gains_on(inputs):
+            return self.activation(fourier_convolution(inputs, self.kernel.value))
+        return super().call(inputs)
+
+    def _gains_on(self, maps: tf.Tensor) -> bool:
+        return (
+            {*self.strides, *self.dilation_rate, self.groups} == {1}
+            and (self.padding, self.data_format) == ("same", "channels_last")
+            and maps.dtype == tf.float32
+            and maps.shape.is_fully_defined()
+            and maps.shape[0] >= _LEAST_BATCH
+            and max(maps.shape[1:3]) <= _LARGEST_SIDE
+            and np.prod(self.kernel.shape[:3]) >= _LEAST_FAN_IN
+            and not tf.config.get_visible_devices("GPU")
+        )
+
+
+def fourier_convolution(maps: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    """Returns `tf.nn.conv2d(maps, kernel, 1, "SAME")`, for [N, H, W, C] and [h, w, C, D]."""
+    down, across = (_transforms(maps.shape[axis + 1], kernel.shape[axis]) for axis in (0, 1))
+    of_maps, of_kernel, back = zip(down, across, strict=True)
+    products = _apply(*of_maps, tf.transpose(maps, [1, 2, 0, 3])) @ _apply(*of_kernel, kernel)
+    return tf.transpose(_apply(*back, products), [2, 0, 1, 3])
+
+
+def _apply(down: np.ndarray, across: np.ndarray, values: tf.Tensor) -> tf.Tensor:
+    """Multiplies the first axis of [H, W, A, B] by one matrix, and the second by another."""
+    height, width, *rest = values.shape
+    values = tf.reshape(tf.matmul(down, tf.reshape(values, [height, -1])), [len(down), width, -1])
+    return tf.reshape(tf.matmul(across, values), [len(down), len(across), *rest])
+
+
+@functools.cache
+def _transforms(length: int, taps: int) -> tuple[np.ndarray, ...]:
+    """Returns real A, B and C for which C (A x · B w) is x [length] correlated with w [taps]."""
+    period = length + taps // 2
+    frequencies = np.arange(period // 2 + 1)[:, None]
+
+    def waves(places: np.ndarray) -> np.ndarray:
+        return np.exp(-2j * np.pi * frequencies * places / period)
+
+    x, w = waves(np.arange(length)), waves((taps - 1) // 2 - np.arange(taps))
+    paired = 2 * frequencies % period > 0
+    y = x * (1 + paired) / period
+    # Gauss's three real products for a complex one. An unpaired frequency is real, and needs one.
+    kept = np.concatenate([np.ones_like(paired), paired, paired])[:, 0]
+    parts = (
+        [x.real + x.imag, x.real, x.imag],
+        [w.real, w.imag - w.real, w.real + w.imag],
+        [y.real + y.imag, y.imag, -y.real],
+    )
+    a, b, c = (np.concatenate(part, dtype=np.float32)[kept] for part in parts)
+    return a, b, c.T.copy()
