@@ -9,6 +9,7 @@ from tf_equivariant.settings import (
     AEAESettings,
     AESettings,
     AETSettings,
+    AlignerSettings,
     Config,
     DAESettings,
     DataSettings,
@@ -101,9 +102,16 @@ def _aet(
 
 _ADAM: dict[str, Any] = {"learning_rate": 1e-5, "schedule": "constant"}
 _MATRIX: dict[str, Any] = {"decoder": "matrix", "loss": "matrix"}
+_ALIGN = Preset(
+    AlignerSettings(),
+    # Nothing is held out, since a handful of photographs is usual.
+    TrainingSettings(batch_size=8, learning_rate=4e-3, weight_decay=0.05, clip_norm=5.0, holdout=0),
+    lambda images, epoch: 5_000,
+    DataSettings(image_size=(384, 384), centre_crop=True, channels=3),
+)
 
 PRESETS: dict[str, dict[str, Preset]] = {
-    "aetv2": _aet(AETSettings(), {"decoder": "corners"}, _ADAM, _ADAM),
+    "aetv2": _aet(AETSettings(), {"decoder": "corners"}, _ADAM, _ADAM) | {"align": _ALIGN},
     "aetv1": _aet(
         AETSettings(**_MATRIX),
         _MATRIX,

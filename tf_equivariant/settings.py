@@ -108,7 +108,7 @@ class RunSettings:
 class EncoderSettings:
     """A backbone, its features, and the crops that it trains on. The defaults are `fast`'s."""
 
-    backbone: str = option("small", "small, nin, alexnet or a name in keras.applications")
+    backbone: str = option("small", "small, slim, nin, alexnet or a name in keras.applications")
     last_block: str | None = option(None, "the backbone ends with this block")
     feature_layers: tuple[str, ...] = option(
         ("block2", "block3"), "the layers that make up the features", min_length=1
@@ -154,6 +154,24 @@ class SupervisedSettings(EncoderSettings):
 
 
 @dataclass(frozen=True, config=CHECKED)
+class AlignerSettings:
+    """The model that registers two images, and the pairs that it trains on."""
+
+    patch_size: int = option(128, "a training patch's side", ge=32, le=512, multiple_of=8)
+    pairs_per_image: PositiveInt = option(2, "cut from each image of a batch")
+    rotation_range: float = option(180.0, "± degrees between two images", ge=0, le=180)
+    zoom_range: float = option(2.0, "one may be this many times the other's scale", ge=1, le=8)
+    shift_range: float = option(0.2, "patches move by this share of a side", ge=0, le=0.5)
+    perspective_range: float = option(0.22, "and each corner by this share", ge=0, lt=0.25)
+    brightness_range: float = option(0.3, "gain and gamma are 1 ± this", ge=0, lt=1)
+    noise: float = option(6.0, "the largest deviation of added noise, in levels", ge=0)
+    blur: float = option(1.2, "the largest deviation of added blur, in pixels", ge=0, le=8)
+    geodesic_weight: float = option(10.0, "weight of loss (9)", ge=0)
+    residual_weight: float = option(1.0, "λ in loss (9)", ge=0)
+    sync_batch_norm: bool = option(False, "normalise over the global batch, not each replica's")
+
+
+@dataclass(frozen=True, config=CHECKED)
 class AESettings:
     """The fully connected autoencoder. The defaults are the AEAE paper's."""
 
@@ -189,7 +207,7 @@ class AEAESettings(AESettings):
         return self.rotation_range, shift, shift, self.scale_range, self.shear_range
 
 
-ModelSettings = EncoderSettings | AESettings
+ModelSettings = EncoderSettings | AlignerSettings | AESettings
 
 
 def checked(kind: type[T], values: Mapping[str, Any]) -> T:

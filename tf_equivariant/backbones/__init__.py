@@ -7,16 +7,18 @@ from tf_equivariant.backbones.application import APPLICATIONS, Application
 from tf_equivariant.backbones.backbone import Backbone
 from tf_equivariant.backbones.convolutional import ConvolutionalBackbone
 from tf_equivariant.backbones.nin import NIN
+from tf_equivariant.backbones.slim import SlimConvNet
 from tf_equivariant.backbones.small import SmallConvNet
 from tf_equivariant.errors import UserError, choose
 
 BACKBONES: dict[str, type[ConvolutionalBackbone]] = {
     "small": SmallConvNet,
+    "slim": SlimConvNet,
     "nin": NIN,
     "alexnet": AlexNet,
 }
 
-__all__ = ["NIN", "AlexNet", "Application", "SmallConvNet"]
+__all__ = ["NIN", "AlexNet", "Application", "SlimConvNet", "SmallConvNet"]
 
 
 def make_backbone(kind: str, last_block: str | None = None, **kwargs: Any) -> Backbone:

@@ -89,14 +89,19 @@ def conform(images: tf.Tensor, size: Size, channels: int, centre_crop: bool = Fa
         kept = tf.maximum(tf.minimum(given, given[::-1] * size // size[::-1]), 1)
         start, end = (given - kept) // 2, (given + kept) // 2
         images = images[:, start[0] : end[0], start[1] : end[1]]
-    resized = tf.cond(
+    resized = resize(images, size)
+    if images.shape[-1] != channels:
+        resized = luma(resized) if channels == 1 else tf.tile(resized, [1, 1, 1, 3])
+    return to_uint8(tf.ensure_shape(resized, [None, *size, channels]))
+
+
+def resize(images: tf.Tensor, size: Size) -> tf.Tensor:
+    """Stretches [N, H, W, C] to float32 [N, height, width, C], with antialiasing."""
+    return tf.cond(
         tf.reduce_all(tf.shape(images)[1:3] == size),
         lambda: tf.cast(images, tf.float32),
         lambda: tf.image.resize(images, size, antialias=True),
     )
-    if images.shape[-1] != channels:
-        resized = luma(resized) if channels == 1 else tf.tile(resized, [1, 1, 1, 3])
-    return to_uint8(tf.ensure_shape(resized, [None, *size, channels]))
 
 
 def luma(images: tf.Tensor) -> tf.Tensor:
