@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 
 from benchmarks.tables import markdown
-from tf_equivariant import UserError, load, load_image
+from tf_equivariant import UserError, load_image
 from tf_equivariant.commands.console import Parser, console, start_tensorflow
 
 _SIZE, _PATCH, _SHIFT = (320, 240), 128, 32
@@ -53,7 +53,7 @@ def error_of(matrix: np.ndarray, pair: Pair) -> float:
 
 
 def ours(location: str) -> Contender:
-    from tf_equivariant.analysis.alignment import align
+    from tf_equivariant import align, load
 
     model = load(location)
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from tf_equivariant.errors import UserError
 
 if TYPE_CHECKING:
+    from tf_equivariant.analysis.alignment import align
     from tf_equivariant.analysis.classification import classify
     from tf_equivariant.analysis.clusters import assign, cluster
     from tf_equivariant.analysis.similarity import SearchIndex
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that `--help` does not wait for TensorFlow.
 _HOMES = {
     "SearchIndex": "analysis.similarity",
+    "align": "analysis.alignment",
     "assign": "analysis.clusters",
     "classify": "analysis.classification",
     "cluster": "analysis.clusters",
@@ -29,6 +31,7 @@ _HOMES = {
 __all__ = [
     "SearchIndex",
     "UserError",
+    "align",
     "assign",
     "classify",
     "cluster",

@@ -123,12 +123,18 @@ def _as_text(cell: Any) -> Any:
     return f"'{cell}" if risky else cell
 
 
+def check_picture_name(path: Path) -> None:
+    if path.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff"):
+        raise UserError(
+            f"a picture's name must end in .png, .jpg, .webp or .tif, and {path} does not"
+        )
+
+
 def write_picture(path: Path, pixels: np.ndarray) -> None:
     """Writes uint8 [H, W, 3] in the format that the name says."""
     from PIL import Image
 
-    if path.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp"):
-        raise UserError(f"a picture's name must end in .png, .jpg or .webp, and {path} does not")
+    check_picture_name(path)
     with staged(path) as partial:
         Image.fromarray(pixels).save(partial)
 

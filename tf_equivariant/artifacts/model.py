@@ -36,9 +36,10 @@ class Model:
         return self.run("feature_maps", images=self._conformed(images))
 
     def decode_transformation(self, source: Images, target: Images) -> Arrays:
-        """Returns "matrix" [N, 3, 3], from source to target pixels; AEAE adds "parameters" [N, 5].
+        """Returns "matrix" [N, 3, 3], from source to target pixels.
 
-        The sources must have one size, and so must the targets.
+        AEAE adds "parameters" [N, 5], and an aligner "confidence" [N]. The sources must have one
+        size, and so must the targets.
         """
         source, target = self._at_own_size(source), self._at_own_size(target)
         return self.run("decode_transformation", source=source, target=target)

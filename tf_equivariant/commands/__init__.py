@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tf_equivariant.commands import feature_verbs, model_verbs, scoring_verbs
+from tf_equivariant.commands import align, feature_verbs, model_verbs, scoring_verbs
 from tf_equivariant.commands.console import Parser, console, show
 
 # A verb declares its arguments on a parser, and returns the function that runs it. That function
@@ -16,6 +16,7 @@ VERBS = {
     "search": feature_verbs.search,
     "duplicates": feature_verbs.duplicates,
     "classify": feature_verbs.classify,
+    "align": align.align,
     "probe": scoring_verbs.probe,
     "equivariance": scoring_verbs.equivariance,
     "export": model_verbs.export,

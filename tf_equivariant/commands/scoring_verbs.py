@@ -47,6 +47,8 @@ def equivariance(parser: ArgumentParser) -> Run:
         if arguments.images < 1:
             raise UserError(f"--images must be at least 1, not {arguments.images}")
         model, dataset = _inputs(arguments)
+        if model.manifest.preset == "align":
+            raise UserError("an aligner is scored by python -m benchmarks.alignment, in the source")
         measure = _of_aet if "corner_shift" in model.manifest.settings else _of_aeae
         return measure(model, dataset.sample(arguments.images), arguments.out)
 

@@ -41,7 +41,9 @@ def _closing_lines(config: Config, summary: dict[str, Any]) -> list[str]:
     data = [(flag(name), getattr(config.data, name)) for name in ("data", "data_dir", "labels")]
     embed = ["embed", export, *(word for pair in data if pair[1] for word in pair)]
     then = ["evaluate", "knn"] if summary["scored_on"] else ["cluster", "--out", "clusters"]
-    commands = [*embed, "--out", "features.npz"], [*then, "features.npz"]
+    commands = [[*embed, "--out", "features.npz"], [*then, "features.npz"]]
+    if config.preset == "align":
+        commands = [["align", export, "SOURCE", "TARGET", "--overlay", "overlay.png"]]
     return [*lines, "Next:", *(f"  {shlex.join([*program, *words])}" for words in commands)]
 
 

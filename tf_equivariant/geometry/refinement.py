@@ -47,7 +47,7 @@ def refine(
     fixed, seen = _levels_and_slopes(*shrink_for(target, view), view.size)
     small, start = shrink_for(source, View(view.matrix @ matrix, view.size))
     centred, half = centring(view.size), tf.cast(mean_side(view.size) / 2, tf.float32)
-    middle = (tf.cast(view.size[::-1], tf.float32) - 1) / 2
+    middle = (tf.cast(tf.reverse(view.size, [0]), tf.float32) - 1) / 2
     x, y = tf.unstack((pixel_grid(view.size[0], view.size[1]) - middle) / half, 2, axis=1)
     corners = tf.unstack(tf.constant(UNIT_CORNERS) * middle / half, 2, axis=1)
     at_corners = [_jacobian(*corners, tf.ones(4) * a, tf.ones(4) * (1 - a)) for a in (0, 1)]

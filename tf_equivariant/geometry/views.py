@@ -43,7 +43,7 @@ def whole_view(size: Size, side: Any, degrees: Any = 0.0, multiple: int = 1) -> 
     sides, angle = tf.cast(size, tf.float64), tf.cast(degrees, tf.float64) * math.pi / 180
     scale = side / tf.maximum(mean_side(size), tf.reduce_max(sides) / 3)
     cosine, sine = scale * tf.cos(angle), scale * tf.sin(angle)
-    extent = tf.abs(cosine) * sides + tf.abs(sine) * sides[::-1]
+    extent = tf.abs(cosine) * sides + tf.abs(sine) * tf.reverse(sides, [0])
     canvas = multiple * tf.maximum(tf.round(extent / multiple), 1)
     (y, x), (v, u) = tf.unstack((sides - 1) / 2, 2), tf.unstack((canvas - 1) / 2, 2)
     across, down = u - cosine * x + sine * y, v - sine * x - cosine * y

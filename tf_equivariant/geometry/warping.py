@@ -86,7 +86,7 @@ def conform(images: tf.Tensor, size: Size, channels: int, centre_crop: bool = Fa
     """
     if centre_crop:
         given = tf.shape(images)[1:3]
-        kept = tf.maximum(tf.minimum(given, given[::-1] * size // size[::-1]), 1)
+        kept = tf.maximum(tf.minimum(given, tf.reverse(given, [0]) * size // size[::-1]), 1)
         start, end = (given - kept) // 2, (given + kept) // 2
         images = images[:, start[0] : end[0], start[1] : end[1]]
     resized = resize(images, size)

@@ -30,7 +30,7 @@ def around(scores: tf.Tensor, centres: tf.Tensor, size: tf.Tensor) -> tuple[tf.T
     `scores` are `correlate`'s, for a target of `size` cells. A cell beyond it scores very low.
     """
     cells = tf.round(centres)[..., None, :] + pixel_grid(3, 3) - 1
-    within = tf.clip_by_value(cells, 0.0, tf.cast(size[::-1] - 1, tf.float32))
+    within = tf.clip_by_value(cells, 0.0, tf.cast(tf.reverse(size, [0]) - 1, tf.float32))
     column, row = tf.unstack(tf.cast(within, tf.int32), 2, axis=-1)
     count, each, area = tf.unstack(tf.shape(scores), 3)
     starts = tf.reshape(tf.range(count * each) * area, [count, each, 1])
