@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 
 from tf_equivariant.commands.console import start_tensorflow
@@ -11,7 +12,7 @@ start_tensorflow()
 
 import tensorflow as tf  # noqa: E402
 
-from tests.helpers import tiny, write_shapes  # noqa: E402
+from tests.helpers import texture, tiny, write_shapes  # noqa: E402
 from tf_equivariant import embed  # noqa: E402
 from tf_equivariant.training.trainer import train  # noqa: E402
 
@@ -54,6 +55,17 @@ def trained(tmp_path_factory, shapes):
 @pytest.fixture(scope="session")
 def export(trained):
     return trained("aetv2") / "export"
+
+
+@pytest.fixture(scope="session")
+def aligner(tmp_path_factory):
+    """The export of `--preset align`, after a few steps on two textures."""
+    path = tmp_path_factory.mktemp("aligner")
+    np.savez(path / "data.npz", images=[texture(128, 128, seed) for seed in (100, 101)])
+    train(
+        tiny("aetv2", path, "align", data=str(path / "data.npz"), image_size=(128, 128), steps=60)
+    )
+    return path / "export"
 
 
 @pytest.fixture(scope="session")

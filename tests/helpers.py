@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw
+from scipy.ndimage import gaussian_filter
 
 from tf_equivariant import commands
 from tf_equivariant.commands import train, tune
@@ -38,6 +39,7 @@ def tiny(method, folder, preset="fast", **changes):
     }
     config = preset_config(method, preset)
     network = SMALL_NETWORK if isinstance(config.model, AESettings) else {}
+    network = {"patch_size": 64} if preset == "align" else network
     return config.replace(**settings | network | changes)
 
 
@@ -45,6 +47,15 @@ def picture(height=48, width=64, seed=0):
     """Returns smooth uint8 [H, W, 3] with no symmetry."""
     coarse = np.random.default_rng(seed).integers(0, 256, (3, 4, 3), np.uint8)
     return np.asarray(Image.fromarray(coarse).resize((width, height), Image.Resampling.BILINEAR))
+
+
+def texture(height, width, seed=0):
+    """Returns uint8 [H, W, 3] with detail at every scale, as a photograph has."""
+    noise = np.random.default_rng(seed).normal(size=(height, width))
+    levels = sum(scale * gaussian_filter(noise, scale) for scale in (1.5, 3, 6, 12))
+    return (
+        (128 + 35 * levels[..., None] / levels.std() * [1, 0.9, 0.8]).clip(0, 255).astype(np.uint8)
+    )
 
 
 def pictures(count, height, width, channels=3):

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow_serving.apis import prediction_log_pb2
 
-from tests.helpers import picture, pictures, python, relative_error, save, tiny
+from tests.helpers import picture, pictures, python, relative_error, save, texture, tiny
 from tf_equivariant import UserError, load
 from tf_equivariant.artifacts.export import export_model
 from tf_equivariant.artifacts.warmup import WARMUP
@@ -64,6 +64,15 @@ def test_every_signature_runs_in_the_cpp_loader_with_tensorflow_alone(method, tr
             np.testing.assert_allclose(outputs[name], wanted[name], rtol=1e-4, atol=1e-5)
     trained_model = from_checkpoint(trained(method) / "run")
     assert relative_error(features["features"], trained_model(images).numpy()) < 1e-5
+
+
+def test_the_cpp_loader_runs_the_whole_alignment(aligner):
+    scene = texture(100, 120)[None]
+    pair = {"source": scene[:, 5:85, 8:108], "target": np.rot90(scene, 1, (1, 2)).copy()}
+    (found,) = run_in_cpp(aligner / "1", [("decode_transformation", pair)])
+    assert found["confidence"].shape == (1,) and 0.9 < found["confidence"] <= 1
+    placed = transform_points(found["matrix"], [[0.0, 0], [99, 79]])
+    np.testing.assert_allclose(placed, [[[5, 111], [84, 12]]], atol=0.1)
 
 
 def run_in_cpp(version, calls):

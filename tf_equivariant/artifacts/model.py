@@ -104,7 +104,12 @@ def _checked(images: np.ndarray) -> np.ndarray:
     # One image [H, W, C] would otherwise pass for H grey images of width C.
     if images.ndim == 3 and images.shape[-1] > 3:
         images = images[..., None]
-    if images.dtype != np.uint8 or images.ndim != 4 or images.shape[-1] not in (1, 3):
+    if (
+        images.dtype != np.uint8
+        or images.ndim != 4
+        or images.shape[-1] not in (1, 3)
+        or not images.size
+    ):
         raise UserError(
             f"images must be uint8 [N, H, W, 1 or 3], not {given}; one image is [image]"
         )

@@ -12,7 +12,7 @@ from tf_equivariant.geometry.views import View, centring, mean_side, shrink_for
 from tf_equivariant.geometry.warping import warp
 
 _MOST_STEPS = 12
-# In pixels of the view, at its corners.
+# In pixels of the view, at the overlap's corners.
 _SETTLED, _LONGEST_STEP = 0.03, 8.0
 _SMOOTH, _SLOPE = np.array([1, 2, 1]) / 4, np.array([-1, 0, 1]) / 2
 # The level, and its slopes to the right and downward.
@@ -27,7 +27,9 @@ class Evidence(NamedTuple):
     # Of their slopes, along whichever change of the matrix they agree on least. It is near 0 for
     # unrelated images, for noise, and for a lone edge, along which they could slide.
     correlation: tf.Tensor
-    deviation: tf.Tensor  # of the view's corners, in its pixels, if residuals were independent
+    deviation: (
+        tf.Tensor
+    )  # of the overlap's corners, in the view's pixels, if residuals were independent
 
 
 def refine(
@@ -48,10 +50,16 @@ def refine(
     small, start = shrink_for(source, View(view.matrix @ matrix, view.size))
     centred, half = centring(view.size), tf.cast(mean_side(view.size) / 2, tf.float32)
     middle = (tf.cast(tf.reverse(view.size, [0]), tf.float32) - 1) / 2
-    x, y = tf.unstack((pixel_grid(view.size[0], view.size[1]) - middle) / half, 2, axis=1)
-    corners = tf.unstack(tf.constant(UNIT_CORNERS) * middle / half, 2, axis=1)
-    at_corners = [_jacobian(*corners, tf.ones(4) * a, tf.ones(4) * (1 - a)) for a in (0, 1)]
-    at_corners = tf.cast(half * tf.concat(at_corners, 1), tf.float64)
+    places = (pixel_grid(view.size[0], view.size[1]) - middle) / half
+    x, y = tf.unstack(places, 2, axis=1)
+
+    def at_corners(weights: tf.Tensor) -> tf.Tensor:
+        """Returns how each entry moves the corners of the overlap's box, in pixels: [8, 8]."""
+        low = tf.reduce_min(tf.where(weights[:, None] > 0, places, places[-1]), 0)
+        high = tf.reduce_max(tf.where(weights[:, None] > 0, places, places[0]), 0)
+        corners = tf.unstack((low + high + UNIT_CORNERS * (high - low)) / 2, 2, axis=1)
+        moves = [_jacobian(*corners, tf.ones(4) * a, tf.ones(4) * (1 - a)) for a in (0, 1)]
+        return tf.cast(half * tf.concat(moves, 1), tf.float64)
 
     def compare(change: tf.Tensor) -> tuple[tf.Tensor, ...]:
         """Returns both images' levels and slopes [3, P], the residuals, weights, and lighting."""
@@ -73,7 +81,7 @@ def refine(
         # The mean of both images' slopes gives second-order convergence (Benhimane and Malis).
         jacobian = _jacobian(x, y, *tf.unstack((first[1:] + second[1:]) * (half / 2), 2))
         entries = _least_squares(tf.concat([jacobian, lighting], 0), residuals, weights)[:8]
-        moved = tf.reduce_max(tf.abs(tf.linalg.matvec(at_corners, entries, transpose_a=True)))
+        moved = tf.reduce_max(tf.abs(entries[None] @ at_corners(weights)))
         entries *= _LONGEST_STEP / tf.maximum(moved, _LONGEST_STEP)
         back = tf.eye(3, dtype=tf.float64) + tf.reshape(tf.pad(entries, [[0, 1]]), [3, 3])
         return unit_corner(adjugate(back @ centred) @ centred @ change), moved
@@ -86,7 +94,7 @@ def refine(
     )
     first, second, residuals, weights, _ = compare(change)
     jacobians = [_jacobian(x, y, half * each[1], half * each[2]) for each in (first, second)]
-    evidence = _evidence(tf.concat(jacobians, 0), residuals, weights, at_corners)
+    evidence = _evidence(tf.concat(jacobians, 0), residuals, weights, at_corners(weights))
     return unit_corner(adjugate(view.matrix) @ change @ view.matrix @ matrix), evidence
 
 

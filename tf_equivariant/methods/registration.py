@@ -32,7 +32,8 @@ _FINEST_SIDE = 1_024
 _LARGEST_VIEW = 1.5
 _TOLERANCE = 2.0  # of a match, in pixels of a view
 _LEAST_MATCHES = 8.0
-_SURE = 0.8
+# The search stops at the first confidence. Below the second, the answer is a plain resize.
+_SURE, _HOPELESS = 0.8, 0.01
 
 
 def register(
@@ -50,7 +51,7 @@ def register(
         matrix, confidence = _from_guess(describe, first, second, side, degrees, zoom)
         return (
             index + 1,
-            tf.where(confidence > highest, matrix, best),
+            tf.where(confidence > tf.maximum(highest, _HOPELESS), matrix, best),
             tf.maximum(confidence, highest),
         )
 
@@ -99,8 +100,8 @@ def _from_guess(
     small, cut = shrink_for(target, view)
     described = describe(warp(small, cut, view.size, "reflect"))
 
-    def match(seen: View) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """Returns the matrix between the images, and how many matches agree, and what share."""
+    def match(seen: View) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the matrix between the images, and how many matches agree with it."""
         small, cut = shrink_for(source, seen)
         maps = describe(warp(small, cut, seen.size, "reflect"))
         inside = tf.nn.avg_pool2d(warp(tf.ones_like(small), cut, seen.size), 4, 4, "VALID")
@@ -114,24 +115,25 @@ def _from_guess(
         )
         fit, agreed = fit_homography(starts, ends, inside * chances, _TOLERANCE / centred[2, 2])
         matrix = unit_corner(adjugate(centred @ view.matrix) @ fit @ centred @ seen.matrix)
-        return matrix, tf.reduce_sum(agreed), tf.reduce_sum(agreed) / (tf.reduce_sum(inside) + 1)
+        return matrix, tf.reduce_sum(agreed)
 
     def improve() -> tuple[tf.Tensor, tf.Tensor]:
-        again, count, share = match(View(view.matrix @ rough, view.size))
+        again, count = match(View(view.matrix @ rough, view.size))
 
         def polish() -> tuple[tf.Tensor, tf.Tensor]:
             halved, _ = refine(source, target, again, whole_view(size_of(target), side / 2))
             matrix, evidence = refine(source, target, halved, whole_view(size_of(target), side))
-            return matrix, _confidence(evidence, count, share)
+            return matrix, _confidence(evidence)
 
         return tf.cond(count >= _LEAST_MATCHES, polish, lambda: (again, nothing))
 
-    rough, count, _ = match(whole_view(size_of(source), side * tf.sqrt(zoom), degrees, multiple=8))
+    rough, count = match(whole_view(size_of(source), side * tf.sqrt(zoom), degrees, multiple=8))
     nothing = tf.constant(0, tf.float64)
     return tf.cond(count >= _LEAST_MATCHES, improve, lambda: (rough, nothing))
 
 
-def _confidence(evidence: Evidence, count: tf.Tensor, share: tf.Tensor) -> tf.Tensor:
+def _confidence(evidence: Evidence) -> tf.Tensor:
+    """Is over a half only if the slopes correlate, and hold the overlap's corners in place."""
     correlated = tf.sigmoid((evidence.correlation - 0.3) / 0.05)
     return correlated / (1 + tf.square(evidence.deviation / 0.8))
 

@@ -1,0 +1,105 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from skimage import transform
+
+from tests.helpers import cli, refusal, result, save, texture
+from tf_equivariant import UserError, align, load, load_image
+
+SCENE = texture(150, 200)
+
+
+@pytest.fixture(scope="module")
+def model(aligner):
+    return load(aligner)
+
+
+@pytest.fixture(autouse=True)
+def _loaded_once(model, aligner, monkeypatch):
+    monkeypatch.setattr(
+        "tf_equivariant.analysis.alignment.load",
+        lambda at: model if at == str(aligner) else load(at),
+    )
+
+
+def error(found, true, image):
+    corners = np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) * image.shape[1::-1]
+    return np.abs(
+        transform.ProjectiveTransform(np.array(found["matrix"]))(corners) - true(corners)
+    ).max()
+
+
+@pytest.mark.parametrize(("degrees", "zoom", "side"), [(5, 1, 160), (135, 1, 180), (-90, 3, 500)])
+def test_the_matrix_is_scikit_images_at_any_turn_and_size(degrees, zoom, side, model):
+    true = (
+        transform.SimilarityTransform(translation=(-100, -75))
+        + transform.ProjectiveTransform(np.array([[1, 0, 0], [0, 1, 0], [5e-4, 0, 1]]))
+        + transform.SimilarityTransform(scale=zoom, rotation=np.radians(degrees))
+        + transform.SimilarityTransform(translation=(side / 2, side / 2))
+    )
+    target = np.uint8(200 * transform.warp(SCENE, true.inverse, output_shape=(side, side)))
+    found = align(model, SCENE, target[..., 0])
+    assert found["confident"] and error(found, true, SCENE) < 0.3
+
+
+def test_unrelated_and_featureless_pairs_are_not_confident(model):
+    flat, edge = np.full((60, 80), 90, np.uint8), np.uint8(200 * np.tri(80))
+    grain = np.random.default_rng(0).integers(120, 136, (2, 70, 70), np.uint8)
+    for pair in (
+        (SCENE, texture(150, 200, 1)),
+        (flat, flat),
+        (edge, edge),
+        grain,
+        (SCENE[:1, :1], SCENE),
+    ):
+        found = align(model, *pair, warped="warped.png")
+        assert not found["confident"] and 0 <= found["confidence"] < 0.5
+        assert np.isfinite(found["matrix"]).all()
+    assert not Path("warped.png").exists()
+
+
+def test_the_command_draws_the_source_in_the_targets_frame(aligner):
+    files = save("source.png", np.rot90(SCENE)), save("target.tif", SCENE[10:130, 20:180])
+    found = result("align", aligner, *files, "--warped", "w.png", "--overlay", "o.png")
+    assert found["confident"] is True
+    np.testing.assert_allclose(found["matrix"], [[0, -1, 179], [1, 0, -10], [0, 0, 1]], atol=0.05)
+    np.testing.assert_allclose(load_image("w.png"), SCENE[10:130, 20:180].astype(int), atol=1)
+    assert np.ptp(load_image("o.png"), axis=-1).max() <= 1
+    assert cli("align", aligner, *files)[1].startswith("Confident")
+
+
+def test_twelve_bit_files_take_a_range(aligner):
+    deep = SCENE[..., 0].astype(np.uint16) * 16
+    files = save("source.png", deep[4:]), save("target.png", deep)
+    result("align", aligner, *files, "--intensity-range", 0, 4080, "--warped", "w.png")
+    np.testing.assert_allclose(load_image("w.png")[5:-1, 1:-1, 0], deep[5:-1, 1:-1] / 16, atol=1)
+
+
+def test_a_folder_of_frames(aligner):
+    save("frames/a.png", SCENE[3:, 7:])
+    save("frames/a.bmp", SCENE[:-5])
+    save("frames/later/b.png", np.zeros((40, 40), np.uint8))
+    Path("frames/broken.jpg").write_bytes(b"")
+    words = "align", aligner, "frames", "frames/a.bmp"
+    found = result(*words, "--warped", "steady")
+    verdicts = [(frame["id"], frame["confident"]) for frame in found["frames"]]
+    assert verdicts == [("a.bmp", True), ("a.png", True), ("later/b.png", False)]
+    np.testing.assert_allclose(np.array(found["frames"][1]["matrix"])[:2, 2], [7, 3], atol=0.05)
+    assert list(found["skipped"]) == ["broken.jpg"]
+    assert sorted(path.name for path in Path("steady").iterdir()) == ["a.bmp.png", "a.png.png"]
+    assert "later/b.png: Not confident" in cli(*words)[1]
+    assert "taken for frames" in refusal(*words, "--overlay", "frames/new")
+    assert "the other picture" in refusal(*words, "--warped", "out", "--overlay", "out")
+
+
+def test_mistakes_are_named_and_no_input_is_replaced(aligner, export, model):
+    files = save("source.png", SCENE), save("target.png", SCENE[5:])
+    assert "not trained for alignment" in refusal("align", export, *files)
+    assert "is an input" in refusal("align", aligner, *files, "--warped", "./source.png")
+    assert "must end in" in refusal("align", aligner, *files, "--overlay", "overlay.txt")
+    assert "cannot read" in refusal("align", aligner, "absent.png", files[1])
+    np.testing.assert_array_equal(load_image("source.png"), SCENE)
+    for wrong in SCENE / 255, SCENE[:0]:
+        with pytest.raises(UserError):
+            align(model, wrong, SCENE)
