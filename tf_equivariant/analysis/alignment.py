@@ -39,7 +39,7 @@ def align(
         model: An export of `--preset align`, or where it is.
         source: A file, or uint8 [H, W] or [H, W, 1 or 3].
         target: Likewise.
-        warped: A picture to write, only if the match is confident: the source in the target's frame.
+        warped: A picture to write if the match is confident: the source in the target's frame.
         overlay: A picture to write: that in magenta, and the target in green.
         intensity_range: As for `load_image`; by default the model's.
 
@@ -76,14 +76,14 @@ def align_frames(
     """Aligns each image below `frames`. `warped` and `overlay` are folders, which get PNG files.
 
     Returns:
-        "frames", each with its "id" and what `align` gives; and why each of "skipped" is unreadable.
+        "frames", each with its "id" and what `align` gives; and "skipped", with the reasons.
     """
     model, names = _aligner(model), ImageFolder(DataSettings(str(frames), "all")).catalog.ids
     for folder in filter(None, (warped, overlay)):
         if folder.resolve().is_relative_to(frames.resolve()):
             raise UserError(f"pictures in {folder} would be taken for frames; give another folder")
     # Frames that differ only in their endings keep them.
-    stems = [os.path.splitext(name)[0] for name in names]
+    stems = [str(Path(name).with_suffix("")) for name in names]
     stems = stems if len({stem.casefold() for stem in stems}) == len(names) else list(names)
     pictures = [[x and x / f"{stem}.png" for x in (warped, overlay)] for stem in stems]
     _check_outputs(

@@ -27,9 +27,8 @@ class Evidence(NamedTuple):
     # Of their slopes, along whichever change of the matrix they agree on least. It is near 0 for
     # unrelated images, for noise, and for a lone edge, along which they could slide.
     correlation: tf.Tensor
-    deviation: (
-        tf.Tensor
-    )  # of the overlap's corners, in the view's pixels, if residuals were independent
+    # Of the overlap's corners, in the view's pixels, if the residuals were independent.
+    deviation: tf.Tensor
 
 
 def refine(
@@ -61,38 +60,43 @@ def refine(
         moves = [_jacobian(*corners, tf.ones(4) * a, tf.ones(4) * (1 - a)) for a in (0, 1)]
         return tf.cast(half * tf.concat(moves, 1), tf.float64)
 
-    def compare(change: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        """Returns both images' levels and slopes [3, P], the residuals, weights, and lighting."""
+    def compare(change: tf.Tensor, doubt: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        """Returns both levels and slopes [3, P], the residuals, weights, new doubt and lighting.
+
+        The light is matched with pixels weighed by 1 / (1 + `doubt`), which are Cauchy's weights.
+        """
         moving, inside = _levels_and_slopes(small, change @ start, view.size)
         inside *= seen
-        count = tf.reduce_sum(inside) + 1e-6
-        first, second = (_standardised(each, inside, count) for each in (moving, fixed))
+        weights = inside / (1 + doubt)
+        count = tf.reduce_sum(weights) + 1e-6
+        first, second = (_standardised(each, weights, count) for each in (moving, fixed))
         lighting = tf.stack([first[0], tf.ones_like(x), x, y])
         residuals = second[0] - first[0]
-        light = tf.cast(_least_squares(lighting, residuals, inside), tf.float32)
+        light = tf.cast(_least_squares(lighting, residuals, weights), tf.float32)
         residuals -= tf.linalg.matvec(lighting, light, transpose_a=True)
-        # Cauchy's weights. An edge gets some slack, or those that are still off would be ignored.
-        usual = tf.reduce_sum(inside * tf.abs(residuals)) / count
-        scale = tf.square(3 * usual) + 0.25 * tf.reduce_sum(tf.square(second[1:]), 0) + 1e-8
-        return first, second, residuals, inside / (1 + tf.square(residuals) / scale), lighting
+        # An edge in both images gets some slack, or those that are still off would be ignored.
+        edges = tf.minimum(*(tf.reduce_sum(tf.square(each[1:]), 0) for each in (first, second)))
+        usual = tf.reduce_sum(weights * tf.abs(residuals)) / count
+        doubt = tf.square(residuals) / (tf.square(3 * usual) + 0.25 * edges + 1e-8)
+        return first, second, residuals, inside / (1 + doubt), inside * doubt, lighting
 
-    def step(change: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        first, second, residuals, weights, lighting = compare(change)
+    def step(change: tf.Tensor, doubt: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        first, second, residuals, weights, doubt, lighting = compare(change, doubt)
         # The mean of both images' slopes gives second-order convergence (Benhimane and Malis).
         jacobian = _jacobian(x, y, *tf.unstack((first[1:] + second[1:]) * (half / 2), 2))
         entries = _least_squares(tf.concat([jacobian, lighting], 0), residuals, weights)[:8]
         moved = tf.reduce_max(tf.abs(entries[None] @ at_corners(weights)))
         entries *= _LONGEST_STEP / tf.maximum(moved, _LONGEST_STEP)
         back = tf.eye(3, dtype=tf.float64) + tf.reshape(tf.pad(entries, [[0, 1]]), [3, 3])
-        return unit_corner(adjugate(back @ centred) @ centred @ change), moved
+        return unit_corner(adjugate(back @ centred) @ centred @ change), doubt, moved
 
-    change, _ = tf.while_loop(
-        lambda _, moved: moved > _SETTLED,
+    change, doubt, _ = tf.while_loop(
+        lambda _, __, moved: moved > _SETTLED,
         step,
-        (tf.eye(3, dtype=tf.float64), tf.constant(np.inf, tf.float64)),
+        (tf.eye(3, dtype=tf.float64), tf.zeros_like(x), tf.constant(np.inf, tf.float64)),
         maximum_iterations=_MOST_STEPS,
     )
-    first, second, residuals, weights, _ = compare(change)
+    first, second, residuals, weights, _, _ = compare(change, doubt)
     jacobians = [_jacobian(x, y, half * each[1], half * each[2]) for each in (first, second)]
     evidence = _evidence(tf.concat(jacobians, 0), residuals, weights, at_corners(weights))
     return unit_corner(adjugate(view.matrix) @ change @ view.matrix @ matrix), evidence
@@ -107,9 +111,9 @@ def _levels_and_slopes(
     return tf.transpose(filtered[0]), tf.cast(filtered[1, :, 0] > 0.9999, tf.float32)
 
 
-def _standardised(values: tf.Tensor, inside: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
-    values -= tf.linalg.matvec(values, inside)[:, None] / count * [[1], [0], [0]]
-    return values * tf.math.rsqrt(tf.reduce_sum(inside * tf.square(values[0])) / count + 0.01)
+def _standardised(values: tf.Tensor, weights: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    values -= tf.linalg.matvec(values, weights)[:, None] / count * [[1], [0], [0]]
+    return values * tf.math.rsqrt(tf.reduce_sum(weights * tf.square(values[0])) / count + 0.01)
 
 
 def _jacobian(x: tf.Tensor, y: tf.Tensor, right: tf.Tensor, down: tf.Tensor) -> tf.Tensor:
