@@ -1,17 +1,14 @@
 """Times training and encoding, beside tuned PyTorch and stock Keras. Run nothing else meanwhile."""
 
-import importlib
-import multiprocessing
 import os
 import statistics
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from typing import Any
 
+from benchmarks.speed.isolation import Figures, alone
 from benchmarks.speed.timing import NETWORKS
 from benchmarks.tables import markdown
-from tf_equivariant.commands.console import Parser, console, start_tensorflow
+from tf_equivariant.commands.console import Parser, console
 
 OURS, TORCH = "tf-equivariant", ("PyTorch, bfloat16", "PyTorch, float32")
 CONTENDERS = {
@@ -26,19 +23,6 @@ COLUMNS = {
     "encoding": ("Encoding, images/s", ",.0f"),
     "latency": ("One image, ms", ".2f"),
 }
-Figures = dict[str, float]
-
-
-def _call(module: str, function: str, *arguments: Any) -> Figures:
-    if module != "in_torch":
-        start_tensorflow()
-    return getattr(importlib.import_module(f"benchmarks.speed.{module}"), function)(*arguments)
-
-
-def alone(*call: Any) -> Figures:
-    """Measures in a new process, so that memory and threads are the contender's own."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_call, *call).result()
 
 
 def report(name: str, rounds: list[dict[str, Figures]], rates: Figures) -> str:
