@@ -15,7 +15,7 @@ from tf_equivariant.commands.console import Parser, console, start_tensorflow
 
 _SIZE, _PATCH, _SHIFT = (320, 240), 128, 32
 _GAIN, _NOISE = 0.2, 3.0
-_CORNERS = np.float32([[0, 0], [1, 0], [1, 1], [0, 1]]) * (_PATCH - 1)
+_CORNERS = np.array([[0, 0], [1, 0], [1, 1], [0, 1]], np.float32) * (_PATCH - 1)
 # From two RGB images to the matrix between them, and whether it is confident, if it says.
 Contender = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, bool | None]]
 
@@ -75,8 +75,9 @@ def by_keypoints(detector: cv2.Feature2D) -> Contender:
             return np.eye(3), None
         nearest = cv2.BFMatcher(detector.defaultNorm()).knnMatch(first, second, 2)
         kept = [best for best, next_best in nearest if best.distance < 0.8 * next_best.distance]
-        points = np.array([(starts[each.queryIdx].pt, ends[each.trainIdx].pt) for each in kept])
-        matrix = cv2.findHomography(*points.swapaxes(0, 1), cv2.RANSAC)[0] if kept[3:] else None
+        before = np.array([starts[each.queryIdx].pt for each in kept])
+        after = np.array([ends[each.trainIdx].pt for each in kept])
+        matrix = cv2.findHomography(before, after, cv2.RANSAC)[0] if kept[3:] else None
         return np.eye(3) if matrix is None else matrix, None
 
     return run
@@ -84,15 +85,16 @@ def by_keypoints(detector: cv2.Feature2D) -> Contender:
 
 def by_ecc(source: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, None]:
     """From the identity, on a pyramid of three levels."""
-    matrix, halving = np.eye(3, dtype=np.float32), np.float32([[1, 1, 0.5], [1, 1, 0.5], [2, 2, 1]])
+    matrix = np.eye(3, dtype=np.float32)
+    halving = np.array([[1, 1, 0.5], [1, 1, 0.5], [2, 2, 1]], np.float32)
     levels = [[_grey(source), _grey(target)]]
     levels += [[cv2.pyrDown(each) for each in levels[-1]]]
     levels += [[cv2.pyrDown(each) for each in levels[-1]]]
     until = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 100, 1e-5)
-    for level in levels[::-1]:
+    for old, new in levels[::-1]:
         matrix = matrix / halving
         with contextlib.suppress(cv2.error):  # It raises when it does not converge.
-            matrix = cv2.findTransformECC(*level, matrix.copy(), cv2.MOTION_HOMOGRAPHY, until)[1]
+            matrix = cv2.findTransformECC(old, new, matrix.copy(), cv2.MOTION_HOMOGRAPHY, until)[1]
     return matrix, None
 
 
@@ -143,7 +145,7 @@ def main() -> None:
     claims = []
     for index in range(arguments.unrelated):
         other = given[(index + strangers.integers(1, len(photographs))) % len(given)]
-        claims.append(contenders[arguments.models[0]](given[index].source, other.target)[1])
+        claims.append(bool(contenders[arguments.models[0]](given[index].source, other.target)[1]))
     each = 1_000 * (time.perf_counter() - began) / len(claims)
     print(
         f"Unrelated pairs called confident: {sum(claims)} of {len(claims)}, at {each:.0f} ms each"

@@ -108,7 +108,9 @@ class ImageCache:
     def read(self, rows: np.ndarray) -> np.ndarray:
         """Returns uint8 [n, H, W, C]."""
         query = "SELECT pixels FROM images WHERE rowid = ?"
-        with self.lock:
+        with self.lock, self.db:
+            # In one transaction, since locking the file costs more than reading a small image.
+            self.db.execute("BEGIN")
             blobs = [self.db.execute(query, [row]).fetchone()[0] for row in rows.tolist()]
         return np.frombuffer(b"".join(blobs), np.uint8).reshape(-1, *self.format.shape)
 

@@ -83,7 +83,7 @@ class FrozenLayers:
         ):
             for batch in dataset.batches():
                 maps = self.plain(batch).values()
-                file.write(np.hstack([each.reshape(len(batch), -1) for each in maps]))
+                file.write(np.hstack([each.reshape(len(batch), -1) for each in maps]).data)
                 bar.update(len(batch))
             file.flush()
             rows = np.memmap(file, record, "r")

@@ -16,9 +16,9 @@ _MOST_STEPS = 12
 _SETTLED, _LONGEST_STEP = 0.03, 8.0
 _SMOOTH, _SLOPE = np.array([1, 2, 1]) / 4, np.array([-1, 0, 1]) / 2
 # The level, and its slopes to the right and downward.
-_FILTERS = np.float32(
-    np.dstack([np.outer(*f) for f in [(_SMOOTH, _SMOOTH), (_SMOOTH, _SLOPE), (_SLOPE, _SMOOTH)]])
-)[:, :, None]
+_FILTERS = np.dstack(
+    [np.outer(*f) for f in [(_SMOOTH, _SMOOTH), (_SMOOTH, _SLOPE), (_SLOPE, _SMOOTH)]]
+).astype(np.float32)[:, :, None]
 
 
 class Evidence(NamedTuple):
@@ -56,8 +56,8 @@ def refine(
         """Returns how each entry moves the corners of the overlap's box, in pixels: [8, 8]."""
         low = tf.reduce_min(tf.where(weights[:, None] > 0, places, places[-1]), 0)
         high = tf.reduce_max(tf.where(weights[:, None] > 0, places, places[0]), 0)
-        corners = tf.unstack((low + high + UNIT_CORNERS * (high - low)) / 2, 2, axis=1)
-        moves = [_jacobian(*corners, tf.ones(4) * a, tf.ones(4) * (1 - a)) for a in (0, 1)]
+        xs, ys = tf.unstack((low + high + UNIT_CORNERS * (high - low)) / 2, 2, axis=1)
+        moves = [_jacobian(xs, ys, tf.ones(4) * a, tf.ones(4) * (1 - a)) for a in (0, 1)]
         return tf.cast(half * tf.concat(moves, 1), tf.float64)
 
     def compare(change: tf.Tensor, doubt: tf.Tensor) -> tuple[tf.Tensor, ...]:

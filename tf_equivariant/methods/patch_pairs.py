@@ -38,7 +38,7 @@ def draw_pairs(
 
     both = tf.concat([tf.zeros_like(corners) + UNIT_CORNERS, corners], 1)
     both = _turned(both, 180 * uniform(1)) * tf.where(uniform(1, 2) < 0, -1.0, 1.0)
-    both *= np.float32([size[0] / size[1], 1])
+    both *= np.array([size[0] / size[1], 1], np.float32)
     low, high = tf.reduce_min(both, 1, keepdims=True), tf.reduce_max(both, 1, keepdims=True)
     room = 1 - 1 / np.float32(size[::-1])
     scale = tf.reduce_min(2 * room / (high - low), 2, keepdims=True)

@@ -83,7 +83,7 @@ def _guesses(settings: AlignerSettings, size_ratio: tf.Tensor) -> tf.Tensor:
     # One image may be a cut from the other, with pixels of the same size.
     cut = tf.clip_by_value(size_ratio, 1 / 8, 8)[None]
     cut = tf.boolean_mask(cut, tf.reduce_min(tf.abs(tf.math.log(cut / zooms)))[None] > 0.2)
-    grid = tf.meshgrid(np.float64(turns), tf.concat([zooms[:1], cut, zooms[1:]], 0), indexing="ij")
+    grid = tf.meshgrid(np.array(turns), tf.concat([zooms[:1], cut, zooms[1:]], 0), indexing="ij")
     return tf.reshape(tf.stack(grid, -1), [-1, 2])
 
 
