@@ -8,7 +8,7 @@ from tf_equivariant.draws import Draws
 from tf_equivariant.geometry import to_pixels, warp
 from tf_equivariant.layers import FourPointDLT, FusedBatchNormalization, RandomHomography, Warp
 from tf_equivariant.layers.colour import jitter_colour
-from tf_equivariant.layers.convolution import FourierConv2D
+from tf_equivariant.layers.convolution import Conv2D
 from tf_equivariant.layers.pooling import pool_to_grid
 from tf_equivariant.losses import GeodesicLoss
 
@@ -32,7 +32,7 @@ def test_fused_normalisation_equals_keras():
 )
 def test_fourier_convolution_equals_keras(size, kernel):
     x = tf.random.stateless_normal((32, *size, 192), [0, 0])
-    layer, outcomes = FourierConv2D(3, kernel, padding="same"), []
+    layer, outcomes = Conv2D(3, kernel, padding="same"), []
     for training in True, False:
         with tf.GradientTape() as tape:
             tape.watch(x)

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tf_equivariant.backbones.backbone import Backbone
 from tf_equivariant.errors import choose
 from tf_equivariant.layers import FusedBatchNormalization
-from tf_equivariant.layers.convolution import FourierConv2D
+from tf_equivariant.layers.convolution import Conv2D
 
 
 class ConvolutionalBackbone(Backbone):
@@ -37,7 +37,7 @@ class ConvolutionalBackbone(Backbone):
         self, name: str, width: int, kernel: int, stride: int = 1, padding: str = "same"
     ) -> list[keras.Layer]:
         """Returns a bias-free convolution, batch normalisation and ReLU."""
-        convolution = FourierConv2D(
+        convolution = Conv2D(
             width,
             kernel,
             stride,
