@@ -7,7 +7,7 @@ demo: install
 	$(BIN)/python -m trainers.aetv2
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .
