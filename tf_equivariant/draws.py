@@ -1,6 +1,21 @@
 """Random numbers that depend on the seed, the step and the example, and on nothing else."""
 
+import math
+
 import tensorflow as tf
+
+
+# Traced once: a step draws dozens of times, and these lines make about fifty ops.
+@tf.function(
+    input_signature=[tf.TensorSpec([2], tf.int64), *[tf.TensorSpec([], tf.int32)] * 2],
+    autograph=False,
+)
+def _unit(key: tf.Tensor, call: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    """Returns float32 [count] in [0, 1)."""
+    key = tf.random.fold_in(key, call, alg="philox")
+    # From integers, because XLA draws the same bits but makes other floats of them.
+    bits = tf.random.stateless_uniform([count], key, None, None, tf.int32, alg="philox")
+    return tf.cast(tf.bitwise.bitwise_and(bits, 2**23 - 1), tf.float32) * 2.0**-23
 
 
 class Draws:
@@ -27,11 +42,8 @@ class Draws:
         context = tf.distribute.get_replica_context()
         replicas = context.num_replicas_in_sync if context else 1
         self._calls += 1
-        key = tf.random.fold_in(self._key, self._calls, alg="philox")
-        # From integers, because XLA draws the same bits but makes other floats of them.
-        sides = [replicas * self.count, *shape]
-        bits = tf.random.stateless_uniform(sides, key, None, None, tf.int32, alg="philox")
-        unit = tf.cast(tf.bitwise.bitwise_and(bits, 2**23 - 1), tf.float32) * 2.0**-23
+        unit = _unit(self._key, tf.constant(self._calls), replicas * self.count * math.prod(shape))
+        unit = tf.reshape(unit, [replicas * self.count, *shape])
         if replicas > 1:
             start = tf.cast(context.replica_id_in_sync_group, tf.int32) * self.count
             unit = tf.reshape(unit[start : start + self.count], [self.count, *shape])
