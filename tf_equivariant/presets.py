@@ -116,7 +116,13 @@ PRESETS: dict[str, dict[str, Preset]] = {
         AETSettings(**_MATRIX),
         _MATRIX,
         {"optimizer": "nesterov", "learning_rate": 0.1, "schedule": "aetv1-cifar"},
-        {"optimizer": "nesterov", "learning_rate": 0.01, "schedule": "aetv1-imagenet"},
+        {
+            "optimizer": "nesterov",
+            "learning_rate": 0.01,
+            "schedule": "aetv1-imagenet",
+            # At this rate, a linear layer on 8,192 positive features diverges at any batch size.
+            "clip_norm": 1.0,
+        },
     ),
     # The papers quote this bound from others, with no recipe; these are usual ones.
     "supervised": {

@@ -48,6 +48,16 @@ def test_the_compiled_step_equals_the_plain_one(method, changes, tmp_path):
     assert relative_error(compiled, moved) < 2e-3
 
 
+def test_aetv1_does_not_diverge_on_alexnet(tmp_path):
+    config = tiny("aetv1", tmp_path, "imagenet", margin=4)
+    model = build_model(config, ImageFormat(72, 72, 3))
+    optimizer = make_optimizer(config.training, model.trainable_weights)
+    update = tf.function(make_update(model, optimizer, config, 1), autograph=False)
+    losses = [update(pictures(8, 72, 72))["loss"] for _ in range(4)]
+    # The targets are standardised, so knowing nothing costs about 1.
+    assert max(losses) < 3
+
+
 def test_xla_is_chosen_on_gpus_where_it_is_possible(tmp_path, monkeypatch):
     model = build_model(tiny("aetv2", tmp_path, **SHALLOW), ImageFormat(8, 8, 1))
     assert not uses_xla(model, "auto", 1)
