@@ -14,6 +14,11 @@ def test_seed_step_and_call_each_give_new_numbers():
         assert not np.isin(other.uniform(3), first).any()
 
 
+def test_the_count_may_be_any_kind_of_integer():
+    for count in np.int64(6), tf.constant(6), tf.constant(6, tf.int64):
+        np.testing.assert_array_equal(Draws(count).uniform(3), Draws(6).uniform(3))
+
+
 def test_xla_draws_the_same_numbers():
     compiled = tf.function(lambda step: Draws(6, 1, step).uniform(4), jit_compile=True)
     np.testing.assert_array_equal(compiled(tf.constant(2)), Draws(6, 1, 2).uniform(4))

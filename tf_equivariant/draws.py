@@ -42,12 +42,12 @@ class Draws:
         context = tf.distribute.get_replica_context()
         replicas = context.num_replicas_in_sync if context else 1
         self._calls += 1
-        unit = _unit(self._key, tf.constant(self._calls), replicas * self.count * math.prod(shape))
-        unit = tf.reshape(unit, [replicas * self.count, *shape])
+        size = tf.cast(self.count, tf.int32) * math.prod(shape)
+        unit = _unit(self._key, tf.constant(self._calls), replicas * size)
         if replicas > 1:
-            start = tf.cast(context.replica_id_in_sync_group, tf.int32) * self.count
-            unit = tf.reshape(unit[start : start + self.count], [self.count, *shape])
-        return low + (high - low) * unit
+            start = tf.cast(context.replica_id_in_sync_group, tf.int32) * size
+            unit = unit[start : start + size]
+        return low + (high - low) * tf.reshape(unit, [self.count, *shape])
 
     def chance(self, probability: float, *shape: int) -> tf.Tensor:
         """Returns bool [count, *shape], true with the given probability."""
