@@ -3,9 +3,7 @@
 import argparse
 from pathlib import Path
 
-import numpy as np
-
-from benchmarks.tables import cells, markdown
+from benchmarks.tables import cells, markdown, mean_and_deviation
 from tf_equivariant.commands.console import Parser, console, start_tensorflow
 from tf_equivariant.presets import preset_config
 from tf_equivariant.settings import DataSettings
@@ -36,6 +34,7 @@ def measure(row: str, seed: int, arguments: argparse.Namespace) -> dict[str, flo
     from tf_equivariant.training.trainer import train
 
     config = preset_config("aetv2").replace(
+        **read_json(Path(__file__).with_name("two-crops.json")),
         **({"steps": 0} if row == "untrained" else {"steps": arguments.steps, "loss": row}),
         data=arguments.data,
         decoder=arguments.decoder,
@@ -73,7 +72,7 @@ def main() -> None:
         rows = []
         for row, runs in jobs.items():
             values = [[run.result()[k] * unit for run in runs] for k, (_, unit) in COLUMNS.items()]
-            rows.append([ROWS[row], *(f"{np.mean(v):.1f} ± {np.std(v):.1f}" for v in values)])
+            rows.append([ROWS[row], *(mean_and_deviation(v, 1) for v in values)])
     print(markdown(["", *(title for title, _ in COLUMNS.values())], rows))
 
 

@@ -1,4 +1,7 @@
+from itertools import permutations
+
 import numpy as np
+import pytest
 from scipy.special import logsumexp
 
 from tf_equivariant.losses import contrastive_loss
@@ -10,4 +13,13 @@ def test_contrastive_loss_equals_a_plain_nt_xent():
     logits = units @ units.T / 0.3
     each = [logsumexp(np.delete(row, i)) - row[(i + 5) % 10] for i, row in enumerate(logits)]
     wanted = np.reshape(each, (2, 5)).mean(0)
-    np.testing.assert_allclose(contrastive_loss(views[:5], views[5:], 0.3), wanted, rtol=1e-5)
+    found = contrastive_loss(np.stack([views[:5], views[5:]], 1), 0.3)
+    np.testing.assert_allclose(found, wanted, rtol=1e-5)
+
+
+def test_further_views_of_an_image_are_not_its_rivals():
+    units = np.random.default_rng(0).normal(size=(5, 3, 4))
+    units /= np.linalg.norm(units, axis=2, keepdims=True)
+    rivals = units[1:].reshape(-1, 4)
+    each = [logsumexp([a @ b, *rivals @ a]) - a @ b for a, b in permutations(units[0], 2)]
+    assert contrastive_loss(units, 1.0)[0] == pytest.approx(np.mean(each), rel=1e-5)

@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from tf_equivariant.geometry import geodesic_loss
+from tf_equivariant.replicas import gather_replicas
 
 __all__ = ["GeodesicLoss", "contrastive_loss"]
 
@@ -25,24 +26,21 @@ class GeodesicLoss(keras.losses.Loss):
         return {**super().get_config(), "residual_weight": self.residual_weight}
 
 
-def contrastive_loss(first: tf.Tensor, second: tf.Tensor, temperature: float = 0.2) -> tf.Tensor:
-    """Returns SimCLR's NT-Xent loss [N] for two views [N, D] of N images.
+def contrastive_loss(views: tf.Tensor, temperature: float = 0.2) -> tf.Tensor:
+    """Returns SimCLR's NT-Xent loss [N] for V ≥ 2 views [N, V, D] of each of N images.
 
-    Inside `strategy.run`, each view is compared with those of the global batch.
+    It is the mean over each pair of an image's views, which must stand out from all views of the
+    other images. Inside `strategy.run`, those are the images of the global batch.
     """
-    views = tf.math.l2_normalize(tf.cast(tf.stack([first, second], 1), tf.float32), -1)
-    count, others, start = tf.shape(views)[0], views, 0
-    context = tf.distribute.get_replica_context()
-    if context and context.num_replicas_in_sync > 1:
-        others = context.all_gather(views, axis=0)
-        counts = context.all_gather(count[None], axis=0)
-        start = tf.reduce_sum(counts[: context.replica_id_in_sync_group])
-
-    width = views.shape[-1]
-    views, others = tf.reshape(views, [-1, width]), tf.reshape(others, [-1, width])
-    logits = tf.matmul(views, others, transpose_b=True) / temperature
-    own = 2 * start + tf.range(2 * count)
-    logits -= 1e9 * tf.one_hot(own, tf.shape(others)[0])
-    # An image's two views are neighbours, so they differ in the last bit of their index.
-    losses = tf.nn.sparse_softmax_cross_entropy_with_logits(tf.bitwise.bitwise_xor(own, 1), logits)
-    return tf.reduce_mean(tf.reshape(losses, [-1, 2]), 1)
+    views = tf.math.l2_normalize(tf.cast(views, tf.float32), -1)
+    (_, each, width), (others, start) = views.shape, gather_replicas(views)
+    logits = tf.matmul(
+        tf.reshape(views / temperature, [-1, width]),
+        tf.reshape(others, [-1, width]),
+        transpose_b=True,
+    )
+    rows, columns = start + tf.range(tf.shape(logits)[0]) // each, tf.range(tf.shape(logits)[1])
+    rivals = tf.reduce_logsumexp(tf.where(rows[:, None] == columns // each, -1e9, logits), 1)
+    own = tf.matmul(views / temperature, views, transpose_b=True)
+    pairs = tf.nn.softplus(tf.reshape(rivals, [-1, each, 1]) - own) * (1 - tf.eye(each))
+    return tf.reduce_sum(pairs, [1, 2]) / (each * (each - 1))

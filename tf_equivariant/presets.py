@@ -65,7 +65,36 @@ _ALEXNET: dict[str, Any] = _NIN | {
     "margin": 16,
     "crop_shift": 16 / 224,
 }
-_FAST = TrainingSettings(learning_rate=1.5e-3, weight_decay=0.05, clip_norm=5.0)
+_QUICK: dict[str, Any] = {"backbone": "quick"}
+# Several small crops teach more than two large ones of the same cost.
+_SMALL_CROPS: dict[str, Any] = _QUICK | {
+    "view_scale": 0.5,
+    "crop_area": 0.15,
+    "largest_crop": 0.7,
+    "crops": 3,
+    "temperature": 0.15,
+}
+_FAST = TrainingSettings(
+    optimizer="muon",
+    learning_rate=8e-3,
+    schedule="trapezoid",
+    warmup=0.04,
+    weight_decay=0.05,
+    clip_norm=5.0,
+)
+_CLUSTERING = Preset(
+    AEAESettings(
+        backbone="tiny",
+        hidden_sizes=(128, 128),
+        contrastive_weight=1.0,
+        equivariance_weight=0.4,
+        slope_weight=1.5,
+        reconstruction_weight=5e-4,
+    ),
+    # Clustering is of the images given, so none are held out.
+    dataclasses.replace(_FAST, holdout=0),
+    lambda images, epoch: min(max(20 * epoch, 2_000), 50_000),
+)
 
 
 def _fast(model: EncoderSettings) -> Preset:
@@ -111,9 +140,10 @@ _ALIGN = Preset(
 )
 
 PRESETS: dict[str, dict[str, Preset]] = {
-    "aetv2": _aet(AETSettings(), {"decoder": "corners"}, _ADAM, _ADAM) | {"align": _ALIGN},
+    "aetv2": _aet(AETSettings(**_SMALL_CROPS), {"decoder": "corners"}, _ADAM, _ADAM)
+    | {"align": _ALIGN},
     "aetv1": _aet(
-        AETSettings(**_MATRIX),
+        AETSettings(**_SMALL_CROPS, **_MATRIX),
         _MATRIX,
         {"optimizer": "nesterov", "learning_rate": 0.1, "schedule": "aetv1-cifar"},
         {
@@ -126,7 +156,7 @@ PRESETS: dict[str, dict[str, Preset]] = {
     ),
     # The papers quote this bound from others, with no recipe; these are usual ones.
     "supervised": {
-        "fast": _fast(SupervisedSettings()),
+        "fast": _fast(SupervisedSettings(**_QUICK)),
         "paper": _cifar(
             SupervisedSettings(**_NIN, last_block="block3"),
             200,
@@ -141,7 +171,7 @@ PRESETS: dict[str, dict[str, Preset]] = {
             learning_rate=0.05,
         ),
     },
-    "aeae": _autoencoder(AEAESettings()),
+    "aeae": _autoencoder(AEAESettings()) | {"fast": _CLUSTERING},
     "ae": _autoencoder(AESettings()),
     "dae": _autoencoder(DAESettings()),
 }
@@ -154,3 +184,8 @@ def find_preset(method: str, name: str) -> Preset:
 def preset_config(method: str, name: str = "fast") -> Config:
     preset = find_preset(method, name)
     return Config(method, name, preset.model, preset.training, preset.data, preset.run)
+
+
+def default_config(method: str, name: str) -> Config:
+    """Returns what a stored run's settings are laid over: a preset may change, but not these."""
+    return Config(method, name, type(find_preset(method, name).model)(), TrainingSettings())

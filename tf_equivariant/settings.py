@@ -69,10 +69,11 @@ class TrainingSettings:
     minutes: float | None = option(None, "budget in minutes of training", ge=0)
     batch_size: int = option(128, "images in one update, over all replicas", ge=1)
     seed: int = option(0, "decides the initial weights and every random draw", ge=0, lt=2**31)
-    optimizer: str = option("adam", "adam, sgd, nesterov, rmsprop or lion")
+    optimizer: str = option("adam", "adam, muon, sgd, nesterov, rmsprop or lion")
     learning_rate: float = option(1e-3, "the peak rate", gt=0)
-    schedule: Literal["cosine", "constant", "aetv1-cifar", "aetv1-imagenet"] = option(
-        "cosine", "the rate after the warm-up: cosine, constant, aetv1-cifar or aetv1-imagenet"
+    schedule: Literal["cosine", "trapezoid", "constant", "aetv1-cifar", "aetv1-imagenet"] = option(
+        "cosine",
+        "the rate after the warm-up: cosine, trapezoid, constant, aetv1-cifar or aetv1-imagenet",
     )
     warmup: float = option(0.05, "share of the budget in which the rate rises", ge=0, lt=1)
     weight_decay: float = option(0.0, "decoupled decay of kernels, as in AdamW", ge=0)
@@ -106,9 +107,11 @@ class RunSettings:
 
 @dataclass(frozen=True, config=CHECKED)
 class EncoderSettings:
-    """A backbone, its features, and the crops that it trains on. The defaults are `fast`'s."""
+    """A backbone, its features, and the crops that it trains on."""
 
-    backbone: str = option("small", "small, slim, nin, alexnet or a name in keras.applications")
+    backbone: str = option(
+        "small", "quick, small, slim, tiny, nin, alexnet or a name in keras.applications"
+    )
     last_block: str | None = option(None, "the backbone ends with this block")
     feature_layers: tuple[str, ...] = option(
         ("block2", "block3"), "the layers that make up the features", min_length=1
@@ -118,6 +121,7 @@ class EncoderSettings:
     fill: Literal["reflect", "grey"] = option("reflect", "what a warp shows beyond the image")
     view_scale: float = option(0.75, "a training view's side over the image's", ge=0.25, le=1)
     crop_area: float = option(0.3, "the least share of the image in a crop", gt=0, le=1)
+    largest_crop: float = option(1.0, "and the largest share", gt=0, le=1)
     crop_shift: float = option(0.0, "crops move by this share of a side", ge=0, le=0.5)
     flip: bool = option(True, "mirror half of the crops")
     colour_jitter: float = option(0.4, "strength of colour changes", ge=0, lt=1)
@@ -126,7 +130,7 @@ class EncoderSettings:
 
 @dataclass(frozen=True, config=CHECKED)
 class AETSettings(EncoderSettings):
-    """The model that decodes homographies. The defaults are those of AETv2's `fast` preset."""
+    """The model that decodes homographies. The defaults are a plain AETv2 for small budgets."""
 
     decoder: Literal["turns", "corners", "matrix"] = option(
         "turns",
@@ -142,7 +146,8 @@ class AETSettings(EncoderSettings):
     geodesic_weight: float = option(1.0, "weight of loss (9), or of the --loss in its place", ge=0)
     residual_weight: float = option(1.0, "λ in loss (9)", ge=0)
     turn_weight: float = option(1.0, "weight of the choice of turn", ge=0)
-    contrastive_weight: float = option(1.0, "weight of agreement between two crops", ge=0)
+    contrastive_weight: float = option(1.0, "weight of agreement between crops", ge=0)
+    crops: int = option(2, "of each image, for the contrastive term", ge=2, le=32)
     temperature: float = option(0.1, "of the contrastive term", gt=0)
 
 
@@ -191,7 +196,7 @@ class DAESettings(AESettings):
 
 @dataclass(frozen=True, config=CHECKED)
 class AEAESettings(AESettings):
-    """The affine equivariant autoencoder. The ranges default to the paper's Table 1."""
+    """The affine equivariant autoencoder. The defaults are the paper's objective (6)."""
 
     code_size: int = option(15, "values in the code; the last five are the pose", ge=6)
     rotation_range: float = option(20.0, "± degrees", ge=0, le=180)
@@ -199,6 +204,17 @@ class AEAESettings(AESettings):
     scale_range: float = option(0.1, "1 ± this", ge=0, lt=1)
     shear_range: float = option(20.0, "± degrees", ge=0, le=60)
     equivariance_weight: float = option(0.0, "weight of the last term of equation (5)", ge=0)
+    slope_weight: float = option(0.0, "weight of the pose's lag behind t(σ), over a batch", ge=0)
+    reconstruction_weight: float = option(1.0, "weight of each term of objective (6)", ge=0)
+    contrastive_weight: float = option(
+        0.0, "weight of agreement between views' contents, which then have unit length", ge=0
+    )
+    temperature: float = option(0.5, "of the contrastive term; lower gives more clusters", gt=0)
+    neighbours: int = option(10, "one of this many like images counts as a view", ge=0, le=1_000)
+    elastic: float = option(0.1, "a distorted view bends by this share of a side", ge=0, le=0.5)
+    brightness_range: float = option(0.5, "and its gain is 1 ± this; gamma varies too", ge=0, lt=1)
+    backbone: str | None = option(None, "convolutions before the dense layers, such as tiny")
+    sync_batch_norm: bool = option(False, "normalise over the global batch, not each replica's")
 
     @property
     def ranges(self) -> tuple[float, ...]:

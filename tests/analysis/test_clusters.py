@@ -36,6 +36,25 @@ def test_auto_finds_the_groups_and_new_images_join_them(width, method):
     assert column("new.csv", "outlier")[-1] == 1 and column("new.csv", "outlier").sum() < 3
 
 
+def test_a_graph_follows_curved_groups_that_k_means_would_cut():
+    shell = np.arange(900) % 2
+    directions = np.random.default_rng(0).normal(size=(900, 3))
+    radii = (1 + shell) / np.linalg.norm(directions, axis=1)
+    np.savez("f.npz", features=directions * radii[:, None])
+    assert cluster("f.npz", "out", 2)["method"] == "spectral"
+    assert clustering_accuracy(shell, column("out/clusters.csv", "cluster")) == 1
+
+
+def test_an_island_does_not_cost_clear_groups_a_cluster():
+    random, side = np.random.default_rng(0), np.arange(600) % 2
+    groups = random.normal(size=(600, 2)) + np.outer(side, [4.5, 0])
+    np.savez("f.npz", features=np.vstack([groups, random.normal([0, 5], 0.01, (12, 2))]))
+    for method, right in (None, True), ("spectral", False):
+        cluster("f.npz", "out", 2, method=method)
+        found = column("out/clusters.csv", "cluster")[:600]
+        assert (clustering_accuracy(side, found) > 0.95) == right
+
+
 def test_rows_past_the_fitted_sample_are_placed(monkeypatch):
     monkeypatch.setattr(partition, "_MOST_FITTED", 60)
     x, y = blobs(150)

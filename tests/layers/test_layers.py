@@ -9,7 +9,9 @@ from tf_equivariant.geometry import to_pixels, warp
 from tf_equivariant.layers import FourPointDLT, FusedBatchNormalization, RandomHomography, Warp
 from tf_equivariant.layers.colour import jitter_colour
 from tf_equivariant.layers.convolution import Conv2D
+from tf_equivariant.layers.distortion import bend, vary_brightness
 from tf_equivariant.layers.pooling import pool_to_grid
+from tf_equivariant.layers.whitening import WhitenedConv2D
 from tf_equivariant.losses import GeodesicLoss
 
 
@@ -28,10 +30,17 @@ def test_fused_normalisation_equals_keras():
 
 
 @pytest.mark.parametrize(
-    ("size", "kernel"), [((8, 8), (5, 5)), ((7, 4), (3, 3)), ((1, 2), (5, 5)), ((6, 5), (4, 2))]
+    ("shape", "kernel"),
+    [
+        ((9, 8, 192), (5, 5)),
+        ((7, 4, 32), (3, 3)),
+        ((1, 2, 192), (5, 5)),
+        ((6, 5, 192), (4, 2)),
+        ((1, 1, 64), (3, 3)),
+    ],
 )
-def test_fourier_convolution_equals_keras(size, kernel):
-    x = tf.random.stateless_normal((32, *size, 192), [0, 0])
+def test_fourier_convolution_equals_keras(shape, kernel):
+    x = tf.random.stateless_normal((32, *shape), [0, 0])
     layer, outcomes = Conv2D(3, kernel, padding="same"), []
     for training in True, False:
         with tf.GradientTape() as tape:
@@ -85,3 +94,29 @@ def test_colour_jitter_differs_by_image_and_stays_in_range(channels):
 def test_pooling_cells_overlap_where_the_grid_does_not_divide_the_map():
     maps = tf.reshape(tf.range(9.0), (1, 3, 3, 1))
     np.testing.assert_allclose(pool_to_grid(maps, 2), [[2, 3, 5, 6]])
+
+
+def test_an_adapted_stem_decorrelates_its_patches():
+    random = np.random.default_rng(0)
+    maps = np.float32(random.normal(size=(500, 4, 4, 2)) + random.normal(size=(500, 1, 1, 1)))
+    layer = WhitenedConv2D(8, 2, 2)
+    layer.build(maps.shape)
+    layer.kernel.assign(np.eye(8).reshape(2, 2, 2, 8))
+    assert np.cov(np.reshape(layer(maps), (-1, 8)).T).min() > 0.8
+    layer.adapt(maps)
+    np.testing.assert_allclose(np.cov(np.reshape(layer(maps), (-1, 8)).T), np.eye(8), atol=0.01)
+    layer.adapt(0 * maps)
+    assert np.isfinite(layer(maps)).all()
+
+
+def test_bending_moves_pixels_by_up_to_its_reach():
+    columns = tf.tile(tf.range(20.0)[None, None, :, None], [50, 16, 1, 1])
+    moved = (bend(columns, Draws(50), 2.0) - columns).numpy()[:, 2:-2, 2:-2]
+    assert 1.5 < np.abs(moved).max() <= 2 and moved.std((1, 2)).min() > 0.1
+
+
+def test_brightness_varies_and_black_stays_black():
+    levels = tf.tile([[[[0.0], [0.5], [1.0]]]], [200, 1, 1, 1])
+    black, grey, white = vary_brightness(levels, Draws(200), 0.5).numpy().reshape(200, 3).T
+    assert not black.any() and (grey <= white).all()
+    assert white.min() == pytest.approx(0.5, abs=0.05) and white.max() == 1

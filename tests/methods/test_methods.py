@@ -8,6 +8,7 @@ from tf_equivariant.draws import Draws
 from tf_equivariant.geometry import to_pixels, transform_points, warp
 from tf_equivariant.geometry.coordinates import UNIT_CORNERS
 from tf_equivariant.methods import AE, AEAE, AET, DAE, MODELS, Supervised
+from tf_equivariant.methods.aeae import slope_error
 from tf_equivariant.methods.decoders import DECODERS, TurnDecoder
 from tf_equivariant.presets import PRESETS, preset_config
 from tf_equivariant.settings import AETSettings
@@ -28,6 +29,7 @@ def test_fits_with_keras_and_round_trips(method, preset, tmp_path):
     images = pictures(10, 8, 12)
     model = make(method, images, tmp_path, preset)
     before = model.get_weights()
+    model.adapt(images)
     model.compile("adam")
     history = model.fit(images, np.arange(10) % 3, batch_size=4, verbose=0).history
     assert history.keys() == {"loss", *model.term_weights()}
@@ -142,6 +144,17 @@ def test_aeae_terms_are_objective_six(monkeypatch):
     for name, term in model.terms(images, Draws(3), True).items():
         wanted = np.square(np.subtract(*pairs[name])).reshape(3, -1).sum(1)
         np.testing.assert_allclose(term, wanted, rtol=1e-4)
+
+
+def test_the_slope_term_sees_a_lag_but_not_noise_or_an_unused_parameter():
+    wanted = np.float32([[1, 2, 0], [-1, -2, 0]])
+    assert slope_error(wanted * np.float32([0.5, 1, 1]) + 3, wanted) == pytest.approx(0.25)
+
+
+def test_the_clustering_content_cannot_shrink(tmp_path):
+    images = pictures(3, 8, 8)
+    codes = make("aeae", images, tmp_path)(images)
+    np.testing.assert_allclose(np.linalg.norm(codes[:, :-5], axis=1), 1, rtol=1e-5)
 
 
 def test_an_autoencoder_starts_at_the_mean_level():

@@ -37,7 +37,7 @@ def two_steps(config):
         ("aetv2", {"optimizer": "sgd", **SHALLOW}),
         ("aetv1", PAPER | {"learning_rate": 1e-3}),
         ("aeae", {"optimizer": "adam"}),
-        ("aeae", {"optimizer": "sgd", "replicas": 2}),
+        ("aeae", {"preset": "paper", "optimizer": "sgd", "replicas": 2}),
     ],
 )
 def test_the_compiled_step_equals_the_plain_one(method, changes, tmp_path):

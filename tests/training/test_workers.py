@@ -10,7 +10,6 @@ import pytest
 
 from tests.helpers import pictures, python, refusal
 from tf_equivariant.presets import PRESETS, preset_config
-from tf_equivariant.settings import AESettings
 from tf_equivariant.training.checkpoints import latest_checkpoint
 from tf_equivariant.training.trainer import train
 
@@ -28,8 +27,8 @@ EXACT = {
 
 def exact(method):
     np.savez("set.npz", images=pictures(24, 16, 16), labels=np.arange(24) % 3)
-    dense = isinstance(preset_config(method).model, AESettings)
-    return EXACT | ({"hidden_sizes": [32]} if dense else {"sync_batch_norm": True})
+    known, more = preset_config(method).flat(), {"hidden_sizes": [32], "sync_batch_norm": True}
+    return EXACT | {name: value for name, value in more.items() if name in known}
 
 
 def in_process(method, name, **changes):

@@ -27,7 +27,8 @@ def cluster(
         features: A feature file. Its labels, if any, are not used.
         out: The folder.
         clusters: How many; "auto" takes the count from 2 to 20 with the best silhouette.
-        method: "kmeans" or "spectral"; by default spectral for up to 64 dimensions.
+        method: "kmeans" or "spectral"; by default k-means above 64 dimensions, and below that
+            spectral, unless it spoils groups that k-means finds clearly.
         data: Where the images are, if they have moved since `embed`.
         seed: Decides the starts of k-means and the map.
 

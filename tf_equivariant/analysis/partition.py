@@ -20,6 +20,7 @@ _MOST_AUTOMATIC = 20
 _MOST_FITTED = 100_000
 _DIMENSIONS = 64
 _NEIGHBOURS = 10
+_CLEAR_SILHOUETTE = 0.35
 
 
 class Placement(NamedTuple):
@@ -77,8 +78,8 @@ def find_partition(
     check_clusterable(values, 2 if clusters is None else clusters)
     # An autoencoder's code is a curved manifold, which a graph follows. Wide features are not.
     narrow = values.shape[1] <= _DIMENSIONS
-    method = method or ("spectral" if narrow else "kmeans")
-    to_space = choose(SPACES, method, "clustering method")
+    methods = [method] if method else ["kmeans", "spectral"] if narrow else ["kmeans"]
+    to_spaces = {name: choose(SPACES, name, "clustering method") for name in methods}
 
     mean, projection = (
         np.zeros_like(values[0]),
@@ -96,10 +97,13 @@ def find_partition(
 
     most = int(np.clip(len(np.unique(points[:5_000], axis=0)) // 3, 2, _MOST_AUTOMATIC))
     counts = [clusters] if clusters else range(2, most + 1)
-    space = to_space(points, counts[-1])
-    found = {k: k_means(space[:, :k] if method == "spectral" else space, k, seed) for k in counts}
-    judged = random.permutation(len(points))[:3_000]
-    evidence = {k: _silhouette(points[judged], members[judged]) for k, members in found.items()}
+    judged, tried = random.permutation(len(points))[:3_000], {}
+    for name, to_space in to_spaces.items():
+        space = to_space(points, counts[-1])
+        found = {k: k_means(space[:, :k] if name == "spectral" else space, k, seed) for k in counts}
+        tried[name] = found, {k: _silhouette(points[judged], v[judged]) for k, v in found.items()}
+    method = _better_method({name: max(each.values()) for name, (_, each) in tried.items()})
+    found, evidence = tried[method]
     members = found[max(evidence, key=evidence.__getitem__)]
     by_size = np.argsort(np.argsort(-np.bincount(members), kind="stable"))
 
@@ -111,6 +115,15 @@ def find_partition(
         method,
         evidence,
     )
+
+
+def _better_method(silhouettes: dict[str, float]) -> str:
+    """A graph draws better borders, but among clear groups it may spend a cluster on an island."""
+    if len(silhouettes) == 1:
+        return next(iter(silhouettes))
+    clear = silhouettes["kmeans"] >= _CLEAR_SILHOUETTE
+    spoilt = silhouettes["spectral"] < 0.98 * silhouettes["kmeans"]
+    return "kmeans" if clear and spoilt else "spectral"
 
 
 def _project(values: np.ndarray, mean: np.ndarray, projection: np.ndarray) -> np.ndarray:

@@ -7,13 +7,17 @@ from tf_equivariant.backbones.application import APPLICATIONS, Application
 from tf_equivariant.backbones.backbone import Backbone
 from tf_equivariant.backbones.convolutional import ConvolutionalBackbone
 from tf_equivariant.backbones.nin import NIN
+from tf_equivariant.backbones.quick import QuickConvNet
 from tf_equivariant.backbones.slim import SlimConvNet
 from tf_equivariant.backbones.small import SmallConvNet
+from tf_equivariant.backbones.tiny import TinyConvNet
 from tf_equivariant.errors import UserError, choose
 
 BACKBONES: dict[str, type[ConvolutionalBackbone]] = {
+    "quick": QuickConvNet,
     "small": SmallConvNet,
     "slim": SlimConvNet,
+    "tiny": TinyConvNet,
     "nin": NIN,
     "alexnet": AlexNet,
 }

@@ -3,6 +3,7 @@
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from tf_equivariant.errors import UserError
 
@@ -26,6 +27,9 @@ class Backbone(keras.Model):
                 f"this backbone needs views of at least {self.least_side} px, not "
                 f"{width}×{height}; give a larger --image-size"
             )
+
+    def adapt(self, images: tf.Tensor) -> None:
+        """Fits to a sample of training views whatever must be set before the first step."""
 
     def renamed_weights(self) -> dict[str, str]:
         """Returns lasting names, by path, for weights whose layers have automatic ones."""

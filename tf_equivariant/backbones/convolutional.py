@@ -59,6 +59,9 @@ class ConvolutionalBackbone(Backbone):
         )
         return [norm, keras.layers.ReLU(dtype=self.dtype_policy)]
 
+    def halving(self) -> keras.Layer:
+        return keras.layers.MaxPooling2D(2, padding="same", dtype=self.dtype_policy)
+
     def build(self, input_shape: tuple[int | None, ...]) -> None:
         for block in self.blocks.values():
             for layer in block:
@@ -66,7 +69,7 @@ class ConvolutionalBackbone(Backbone):
                 input_shape = layer.compute_output_shape(input_shape)
 
     def call(self, images: tf.Tensor, training: bool = False) -> dict[str, tf.Tensor]:
-        x = tf.cast((tf.cast(images, tf.float32) - 127.5) / 64, self.compute_dtype)
+        x = tf.cast(centred(images), self.compute_dtype)
         maps = {}
         for name, block in self.blocks.items():
             for layer in block:
@@ -76,3 +79,8 @@ class ConvolutionalBackbone(Backbone):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "last_block": self.last_block}
+
+
+def centred(images: tf.Tensor) -> tf.Tensor:
+    """Takes levels in 0–255 to float32 in about ±2, which is what the first layer sees."""
+    return (tf.cast(images, tf.float32) - 127.5) / 64

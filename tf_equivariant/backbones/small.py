@@ -10,9 +10,7 @@ class SmallConvNet(ConvolutionalBackbone):
     """Six convolutions. At 32 px, its blocks are 16×16×64, 8×8×128, 4×4×256 and 4×4×256."""
 
     def define_blocks(self) -> dict[str, list[keras.Layer]]:
-        def pool() -> keras.Layer:
-            return keras.layers.MaxPooling2D(2, padding="same", dtype=self.dtype_policy)
-
+        pool = self.halving
         return {
             # A strided stem: full-size maps cost much memory traffic and add little.
             "block1": self.unit("block1_1", 64, 4, stride=2) + self.unit("block1_2", 64, 3),

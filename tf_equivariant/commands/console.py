@@ -97,6 +97,8 @@ def _explain(error: Exception) -> str | None:
 def start_tensorflow() -> None:
     """Imports TensorFlow without its notices. Set TF_CPP_MIN_LOG_LEVEL=0 to see them."""
     os.environ["KERAS_BACKEND"] = "tensorflow"
+    # TensorFlow leaves it off on processors without AVX-512, though it is faster there too.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     if os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "0":
         return
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")

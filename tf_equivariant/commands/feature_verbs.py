@@ -49,7 +49,7 @@ def cluster(parser: ArgumentParser) -> Run:
     parser.add_argument("--clusters", default="auto", metavar="K", help="a number, or auto [auto]")
     parser.add_argument("--out", type=Path, required=True, help="a folder")
     parser.add_argument(
-        "--method", help="kmeans or spectral; by default spectral up to 64 dimensions"
+        "--method", help="kmeans or spectral; by default it is chosen from the features"
     )
     parser.add_argument("--data", help=_MOVED_HELP)
     parser.add_argument("--seed", type=int, default=0)

@@ -7,7 +7,7 @@ from typing import Any
 
 from tf_equivariant.commands.console import Parser
 from tf_equivariant.errors import UserError
-from tf_equivariant.presets import PRESETS, preset_config
+from tf_equivariant.presets import PRESETS, default_config, preset_config
 from tf_equivariant.settings import Config, DataSettings, flag
 from tf_equivariant.storage import read_json
 
@@ -53,7 +53,8 @@ def parse_config(
     named, preset = stored.pop("method", method), stored.pop("preset", "fast")
     if named != method:
         raise UserError(f"{first.config} is for {named}; use python -m trainers.{named}")
-    config = preset_config(method, first.preset or str(preset))
+    start = default_config if "format_version" in stored else preset_config
+    config = start(method, first.preset or str(preset))
     if not isinstance(settings := stored.get("settings", stored), dict):
         raise UserError(f'"settings" in {first.config} must be an object of names and values')
     config = config.replace(**{k.lstrip("-").replace("-", "_"): v for k, v in settings.items()})

@@ -58,21 +58,21 @@ def turned_corners(turns: tf.Tensor) -> tf.Tensor:
 
 
 def draw_crops(
-    draws: Draws, size: tuple[int, int], least_area: float, shift: float, flip: bool
+    draws: Draws, size: tuple[int, int], areas: tuple[float, float], shift: float, flip: bool
 ) -> tf.Tensor:
     """Returns matrices [N, 3, 3] that take a random window of the image to the whole frame.
 
     Args:
         draws: The source of random numbers.
         size: The image's (height, width).
-        least_area: A window covers between this share of the image and all of it. Below 1, its
-            aspect also changes by up to 4:3.
+        areas: The least and the largest share of the image that a window covers. If the least
+            is below 1, its aspect also changes by up to 4:3.
         shift: The window then moves by whole pixels, up to this share of a side, as it does in a
             crop from a padded image.
         flip: Whether half of the windows are mirrored.
     """
-    side = tf.sqrt(draws.uniform(1, low=least_area))
-    stretch = math.log(4 / 3) / 2 if least_area < 1 else 0.0
+    side = tf.sqrt(draws.uniform(1, low=areas[0], high=areas[1]))
+    stretch = math.log(4 / 3) / 2 if areas[0] < 1 else 0.0
     aspect = tf.exp(draws.uniform(1, low=-stretch, high=stretch) * [1.0, -1.0])
     half = tf.minimum(side * aspect, 1.0)
     centre = (1 - half) * draws.uniform(2, low=-1.0)

@@ -9,6 +9,8 @@ import tensorflow as tf
 
 # Below this product of the kernel's area and its inputs, the transforms cost more than they save.
 _LEAST_FAN_IN = 1_500
+# On small maps they cost less, and the usual op's gradient is several times slower than its peak.
+_SMALL_SIDE, _LEAST_FAN_IN_IF_SMALL = 8, 288
 # Kernels are transformed at each step, into one matrix for every frequency.
 _LEAST_BATCH, _LARGEST_SIDE = 32, 32
 
@@ -38,7 +40,8 @@ class Conv2D(keras.layers.Conv2D):
             and maps.shape.is_fully_defined()
             and maps.shape[0] >= _LEAST_BATCH
             and max(maps.shape[1:3]) <= _LARGEST_SIDE
-            and np.prod(self.kernel.shape[:3]) >= _LEAST_FAN_IN
+            and np.prod(self.kernel.shape[:3])
+            >= (_LEAST_FAN_IN if max(maps.shape[1:3]) > _SMALL_SIDE else _LEAST_FAN_IN_IF_SMALL)
             and not tf.config.get_visible_devices("GPU")
         )
 

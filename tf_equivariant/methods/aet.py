@@ -67,8 +67,8 @@ class AET(ConvolutionalMethod):
         terms[self.settings.loss] = tf.cast(self._distance(true, predicted), tf.float32)
         if other:
             pooled = pool_to_grid(tf.concat([source, *other], 0), 1)
-            first, second = tf.split(self.projector(pooled, training=training), 2)
-            terms["contrastive"] = contrastive_loss(first, second, self.settings.temperature)
+            crops = tf.split(self.projector(pooled, training=training), self.settings.crops)
+            terms["contrastive"] = contrastive_loss(tf.stack(crops, 1), self.settings.temperature)
         return terms
 
     def diagnostics(self, images: tf.Tensor, draws: Draws) -> Tensors:
@@ -97,7 +97,7 @@ class AET(ConvolutionalMethod):
     ) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:
         """Returns the views, the unit-frame matrices from the first to the second, and the turns.
 
-        The views are a crop, its warp and, for the contrastive term, another crop.
+        The views are a crop, its warp and, for the contrastive term, the other crops.
         """
         settings, crops = self.settings, self.draw_crops(draws)
         true, turns = draw_homographies(draws, settings.scale_range, settings.corner_shift)
@@ -110,7 +110,7 @@ class AET(ConvolutionalMethod):
         )
         views = [source, target]
         if settings.contrastive_weight:
-            views.append(self.view(images, self.draw_crops(draws)))
+            views += [self.view(images, self.draw_crops(draws)) for _ in range(settings.crops - 1)]
         return [jitter_colour(each, draws, settings.colour_jitter) for each in views], true, turns
 
     def _distance(self, true: tf.Tensor, predicted: tf.Tensor) -> tf.Tensor:

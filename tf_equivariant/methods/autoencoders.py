@@ -21,8 +21,9 @@ class AE(Method):
 
     def create_layers(self) -> None:
         hidden, code = self.settings.hidden_sizes, self.settings.code_size
+        inputs = self.describe(tf.zeros([1, *self.canvas_shape])).shape[1]
+        self.encoder = self._perceptron("encoder", [inputs, *hidden, code])
         pixels = math.prod(self.canvas_shape)
-        self.encoder = self._perceptron("encoder", [pixels, *hidden, code])
         self.decoder = self._perceptron("decoder", [code, *hidden[::-1], pixels])
 
     def _perceptron(self, name: str, sizes: list[int]) -> keras.Sequential:
@@ -48,10 +49,16 @@ class AE(Method):
         border = [self.settings.padding] * 2
         return tf.pad(tf.cast(images, tf.float32) / 255, [[0, 0], border, border, [0, 0]])
 
+    def describe(self, canvases: tf.Tensor, training: bool = False) -> tf.Tensor:
+        """Returns what the encoder's dense layers see, [N, D]."""
+        return flatten(canvases)
+
+    def code(self, descriptions: tf.Tensor) -> tf.Tensor:
+        return tf.cast(self.encoder(descriptions), tf.float32)
+
     def encode(self, canvases: tf.Tensor) -> tf.Tensor:
         """f: from canvases [N, H', W', C] to float32 codes [N, code_size]."""
-        flat = tf.reshape(canvases, [-1, math.prod(self.canvas_shape)])
-        return tf.cast(self.encoder(flat), tf.float32)
+        return self.code(self.describe(canvases))
 
     def decode(self, codes: tf.Tensor) -> tf.Tensor:
         """g: from codes [N, code_size] to float32 canvases [N, H', W', C]."""
@@ -72,10 +79,11 @@ class AE(Method):
         return self.encode(self.canvas(images))
 
     def feature_maps(self, images: tf.Tensor) -> Tensors:
-        x, maps = tf.reshape(self.canvas(images), [-1, math.prod(self.canvas_shape)]), {}
+        x = descriptions = self.describe(self.canvas(images))
+        maps = {}
         for index, layer in enumerate(self.encoder.layers[:-1], 1):
             x = maps[f"hidden{index}"] = layer(x)
-        return {**maps, "code": self.encoder.layers[-1](x)}
+        return {**maps, "code": self.code(descriptions)}
 
     def corrupt(self, canvases: tf.Tensor, draws: Draws) -> tf.Tensor:
         """Returns what the encoder is shown in training."""
@@ -120,5 +128,8 @@ class DAE(AE):
 
 def squared_error(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
     """Returns the sum of squared errors [N] between two tensors [N, ...]."""
-    flat = tf.reshape(first - second, [-1, math.prod(first.shape[1:])])
-    return tf.reduce_sum(tf.square(flat), 1)
+    return tf.reduce_sum(tf.square(flatten(first - second)), 1)
+
+
+def flatten(values: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(values, [-1, math.prod(values.shape[1:])])

@@ -1,5 +1,7 @@
 """What the methods with a backbone share: the features, and the crops that they train on."""
 
+from typing import Any
+
 import keras
 import tensorflow as tf
 
@@ -69,6 +71,11 @@ class ConvolutionalMethod(Method):
             images = images[:, margin:-margin, margin:-margin]
         return self.backbone(images, training=False)
 
+    def adapt(self, images: Any) -> None:
+        """Fits the backbone to views of `images`, which are smoother than the images are."""
+        crops = self.draw_crops(Draws(len(images), self.seed))
+        self.backbone.adapt(self.view(tf.cast(images, tf.float32), crops))
+
     def named_weights(self) -> dict[str, keras.Variable]:
         renamed = self.backbone.renamed_weights()
         return {renamed.get(w.path, name): w for name, w in super().named_weights().items()}
@@ -76,9 +83,8 @@ class ConvolutionalMethod(Method):
     def draw_crops(self, draws: Draws) -> tf.Tensor:
         """Returns unit-frame matrices [N, 3, 3] from the image to a random crop."""
         settings, (height, width) = self.settings, self.window_size
-        crops = draw_crops(
-            draws, self.window_size, settings.crop_area, settings.crop_shift, settings.flip
-        )
+        areas = settings.crop_area, max(settings.crop_area, settings.largest_crop)
+        crops = draw_crops(draws, self.window_size, areas, settings.crop_shift, settings.flip)
         return crops * [self.width / width, self.height / height, 1]
 
     def view(self, images: tf.Tensor, unit: tf.Tensor) -> tf.Tensor:

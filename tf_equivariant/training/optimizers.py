@@ -10,6 +10,8 @@ import tensorflow as tf
 from tf_equivariant.errors import choose
 from tf_equivariant.settings import TrainingSettings
 
+_LEAST_HIDDEN = 48
+
 
 class FusedAdam(keras.optimizers.Optimizer):
     """Keras's Adam in one kernel a variable; the stock update is much of a perceptron's step."""
@@ -37,8 +39,54 @@ class FusedAdam(keras.optimizers.Optimizer):
         )
 
 
+class Muon(FusedAdam):
+    """Muon (Jordan et al., 2024) for hidden kernels, and Adam for the other weights.
+
+    A kernel's step is its momentum with the singular values made about equal, so that rare
+    directions are learned as fast as common ones. Keras's Muon leaves convolutions to Adam.
+    """
+
+    beta_2, momentum = 0.99, 0.85
+
+    def build(self, variables: Sequence[keras.Variable]) -> None:
+        super().build(variables)
+        # A narrow layer is an input or an output, whose directions are not equally useful.
+        self.hidden = [
+            v.ndim > 1 and min(math.prod(v.shape[:-1]), v.shape[-1]) >= _LEAST_HIDDEN
+            for v in variables
+        ]
+
+    def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: float) -> None:
+        index = self._get_variable_index(variable)
+        if not self.hidden[index]:
+            return super().update_step(gradient, variable, learning_rate)
+        mean = self.momentum * self.means[index].value + gradient
+        self.assign(self.means[index], mean)
+        matrix = tf.reshape(gradient + self.momentum * mean, [-1, variable.shape[-1]])
+        # The size of a usual Adam step, so that one rate serves both.
+        size = 0.2 * math.sqrt(max(matrix.shape)) * learning_rate
+        self.assign_sub(variable, size * tf.reshape(orthogonalise(matrix), variable.shape))
+
+
+def orthogonalise(matrix: tf.Tensor) -> tf.Tensor:
+    """Returns the matrix with all but its least singular values moved to 0.7–1.2."""
+    if matrix.shape[0] < matrix.shape[1]:
+        return tf.transpose(orthogonalise(tf.transpose(matrix)))
+    matrix = tf.math.l2_normalize(matrix, epsilon=1e-30)
+    # Newton–Schulz steps on the small Gram matrix, so that the large one is multiplied just twice.
+    gram, identity = tf.matmul(matrix, matrix, transpose_a=True), tf.eye(matrix.shape[1])
+    # The squares' norm bounds the largest value more tightly than the matrix's does.
+    bound = tf.norm(gram) + 1e-30
+    gram, product = gram / bound, None
+    for _ in range(4):
+        factor = 3.4445 * identity - 4.775 * gram + 2.0315 * (gram @ gram)
+        gram, product = factor @ gram @ factor, factor if product is None else product @ factor
+    return matrix @ (product * tf.math.rsqrt(bound))
+
+
 OPTIMIZERS: dict[str, Callable[..., keras.Optimizer]] = {
     "adam": FusedAdam,
+    "muon": Muon,
     "sgd": keras.optimizers.SGD,
     "nesterov": functools.partial(keras.optimizers.SGD, momentum=0.9, nesterov=True),
     "rmsprop": keras.optimizers.RMSprop,
@@ -74,6 +122,7 @@ def _aetv1_cifar(progress: float) -> float:
 # From the share of the budget to the share of the peak rate.
 _SCHEDULES: dict[str, Callable[[float], float]] = {
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "trapezoid": lambda progress: min((1 - progress) / 0.7, 1.0),
     "constant": lambda progress: 1.0,
     "aetv1-cifar": _aetv1_cifar,
     "aetv1-imagenet": lambda progress: 0.1 ** ((progress >= 0.5) + (progress >= 0.75)),

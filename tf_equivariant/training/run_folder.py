@@ -11,8 +11,8 @@ from filelock import FileLock, Timeout
 from tf_equivariant.data.dataset import ImageFormat
 from tf_equivariant.data.loading import data_name
 from tf_equivariant.errors import UserError
-from tf_equivariant.presets import find_preset
-from tf_equivariant.settings import Config, RunSettings, TrainingSettings, flag
+from tf_equivariant.presets import default_config
+from tf_equivariant.settings import Config, RunSettings, flag
 from tf_equivariant.storage import (
     FORMAT_VERSIONS,
     check_version,
@@ -69,9 +69,7 @@ class RunFolder:
         if "format_version" not in stored:
             raise UserError(f"{self.path} is not a run folder; give one such as runs/NAME")
         check_version("run", stored["format_version"], self.path)
-        # From the classes' defaults, which keep their meaning; a preset may change.
-        model = type(find_preset(stored["method"], stored["preset"]).model)()
-        config = Config(stored["method"], stored["preset"], model, TrainingSettings())
+        config = default_config(stored["method"], stored["preset"])
         image = ImageFormat.from_json(stored["image"])
         return Record(config.replace(**stored["settings"]), image, stored["data_fingerprint"])
 

@@ -29,9 +29,9 @@ logger = logging.getLogger(__name__)
 
 # Searched, where the method has them, unless the user names others.
 DEFAULT_SPACE = {
-    "learning_rate": "1e-4:1e-2",
+    "learning_rate": "1e-4:2e-2",
     "temperature": "0.05:0.5",
-    "crop_area": "0.15:0.9",
+    "crop_area": "0.1:0.7",
     "colour_jitter": "0.0:0.8",
     "code_size": "8:32",
     "dropout": "0.05:0.5",
