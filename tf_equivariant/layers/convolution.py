@@ -18,7 +18,7 @@ _LEAST_BATCH, _LARGEST_SIDE = 32, 32
 class Conv2D(keras.layers.Conv2D):
     """Keras's bias-free `Conv2D`, with its arguments, weights and results.
 
-    In float32 on a CPU, training is bound by multiplications, and a wide kernel needs 3 to 10
+    In float32 on a CPU, training is bound by multiplications, and a wide kernel needs 2 to 10
     times fewer in the Fourier domain. Inference, bfloat16 and GPUs get the usual op.
 
     It must keep its parent's name: a `.keras` file finds a layer's weights by that of its class.

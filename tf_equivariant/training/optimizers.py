@@ -59,7 +59,8 @@ class Muon(FusedAdam):
     def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: float) -> None:
         index = self._get_variable_index(variable)
         if not self.hidden[index]:
-            return super().update_step(gradient, variable, learning_rate)
+            super().update_step(gradient, variable, learning_rate)
+            return
         mean = self.momentum * self.means[index].value + gradient
         self.assign(self.means[index], mean)
         matrix = tf.reshape(gradient + self.momentum * mean, [-1, variable.shape[-1]])

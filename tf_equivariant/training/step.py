@@ -58,7 +58,7 @@ def uses_xla(model: Method, choice: str, replicas: int) -> bool:
     possible = replicas == 1 or not model.compares_examples
     if choice == "on" and not possible:
         raise UserError(
-            "--xla on cannot be used on several devices with a contrastive term or "
+            "--xla on cannot be used on several devices with a contrastive or slope term, or "
             "--sync-batch-norm; give --xla off"
         )
     on_gpu = bool(tf.config.get_visible_devices("GPU"))
