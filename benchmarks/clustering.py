@@ -40,7 +40,8 @@ def measure(name: str, row: str, seed: int, arguments: argparse.Namespace) -> di
 
     source, split, minutes = SETS[name]
     data = {"data": getattr(arguments, source), "split": split, "data_dir": arguments.data_dir}
-    dataset, scores = load_dataset(DataSettings(**data)), {}
+    dataset = load_dataset(DataSettings(**data))
+    scores: dict[str, Any] = {}
     if row == "pixels":
         pixels = dataset.read(slice(None)).reshape(len(dataset), -1) / np.float32(255)
         features: Features | Path = Features(pixels, dataset.catalog)

@@ -59,7 +59,8 @@ def measure(row: str, minutes: float, seed: int, arguments: argparse.Namespace) 
         else:
             from benchmarks.lightly_simclr import learn_features
 
-            values = learn_features(images, dataset.catalog.splits == "train", minutes, seed)
+            training = np.asarray(dataset.catalog.splits) == "train"
+            values = learn_features(images, training, minutes, seed)
         features = Features(values, dataset.catalog)
     scores |= {protocol: evaluate(protocol, features)["accuracy"] for protocol in PROTOCOLS}
     write_json(folder / "scores.json", scores)

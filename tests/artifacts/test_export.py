@@ -109,7 +109,8 @@ def test_a_mixed_precision_run_on_two_replicas_exports_each_weight_once_in_float
     train(tiny("aeae", tmp_path, precision="bfloat16", replicas=2))
     stored = tf.train.list_variables("export/1/variables/variables")
     count = sum(np.prod(shape) for _, shape in stored if shape)
-    assert count == from_checkpoint(tmp_path / "run").count_params()
+    model = from_checkpoint(tmp_path / "run")
+    assert count == model.count_params() - model.memory.count_params()
     saved = saved_model_pb2.SavedModel.FromString(Path("export/1/saved_model.pb").read_bytes())
     assert "DT_BFLOAT16" not in str(saved.meta_graphs[0].graph_def)
 

@@ -37,7 +37,7 @@ def test_a_first_run_is_quiet_and_its_next_commands_work():
     def run(command):
         return subprocess.run(command, capture_output=True, text=True, env=environment, check=True)
 
-    done = run(python("-m", "trainers.aetv2", "--steps", 2, "--batch-size", 8))
+    done = run(python("-m", "trainers.aetv2", "--steps", 60, "--batch-size", 32))
     assert [line for line in done.stderr.splitlines()[1:] if line and "%|" not in line] == []
     lines = done.stdout.splitlines()
     assert lines[0].endswith("exported_models/aetv2-fast-digits/1") and "untrained" in lines[1]

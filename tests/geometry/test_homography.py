@@ -85,7 +85,7 @@ def test_samples_follow_the_papers_ranges():
 
 
 def test_crops_stay_inside_the_image():
-    crops = draw_crops(Draws(500), (32, 32), least_area=0.3, shift=0.0, flip=True).numpy()
+    crops = draw_crops(Draws(500), (32, 32), areas=(0.3, 1.0), shift=0.0, flip=True).numpy()
     assert np.abs(transform_points(np.linalg.inv(crops), UNIT_CORNERS)).max() <= 1 + 1e-6
     assert 0.4 < (crops[:, 0, 0] < 0).mean() < 0.6
 

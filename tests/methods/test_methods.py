@@ -60,7 +60,8 @@ def test_contract_under_bfloat16(method, channels, tmp_path):
 @pytest.mark.parametrize(("preset", "margin"), [("fast", 0), ("paper", 0), ("fast", 4)])
 def test_aet_is_given_the_matrix_from_its_source_to_its_target(preset, margin):
     settings = preset_config("aetv2", preset).replace(colour_jitter=0, margin=margin).model
-    images = tf.constant(pictures(8, 32 + 2 * margin, 32 + 2 * margin), tf.float32)
+    side = round(32 / settings.view_scale) + 2 * margin
+    images = tf.constant(pictures(8, side, side), tf.float32)
     model = AET(images.shape[1:], settings)
     (source, target, *_), true, _ = model._views(images, Draws(8))
     error = np.abs(warp(source, to_pixels(true, model.view_size)) - target)
@@ -108,6 +109,15 @@ def test_a_margin_is_hidden_from_the_features_and_fills_shifted_crops():
     assert errors.min(1).max() < 0.01 and len(set(errors.argmin(1))) == 25
 
 
+@pytest.mark.parametrize(
+    ("side", "least", "largest"), [(32, 0.15, 0.7), (24, 0.267, 1), (8, 0.6, 1)]
+)
+def test_crops_grow_where_the_view_cannot_shrink(side, least, largest):
+    model = AET((side, side, 1), preset_config("aetv2").model)
+    areas = 1 / np.abs(np.linalg.det(model.draw_crops(Draws(2_000))))
+    assert [areas.min(), areas.max()] == pytest.approx([least, largest], abs=0.03)
+
+
 def test_the_supervised_model_asks_for_labels():
     with pytest.raises(ValueError, match="needs labels"):
         Supervised((8, 8, 3), {"classes": 2}).objective(pictures(2, 8, 8), 0)
@@ -148,7 +158,8 @@ def test_aeae_terms_are_objective_six(monkeypatch):
 
 def test_the_slope_term_sees_a_lag_but_not_noise_or_an_unused_parameter():
     wanted = np.float32([[1, 2, 0], [-1, -2, 0]])
-    assert slope_error(wanted * np.float32([0.5, 1, 1]) + 3, wanted) == pytest.approx(0.25)
+    error = slope_error(wanted * np.float32([0.5, 1, 1]) + 3, wanted)
+    assert float(error) == pytest.approx(0.25)
 
 
 def test_the_clustering_content_cannot_shrink(tmp_path):

@@ -56,7 +56,8 @@ def test_a_run_folder(method, trained):
 
     tags = set(EventAccumulator(str(run)).Reload().Tags()["tensors"])
     training = ["learning_rate", "gradient_norm", "examples_per_second"]
-    assert {"loss/total", "held_out/knn", "held_out/feature_spread", "views"} <= tags
+    watched = "training_sample" if method == "aeae" else "held_out"
+    assert {"loss/total", f"{watched}/knn", f"{watched}/feature_spread", "views"} <= tags
     assert {f"training/{name}" for name in training} <= tags
     assert "_hparams_/session_start_info" in tags
     assert tags >= {

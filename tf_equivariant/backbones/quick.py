@@ -31,8 +31,8 @@ class QuickConvNet(SmallConvNet):
 
 def _passing_on(shape: tuple[int, ...], dtype: str) -> tf.Tensor:
     """Returns a kernel [h, w, C, D ≥ C] whose first C filters copy a channel each."""
-    height, width, inputs, _ = shape
+    height, width, inputs, outputs = shape
     kernel = keras.initializers.VarianceScaling(1 / 3)(shape, dtype)
     copies = np.zeros(shape, dtype)
-    copies[height // 2, width // 2] = np.eye(*shape[2:])
+    copies[height // 2, width // 2] = np.eye(inputs, outputs)
     return tf.concat([copies[..., :inputs], kernel[..., inputs:]], -1)

@@ -26,7 +26,7 @@ def retrieval_score(encode: Callable[[np.ndarray], np.ndarray], images: np.ndarr
     draws, size = Draws(len(images)), images.shape[1:3]
 
     def view() -> np.ndarray:
-        crops = to_pixels(draw_crops(draws, size, least_area=0.4, shift=0.0, flip=True), size)
+        crops = to_pixels(draw_crops(draws, size, areas=(0.4, 1.0), shift=0.0, flip=True), size)
         cropped = warp(tf.cast(images, tf.float32), crops, fill="reflect")
         # Stronger changes favour models that ignore colour, whether or not they see shapes.
         return encode(to_uint8(jitter_colour(cropped, draws, 0.2)).numpy())

@@ -18,6 +18,10 @@ class WhitenedConv2D(keras.layers.Conv2D):
     two matrices are multiplied first, so this costs no more than one convolution.
     """
 
+    # A convolution's own versions store only its kernel and bias.
+    save_own_variables = keras.Layer.save_own_variables
+    load_own_variables = keras.Layer.load_own_variables
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **{**kwargs, "use_bias": False})
 

@@ -83,7 +83,11 @@ class ConvolutionalMethod(Method):
     def draw_crops(self, draws: Draws) -> tf.Tensor:
         """Returns unit-frame matrices [N, 3, 3] from the image to a random crop."""
         settings, (height, width) = self.settings, self.window_size
-        areas = settings.crop_area, max(settings.crop_area, settings.largest_crop)
+        # A view that could not shrink takes a larger crop, or it would be blurrier than any image.
+        side = min(height, width)
+        growth = max(min(side, _LEAST_VIEW) / (side * settings.view_scale), 1) ** 2
+        least = min(growth * settings.crop_area, 1.0)
+        areas = least, max(least, min(growth * settings.largest_crop, 1.0))
         crops = draw_crops(draws, self.window_size, areas, settings.crop_shift, settings.flip)
         return crops * [self.width / width, self.height / height, 1]
 
