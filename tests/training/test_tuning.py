@@ -6,6 +6,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.helpers import cli, pictures, refusal, result
+from tf_equivariant.presets import preset_config
 from tf_equivariant.training import tuning
 
 SEARCH = ["trainers.tune", "ae", "--hidden-sizes", 16, "--batch-size", 16, "--out", "search"]
@@ -49,6 +50,12 @@ def test_without_labels(algorithm, trials):
     )
     assert found["objective"] == "retrieval" and len(found["trials"]) == trials
     assert found["trials"][0]["budget_share"] == (1 / 9 if algorithm == "hyperband" else 1)
+
+
+@pytest.mark.parametrize("method", ["aetv2", "aeae"])
+def test_the_temperature_is_searched_only_if_it_is_used(method):
+    assert "temperature" in tuning.default_space(preset_config(method, "fast"))
+    assert "temperature" not in tuning.default_space(preset_config(method, "paper"))
 
 
 def test_a_full_disk_stops_the_search_and_fails_no_trial(monkeypatch):

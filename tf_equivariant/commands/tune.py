@@ -41,14 +41,14 @@ def main(description: str | None, argv: Sequence[str] | None = None) -> None:
 
         start_tensorflow()
         from tf_equivariant.training.run_folder import default_folders
-        from tf_equivariant.training.tuning import DEFAULT_SPACE, tune
+        from tf_equivariant.training.tuning import default_space, tune
 
         pairs = (text.partition("=") for text in arguments.vary or ())
         space = {name.replace("-", "_"): values for name, _, values in pairs} or {
             # A setting that the user gave stays as given.
             name: values
-            for name, values in DEFAULT_SPACE.items()
-            if name in config.flat() and name not in arguments
+            for name, values in default_space(config).items()
+            if name not in arguments
         }
         out = arguments.out or Path(f"{default_folders(config)[0]}-search")
         result = tune(

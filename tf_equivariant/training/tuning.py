@@ -27,8 +27,7 @@ from tf_equivariant.training.workers import Workers
 
 logger = logging.getLogger(__name__)
 
-# Searched, where the method has them, unless the user names others.
-DEFAULT_SPACE = {
+_SPACE = {
     "learning_rate": "1e-4:2e-2",
     "temperature": "0.05:0.5",
     "crop_area": "0.1:0.7",
@@ -40,6 +39,14 @@ DEFAULT_SPACE = {
 # Hyperband's rounds get 1, 3 and 9 ninths of the budget.
 _ROUND_UNITS = 9
 _DEFAULT_MINUTES = 2
+
+
+def default_space(config: Config) -> dict[str, str]:
+    """Returns the ranges of the main settings that the method has, and that have an effect."""
+    settings = config.flat()
+    if not settings.get("contrastive_weight"):
+        settings.pop("temperature", None)
+    return {name: values for name, values in _SPACE.items() if name in settings}
 
 
 def tune(
