@@ -73,6 +73,8 @@ _SMALL_CROPS: dict[str, Any] = _QUICK | {
     "largest_crop": 0.7,
     "crops": 3,
     "temperature": 0.15,
+    "mirror_features": True,
+    "whiten_features": True,
 }
 _FAST = TrainingSettings(
     optimizer="muon",

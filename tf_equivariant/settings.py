@@ -117,6 +117,8 @@ class EncoderSettings:
         ("block2", "block3"), "the layers that make up the features", min_length=1
     )
     feature_grid: PositiveInt = option(2, "each is averaged over a grid of this side")
+    mirror_features: bool = option(False, "with --flip, average them over the mirror image too")
+    whiten_features: bool = option(False, "after training, damp their strongest directions")
     margin: int = option(0, "pixels on each side that only a shifted crop sees", ge=0)
     fill: Literal["reflect", "grey"] = option("reflect", "what a warp shows beyond the image")
     view_scale: float = option(0.75, "a training view's side over the image's", ge=0.25, le=1)

@@ -10,8 +10,9 @@ from tf_equivariant.layers import FourPointDLT, FusedBatchNormalization, RandomH
 from tf_equivariant.layers.colour import jitter_colour
 from tf_equivariant.layers.convolution import Conv2D
 from tf_equivariant.layers.distortion import bend, vary_brightness
+from tf_equivariant.layers.feature_whitening import FeatureWhitening
+from tf_equivariant.layers.patch_whitening import WhitenedConv2D
 from tf_equivariant.layers.pooling import pool_to_grid
-from tf_equivariant.layers.whitening import WhitenedConv2D
 from tf_equivariant.losses import GeodesicLoss
 
 
@@ -120,3 +121,25 @@ def test_brightness_varies_and_black_stays_black():
     black, grey, white = vary_brightness(levels, Draws(200), 0.5).numpy().reshape(200, 3).T
     assert not black.any() and (grey <= white).all()
     assert white.min() == pytest.approx(0.5, abs=0.05) and white.max() == 1
+
+
+def test_feature_whitening_damps_strong_axes_and_keeps_the_mean():
+    random = np.random.default_rng(0)
+    scales = np.linspace(1, 9, 60)
+    shared = random.normal(size=(700, 1)) + 0.3 * random.normal(size=(700, 60))
+    features, layer = np.float32(scales * shared + 5), FeatureWhitening(60)
+    np.testing.assert_array_equal(layer(features), features)
+    layer.adapt(features)
+    whitened = layer(features).numpy()
+    before, after = (
+        np.linalg.eigvalsh(np.cov((x / features.std(0)).T)) for x in (features, whitened)
+    )
+    np.testing.assert_allclose(after, before / (1 + before / 10), rtol=1e-3)
+    np.testing.assert_allclose(whitened.mean(0), features.mean(0), rtol=1e-4)
+
+
+@pytest.mark.parametrize("features", [np.ones((50, 4), "f4"), np.eye(4, dtype="f4")])
+def test_feature_whitening_leaves_constant_or_few_features_alone(features):
+    layer = FeatureWhitening(4)
+    layer.adapt(features)
+    np.testing.assert_array_equal(layer(features + 1), features + 1)

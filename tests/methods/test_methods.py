@@ -31,6 +31,8 @@ def test_fits_with_keras_and_round_trips(method, preset, tmp_path):
     before = model.get_weights()
     model.adapt(images)
     model.compile("adam")
+    if model.whitening:
+        model.whitening.adapt(model(images).numpy())
     history = model.fit(images, np.arange(10) % 3, batch_size=4, verbose=0).history
     assert history.keys() == {"loss", *model.term_weights()}
     assert np.isfinite(list(history.values())).all()
@@ -116,6 +118,13 @@ def test_crops_grow_where_the_view_cannot_shrink(side, least, largest):
     model = AET((side, side, 1), preset_config("aetv2").model)
     areas = 1 / np.abs(np.linalg.det(model.draw_crops(Draws(2_000))))
     assert [areas.min(), areas.max()] == pytest.approx([least, largest], abs=0.03)
+
+
+@pytest.mark.parametrize("flip", [True, False])
+def test_features_ignore_a_mirror_only_if_training_does(flip):
+    images = pictures(2, 16, 16)
+    model = AET((16, 16, 3), preset_config("aetv2").replace(flip=flip).model)
+    assert np.allclose(model(images), model(images[:, :, ::-1]), atol=1e-6) == flip
 
 
 def test_the_supervised_model_asks_for_labels():

@@ -225,10 +225,20 @@ def test_a_finished_run_starts_another_on_other_data(trained, tmp_path):
     assert train(config)["resumed_from_step"] == 2
 
 
-def test_export_from_a_checkpoint(trained):
-    shutil.copytree(trained("aeae") / "run", "run")
+def test_the_whitening_is_fitted_to_each_runs_own_images(trained, tmp_path):
+    train(tiny("aetv2", tmp_path, init_from=str(trained("aetv2") / "run"), steps=0))
+    dataset = load_dataset(DataSettings(), RunFolder(Path("run")).record().image)
+    training = make_plan(tiny("aetv2", tmp_path), dataset, 1).training
+    mean = latest_checkpoint(Path("run/checkpoints")).arrays["model/whitening/mean"]
+    features = load("export").encode(training.read(slice(None)))
+    np.testing.assert_allclose(features.mean(0), mean, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("method", ["aetv2", "aeae"])
+def test_export_from_a_checkpoint(method, trained):
+    shutil.copytree(trained(method) / "run", "run")
     version = result("export", "run", "--export-dir", "again")["export"]
-    assert load(version).manifest == load(trained("aeae") / "export").manifest
+    assert load(version).manifest == load(trained(method) / "export").manifest
     assert "not a run folder" in refusal("export", "again")
 
 

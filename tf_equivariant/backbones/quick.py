@@ -7,7 +7,7 @@ import tensorflow as tf
 from tf_equivariant.backbones.convolutional import centred
 from tf_equivariant.backbones.small import SmallConvNet
 from tf_equivariant.layers.convolution import Conv2D
-from tf_equivariant.layers.whitening import WhitenedConv2D
+from tf_equivariant.layers.patch_whitening import WhitenedConv2D
 
 
 @keras.saving.register_keras_serializable("tf_equivariant")

@@ -10,6 +10,7 @@ from tf_equivariant.draws import Draws
 from tf_equivariant.errors import UserError, choose
 from tf_equivariant.geometry import to_pixels, warp
 from tf_equivariant.geometry.sampling import draw_crops
+from tf_equivariant.layers.feature_whitening import FeatureWhitening
 from tf_equivariant.layers.pooling import pool_to_grid
 from tf_equivariant.methods.method import Method, Tensors
 from tf_equivariant.settings import EncoderSettings
@@ -43,6 +44,9 @@ class ConvolutionalMethod(Method):
             choose(maps, name, "feature layer")
         self.last_layer = list(maps)[-1]
         self.last_width = maps[self.last_layer].shape[-1]
+        if settings.whiten_features:
+            width = sum(maps[name].shape[-1] for name in settings.feature_layers)
+            self.whitening = FeatureWhitening(width * settings.feature_grid**2, name="whitening")
 
     @property
     def window_size(self) -> tuple[int, int]:
@@ -61,6 +65,12 @@ class ConvolutionalMethod(Method):
         return self.settings.sync_batch_norm
 
     def call(self, images: tf.Tensor) -> tf.Tensor:
+        features = self._pooled(images)
+        if self.settings.mirror_features and self.settings.flip:
+            features = (features + self._pooled(tf.reverse(images, [2]))) / 2
+        return self.whitening(features) if self.whitening else features
+
+    def _pooled(self, images: tf.Tensor) -> tf.Tensor:
         maps, grid = self.feature_maps(images), self.settings.feature_grid
         return tf.concat(
             [pool_to_grid(maps[name], grid) for name in self.settings.feature_layers], 1

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tf_equivariant.draws import Draws
 from tf_equivariant.geometry.warping import conform
+from tf_equivariant.layers.feature_whitening import FeatureWhitening
 
 Tensors = dict[str, tf.Tensor]
 
@@ -47,6 +48,8 @@ class Method(keras.Model):
         self.settings = settings
         self.seed = seed
         self.centre_crop = centre_crop
+        # A method that has one ends with it, and the trainer adapts it after the last step.
+        self.whitening: FeatureWhitening | None = None
         self.create_layers()
         self.term_means = {
             name: keras.metrics.Mean(name) for name in ("loss", *self.term_weights())

@@ -40,6 +40,7 @@ logger = logging.getLogger(__name__)
 
 # The closing score uses a sample, so that it takes seconds on any data.
 _SCORE_VOTERS = 10_000
+_WHITENING_SAMPLE = 3_000
 
 
 class Interrupted(Exception):
@@ -143,9 +144,11 @@ class Training:
     def finish(self) -> dict[str, Any]:
         """Exports and scores the model; returns what it writes to `summary.json`."""
         step, path = self.position.step, self.folder.path / "summary.json"
-        export = export_model(
-            self.monitor.twin, self.config, self.record.image, step, self.export_dir
-        )
+        twin = self.monitor.twin
+        if self._whiten():
+            variables = self.variables | named_variables(twin)
+            save_checkpoint(self.folder.checkpoints, self.position, variables)
+        export = export_model(twin, self.config, self.record.image, step, self.export_dir)
         # A finished run that is started again trains no step, and keeps its last losses.
         earlier = read_json(path)["metrics"] if self.resumed_from_step and path.exists() else {}
         scores, scored_on = self._scores()
@@ -161,6 +164,14 @@ class Training:
         }
         write_json(path, summary)
         return summary
+
+    def _whiten(self) -> bool:
+        """Adapts the twin's whitening if that is still to do; returns whether it was."""
+        whitening = self.monitor.twin.whitening
+        if not whitening or whitening.adapted:
+            return False
+        whitening.adapt(self.monitor.encode(self.plan.training.sample(_WHITENING_SAMPLE)))
+        return True
 
     def _inherited_format(self) -> ImageFormat | None:
         """A run that starts from another's weights reads images as that one did, unless told."""
@@ -180,7 +191,13 @@ class Training:
             checkpoint.restore(self.variables)
             self.position = checkpoint.position
         elif origin := self.config.training.init_from:
-            RunFolder(Path(origin)).checkpoint().restore(named_variables(self.model))
+            # The whitening belongs to the other run's last weights and its images.
+            inherited = {
+                name: variable
+                for name, variable in named_variables(self.model).items()
+                if not name.startswith("model/whitening/")
+            }
+            RunFolder(Path(origin)).checkpoint().restore(inherited)
         elif self.plan.steps != 0:
             self.model.adapt(
                 self.plan.training.sample(self.record.image.batch_size).read(slice(None))
@@ -230,6 +247,7 @@ class Training:
             return {}, None
         scores = {"knn": monitor.knn(voters, queries)}
         monitor.twin.set_weights(self.untrained)
+        self._whiten()
         scores["knn_untrained"] = monitor.knn(voters, queries)
         kind = "held-out" if len(self.plan.held_out) else "training"
         return scores, f"{len(queries):,} {kind} images, against {len(voters):,} others"
