@@ -93,17 +93,20 @@ def main() -> None:
     parser.add_argument("--minutes", nargs="+", type=float, default=[1, 5, 20])
     parser.add_argument("--seeds", type=int, default=3, help="for fast, at the most minutes")
     parser.add_argument("--out", type=Path, default=Path("runs/features"))
+    parser.add_argument("--jobs", type=int, default=1, help="runs at once, which share the cores")
     arguments = parser.parse_args()
 
-    results: Results = {}
-    # One at a time, since the budgets are in minutes.
-    with cells(arguments.out, {"data": arguments.data}, jobs=1) as pool:
+    # The budgets are in minutes, so runs compare only on an equal share of the cores.
+    terms, started = {"data": arguments.data, "jobs": arguments.jobs}, {}
+    with cells(arguments.out, terms, arguments.jobs) as pool:
         for row in arguments.rows:
             for minutes in [0] if row in TIMELESS else arguments.minutes:
                 headline = (row, minutes) == ("fast", max(arguments.minutes))
                 seeds = range(max(arguments.seeds, 1) if headline else 1)
-                runs = [pool.submit(measure, row, minutes, seed, arguments) for seed in seeds]
-                results[row, minutes] = [run.result() for run in runs]
+                started[row, minutes] = [
+                    pool.submit(measure, row, minutes, seed, arguments) for seed in seeds
+                ]
+        results = {key: [run.result() for run in runs] for key, runs in started.items()}
     plot(results).savefig(arguments.out / "minutes.png", dpi=90)
     lines = [
         [

@@ -89,7 +89,7 @@ _CLUSTERING = Preset(
         backbone="tiny",
         hidden_sizes=(128, 128),
         contrastive_weight=1.0,
-        equivariance_weight=0.4,
+        equivariance_weight=0.8,
         slope_weight=1.5,
         reconstruction_weight=5e-4,
     ),
