@@ -22,4 +22,4 @@ def test_further_views_of_an_image_are_not_its_rivals():
     units /= np.linalg.norm(units, axis=2, keepdims=True)
     rivals = units[1:].reshape(-1, 4)
     each = [logsumexp([a @ b, *rivals @ a]) - a @ b for a, b in permutations(units[0], 2)]
-    assert contrastive_loss(units, 1.0)[0] == pytest.approx(np.mean(each), rel=1e-5)
+    assert float(contrastive_loss(units, 1.0)[0]) == pytest.approx(np.mean(each), rel=1e-5)

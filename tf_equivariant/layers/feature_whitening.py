@@ -20,8 +20,8 @@ class FeatureWhitening(keras.layers.Layer):
 
     def __init__(self, size: int, **kwargs: Any) -> None:
         super().__init__(dtype="float32", **kwargs)
-        shapes = {"mean": (size,), "down": (size, _MOST_AXES), "up": (_MOST_AXES, size)}
-        self.mean, self.down, self.up = (
+        shapes = {"mean": (size,), "deviation": (size,), "axes": (size, _MOST_AXES)}
+        self.mean, self.deviation, self.axes = (
             self.add_weight(shape=shape, initializer="zeros", trainable=False, name=name)
             for name, shape in shapes.items()
         )
@@ -34,7 +34,7 @@ class FeatureWhitening(keras.layers.Layer):
     def adapt(self, features: np.ndarray) -> None:
         """Fits to a sample of its inputs [N, D]."""
         mean, deviation = features.mean(0), features.std(0)
-        down, up = np.zeros(self.down.shape), np.zeros(self.up.shape)
+        axes = np.zeros(self.axes.shape)
         # The axes of a few images would be the images themselves.
         count = min(_MOST_AXES, len(features) // _ROWS_PER_AXIS, len(mean))
         if count and deviation.any():
@@ -42,9 +42,10 @@ class FeatureWhitening(keras.layers.Layer):
             deviation = np.maximum(deviation, 0.05 * deviation.mean())
             pca = PCA(count, random_state=0).fit((features - mean) / deviation)
             removed = 1 - (1 + pca.explained_variance_ / _CEILING) ** -0.5
-            down[:, :count] = (pca.components_ / deviation).T * removed
-            up[:count] = pca.components_ * deviation
-        self.set_weights([mean, down, up])
+            axes[:, :count] = pca.components_.T * np.sqrt(removed)
+        self.set_weights([mean, deviation, axes])
 
     def call(self, features: tf.Tensor) -> tf.Tensor:
-        return features - (features - self.mean.value) @ self.down.value @ self.up.value
+        axes, deviation = self.axes.value, self.deviation.value
+        along = tf.math.divide_no_nan(features - self.mean.value, deviation) @ axes
+        return features - tf.matmul(along, axes, transpose_b=True) * deviation
