@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("models", nargs="+", help="exports, such as a trained and an untrained one")
     parser.add_argument("--data", type=Path, required=True, help="a folder of distinct images")
     parser.add_argument("--queries", type=int, default=500)
-    parser.add_argument("--threshold", type=float, default=0.9, help="as `duplicates` takes it")
+    parser.add_argument("--threshold", type=float, default=0.8, help="as `duplicates` takes it")
     arguments = parser.parse_args()
     start_tensorflow()
     from tf_equivariant import SearchIndex, embed, load, load_image

@@ -54,6 +54,13 @@ def test_duplicates_are_linked_across_chunks(monkeypatch):
     assert "limit" in refusal("duplicates", "f.npz")
 
 
+def test_the_command_and_the_method_share_their_default_threshold():
+    values = np.random.default_rng(0).normal(size=(200, 2_000))
+    for row, cosine in ((0, 0.85), (2, 0.75)):
+        values[row + 1] = cosine * values[row] + np.sqrt(1 - cosine**2) * values[row + 1]
+    assert index_of(values).duplicates() == result("duplicates", "f.npz")["groups"] == [["0", "1"]]
+
+
 def test_a_recompressed_copy_is_a_duplicate(export, shapes):
     shutil.copytree(shapes, "photos")
     Image.open("photos/bar/bar00.png").save("photos/copy.jpg", quality=98, subsampling=0)

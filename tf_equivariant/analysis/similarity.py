@@ -53,7 +53,7 @@ class SearchIndex:
             for row in rows[np.lexsort([rows, -similarity[rows]])]
         ]
 
-    def duplicates(self, threshold: float = 0.9) -> list[list[str]]:
+    def duplicates(self, threshold: float = 0.8) -> list[list[str]]:
         """Returns groups of ids, largest first, that are linked by at least this similarity."""
         values = self.features.values
         if not 0 < threshold <= 1:

@@ -126,7 +126,7 @@ def search(parser: ArgumentParser) -> Run:
 def duplicates(parser: ArgumentParser) -> Run:
     """List groups of near-duplicates."""
     parser.add_argument("features", help=_FEATURES_HELP)
-    parser.add_argument("--threshold", type=float, default=0.9, help="the least similarity [0.9]")
+    parser.add_argument("--threshold", type=float, default=0.8, help="the least similarity [0.8]")
     parser.add_argument("--sheet", type=Path, metavar="NAME.png", help="draw the first 50 groups")
     parser.add_argument("--data", help=_MOVED_HELP)
 
