@@ -128,7 +128,7 @@ def test_fewer_images_than_a_batch():
     assert "at least 2 images" in refusal("trainers.ae", "--data", "one.npz")
 
 
-@pytest.mark.parametrize("method", ["aetv2", "dae"])
+@pytest.mark.parametrize("method", ["aetv2", "aeae", "dae"])
 def test_a_resumed_run_equals_an_undisturbed_one(method, tmp_path, monkeypatch):
     np.savez("set.npz", images=pictures(22, 8, 8))
     settings = {"data": "set.npz", "steps": 7, "checkpoint_seconds": 0}
