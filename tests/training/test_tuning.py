@@ -1,4 +1,5 @@
 import json
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -34,8 +35,11 @@ def test_a_search_resumes_survives_failures_and_feeds_the_trainer(monkeypatch):
     assert result(*flags) == found and len(calls) == 5
     assert "another" in refusal(*flags, "--seed", 1)
 
-    result("trainers.ae", "--config", found["best"], "--steps", 1, "--run-dir", "run")
-    settings = json.loads(Path("run/config.json").read_text())["settings"]
+    # The suggested command works although the default folders are taken.
+    result("trainers.ae", "--hidden-sizes", 16, "--steps", 1)
+    suggested = shlex.split(cli(*flags)[1].partition("Next: python -m ")[2])
+    assert "exported_models/search" in result(*suggested, "--steps", 1)["export"]
+    settings = json.loads(Path("search/best/config.json").read_text())["settings"]
     assert (settings["code_size"], settings["learning_rate"]) == (
         int(best["settings"]["code_size"]),
         1e-2,

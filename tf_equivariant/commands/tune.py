@@ -54,10 +54,10 @@ def main(description: str | None, argv: Sequence[str] | None = None) -> None:
         result = tune(
             config, out, space, arguments.algorithm, arguments.trials, arguments.objective
         )
-        show(result, _lines(method, result), arguments.json)
+        show(result, _lines(method, out, result), arguments.json)
 
 
-def _lines(method: str, result: dict[str, Any]) -> list[str]:
+def _lines(method: str, out: Path, result: dict[str, Any]) -> list[str]:
     lines = []
     for row in result["trials"]:
         scores = "  ".join(
@@ -72,4 +72,7 @@ def _lines(method: str, result: dict[str, Any]) -> list[str]:
     )
     if result["rank_correlation"] is not None:
         lines.append(f"Rank correlation of retrieval with kNN: {result['rank_correlation']:.2f}")
-    return [*lines, f"Next: python -m trainers.{method} --config {shlex.quote(result['best'])}"]
+    # The default folders may well hold a run with the preset's own settings.
+    export = Path("exported_models", out.resolve().name)
+    flags = ["--config", result["best"], "--run-dir", out / "best", "--export-dir", export]
+    return [*lines, f"Next: python -m trainers.{method} {shlex.join(map(str, flags))}"]
