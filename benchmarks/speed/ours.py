@@ -8,7 +8,7 @@ import tensorflow as tf
 from PIL import Image
 
 from benchmarks.speed.timing import NETWORKS, encoding, peak_megabytes, seconds_a_call
-from tf_equivariant import load
+from tf_equivariant import UserError, load
 from tf_equivariant.data.loading import load_dataset
 from tf_equivariant.hardware import has_bfloat16
 from tf_equivariant.presets import preset_config
@@ -35,6 +35,8 @@ def run(name: str, seconds: float) -> dict[str, float]:
             export_dir=f"{folder}/export",
         )
         summary = train(config) or {}
+        if not summary["examples_per_second"]:
+            raise UserError(f"{name} got no further than its warm-up steps; give more --seconds")
         found = {"training": summary["examples_per_second"], "memory": peak_megabytes()}
         dataset, model = load_dataset(config.data), load(summary["export"])
         reading = seconds_a_call(lambda: tf.constant(dataset.read(slice(count))), 0.2)
