@@ -44,7 +44,7 @@ def measure(name: str, row: str, seed: int, arguments: argparse.Namespace) -> di
     scores: dict[str, Any] = {}
     if row == "pixels":
         pixels = dataset.read(slice(None)).reshape(len(dataset), -1) / np.float32(255)
-        features: Features | Path = Features(pixels, dataset.catalog)
+        features: Features | Path = Features(pixels, dataset.catalog, data=DataSettings(**data))
     else:
         config = preset_config("aeae", "paper" if row == "paper" else "fast").replace(
             **data,

@@ -9,6 +9,7 @@ import imagehash
 import numpy as np
 from PIL import Image
 
+from benchmarks.tables import markdown
 from tf_equivariant.commands.console import Parser, console, start_tensorflow
 
 
@@ -59,7 +60,7 @@ def main() -> None:
     rows = np.random.default_rng(0).permutation(len(ids))[: arguments.queries]
     copies = [[change(images[row]) for row in rows] for change in CHANGES.values()]
 
-    print(f"| Recall at 1 (and share found at {arguments.threshold}) | {' | '.join(CHANGES)} |")
+    lines = []
     for name, index in indexes.items():
         model, cells = load(name), []
         for changed in copies:
@@ -68,10 +69,12 @@ def main() -> None:
             close = np.array([top["similarity"] for top in best]) >= arguments.threshold
             cells.append(f"{right.mean():.3f} ({(right & close).mean():.3f})")
         grouped = sum(map(len, index.duplicates(arguments.threshold)))
-        print(f"| {name} | {' | '.join(cells)} | {grouped:,} stored images are grouped")
+        lines.append([name, *cells, f"{grouped:,}"])
     stored = hashes(images)
     recalls = [((hashes(changed) @ stored.T).argmax(1) == rows).mean() for changed in copies]
-    print(f"| pHash | {' | '.join(f'{recall:.3f}' for recall in recalls)} |")
+    lines.append(["pHash", *(f"{recall:.3f}" for recall in recalls), ""])
+    title = f"Recall at 1 (and share found at {arguments.threshold})"
+    print(markdown([title, *CHANGES, "Stored images grouped"], lines))
 
 
 if __name__ == "__main__":

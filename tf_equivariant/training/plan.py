@@ -44,7 +44,7 @@ class Plan:
 
     def describe(self) -> str:
         if self.steps is None:
-            return f"{self.seconds / 60:g} minutes"
+            return f"{round(self.seconds / 60, 3):g} min"
         return f"{self.steps:,} steps ({self.steps / self.steps_per_epoch:,.1f} epochs)"
 
 
