@@ -89,8 +89,9 @@ _CLUSTERING = Preset(
         backbone="tiny",
         hidden_sizes=(128, 128),
         contrastive_weight=1.0,
-        equivariance_weight=0.8,
-        slope_weight=1.5,
+        stroke_chance=0.9,
+        equivariance_weight=1.3,
+        slope_weight=4.0,
         reconstruction_weight=5e-4,
     ),
     # Clustering is of the images given, so none are held out.

@@ -215,6 +215,7 @@ class AEAESettings(AESettings):
     neighbours: int = option(10, "one of this many like images counts as a view", ge=0, le=1_000)
     elastic: float = option(0.1, "a distorted view bends by this share of a side", ge=0, le=0.5)
     brightness_range: float = option(0.5, "and its gain is 1 ± this; gamma varies too", ge=0, lt=1)
+    stroke_chance: float = option(0.0, "and this share of them get a stray stroke", ge=0, le=1)
     backbone: str | None = option(None, "convolutions before the dense layers, such as tiny")
     sync_batch_norm: bool = option(False, "normalise over the global batch, not each replica's")
 

@@ -9,7 +9,7 @@ from tf_equivariant.geometry import to_pixels, warp
 from tf_equivariant.layers import FourPointDLT, FusedBatchNormalization, RandomHomography, Warp
 from tf_equivariant.layers.colour import jitter_colour
 from tf_equivariant.layers.convolution import Conv2D
-from tf_equivariant.layers.distortion import bend, vary_brightness
+from tf_equivariant.layers.distortion import bend, scribble, vary_brightness
 from tf_equivariant.layers.feature_whitening import FeatureWhitening
 from tf_equivariant.layers.patch_whitening import WhitenedConv2D
 from tf_equivariant.layers.pooling import pool_to_grid
@@ -114,6 +114,20 @@ def test_bending_moves_pixels_by_up_to_its_reach():
     columns = tf.tile(tf.range(20.0)[None, None, :, None], [50, 16, 1, 1])
     moved = (bend(columns, Draws(50), 2.0) - columns).numpy()[:, 2:-2, 2:-2]
     assert 1.5 < np.abs(moved).max() <= 2 and moved.std((1, 2)).min() > 0.1
+
+
+def test_scribbling_marks_its_share_of_images_in_their_own_ink():
+    images = np.zeros((400, 40, 60, 3), np.float32)
+    images[:, 0, 0] = ink = np.float32([0.8, 0.4, 0.0])
+    added = scribble(tf.constant(images), Draws(400), 0.25).numpy() - images
+    marked = added[added.any((1, 2, 3))]
+    assert 75 < len(marked) < 125 and added.min() == 0
+    np.testing.assert_allclose(marked.max((1, 2)), np.tile(ink, (len(marked), 1)), atol=1e-6)
+    for stroke in marked[..., 0] > 0.4:
+        places = np.argwhere(stroke)
+        assert (np.abs(places.mean(0) / [39, 59] - 0.5) < 0.22).all()
+        assert 0.13 * 40 < np.hypot(*np.ptp(places, axis=0)) < 0.6 * 40
+    np.testing.assert_array_equal(scribble(tf.constant(images), Draws(400), 0.0), images)
 
 
 def test_brightness_varies_and_black_stays_black():

@@ -1,5 +1,7 @@
 """Random changes that leave a drawing or an object what it is."""
 
+import math
+
 import tensorflow as tf
 
 from tf_equivariant.draws import Draws
@@ -15,6 +17,25 @@ def bend(images: tf.Tensor, draws: Draws, reach: float) -> tf.Tensor:
     places = pixel_grid(height, width) + reach * tf.reshape(field, [-1, height * width, 2])
     bent = interpolate(images, places[..., 0], places[..., 1])
     return tf.reshape(bent, [-1, height, width, channels])
+
+
+def scribble(images: tf.Tensor, draws: Draws, chance: float) -> tf.Tensor:
+    """Draws one straight stroke near the middle of a share `chance` of float32 [N, H, W, C].
+
+    It is 14% to 45% of the shorter side long, and as bright as the image's brightest value.
+    """
+    _, height, width, _ = images.shape
+    side = min(height, width)
+    centre = draws.uniform(1, 2, low=0.3, high=0.7) * [width - 1, height - 1]
+    angle = draws.uniform(1, high=math.pi)
+    half_length = side * draws.uniform(1, low=0.07, high=0.225)
+    half_width = side * draws.uniform(1, low=0.02, high=0.045)
+    x, y = tf.unstack(pixel_grid(height, width) - centre, axis=2)
+    along, across = x * tf.cos(angle) + y * tf.sin(angle), y * tf.cos(angle) - x * tf.sin(angle)
+    distance = tf.sqrt(tf.nn.relu(tf.abs(along) - half_length) ** 2 + across**2)
+    cover = tf.clip_by_value(half_width + 0.5 - distance, 0.0, 1.0)
+    cover = tf.reshape(tf.where(draws.chance(chance, 1), cover, 0.0), [-1, height, width, 1])
+    return tf.maximum(images, cover * tf.reduce_max(images, [1, 2], keepdims=True))
 
 
 def vary_brightness(images: tf.Tensor, draws: Draws, strength: float) -> tf.Tensor:

@@ -10,7 +10,7 @@ from tf_equivariant.draws import Draws
 from tf_equivariant.geometry import affine_matrices, to_pixels, to_unit, warp
 from tf_equivariant.geometry.affine import CODE_UNITS, IDENTITY, PARAMETER_NAMES
 from tf_equivariant.geometry.warping import conform, to_uint8
-from tf_equivariant.layers.distortion import bend, vary_brightness
+from tf_equivariant.layers.distortion import bend, scribble, vary_brightness
 from tf_equivariant.losses import contrastive_loss
 from tf_equivariant.methods.autoencoders import AE, flatten, squared_error
 from tf_equivariant.methods.method import Tensors
@@ -164,7 +164,8 @@ class AEAE(AE):
         settings, clean, parameters = self.settings, self.canvas(images), self._draw(draws)
         views = [clean, self._move(clean, parameters)]
         if settings.contrastive_weight:
-            bent = bend(clean, draws, settings.elastic * min(self.image_size))
+            marked = scribble(clean, draws, settings.stroke_chance)
+            bent = bend(marked, draws, settings.elastic * min(self.image_size))
             moved = self._move(bent, self._draw(draws))
             views.append(vary_brightness(moved, draws, settings.brightness_range))
         return views, parameters
