@@ -3,7 +3,7 @@
 import tempfile
 
 from tf_equivariant.commands.console import Parser, console, start_tensorflow
-from tf_equivariant.presets import preset_config
+from tf_equivariant.recipes import preset_config
 
 
 def main() -> None:

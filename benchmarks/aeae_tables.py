@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.tables import cells, markdown
 from tf_equivariant.commands.console import Parser, console, start_tensorflow
 from tf_equivariant.errors import UserError
-from tf_equivariant.presets import preset_config
+from tf_equivariant.recipes import preset_config
 from tf_equivariant.settings import DataSettings
 from tf_equivariant.storage import read_json, write_json
 
@@ -76,9 +76,10 @@ def tables(results: dict[tuple[str, str], list[dict[str, Any]]]) -> str:
         runs, parts = [scores[protocol] for scores in results[name, method]], []
         for key in ("accuracy", "nmi") if "nmi" in runs[0] else ("accuracy",):
             means = [run[key] for run in runs]
-            spread = np.sqrt(np.var(means) + np.mean([run[f"{key}_std"] ** 2 for run in runs]))
-            repeated = len(runs) * runs[0]["repeats"] > 1
-            parts.append(f"{np.mean(means):.3f}" + (f"±{spread:.3f}" if repeated else ""))
+            variance = np.var(means) + np.mean([run[f"{key}_std"] ** 2 for run in runs])
+            count = len(runs) * runs[0]["repeats"]
+            spread = f"±{np.sqrt(variance * count / (count - 1)):.3f}" if count > 1 else ""
+            parts.append(f"{np.mean(means):.3f}{spread}")
         return " / ".join(parts)
 
     def table(title: str, names: Any, rows: list[tuple[str, str, str]]) -> str:
@@ -114,7 +115,8 @@ def main() -> None:
     if arguments.seeds < 1:
         raise UserError("--seeds must be at least 1")
 
-    with cells(arguments.out, {"epoch_share": arguments.epoch_share}, arguments.jobs) as pool:
+    data = [arguments.mnist, arguments.usps, arguments.fashion, arguments.data_dir]
+    with cells(arguments.out, {"epoch_share": arguments.epoch_share}, data, arguments.jobs) as pool:
         jobs = {
             (name, method): [
                 pool.submit(measure, name, method, seed, arguments)

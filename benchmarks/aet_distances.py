@@ -20,8 +20,8 @@ def squared_distances(count: int, seed: int) -> tuple[np.ndarray, dict[str, np.n
     matrices = expm(tangents.mT) @ expm(tangents - tangents.mT)  # Equation (5).
     return np.square(tangents).sum((1, 2)), {
         "Euclidean": np.square(matrices - np.eye(3)).sum((1, 2)),
-        "SR(3), equation (8)": geodesic_loss(np.eye(3), matrices, 0.0).numpy(),
-        "Loss (9), with its residual": geodesic_loss(np.eye(3), matrices).numpy(),
+        "Geodesic, on SR(3)": geodesic_loss(np.eye(3), matrices, 0.0).numpy(),
+        "Geodesic loss, with its residual": geodesic_loss(np.eye(3), matrices).numpy(),
     }
 
 
@@ -36,7 +36,7 @@ def main() -> None:
     figure = Figure((11, 3.4), layout="constrained")
     for axes, (name, distances) in zip(figure.subplots(1, 3), draws[0][1].items(), strict=True):
         found = [np.corrcoef(true, others[name])[0, 1] for true, others in draws]
-        print(f"{name}: r = {np.mean(found):.3f} ± {np.std(found):.3f}")
+        print(f"{name}: r = {np.mean(found):.3f} ± {np.std(found, ddof=1):.3f}")
         axes.scatter(draws[0][0], distances, 3, alpha=0.4, linewidths=0)
         axes.set(title=f"{name}: r = {found[0]:.2f}", xlabel="Squared distance in PG(2)")
     figure.axes[0].set_ylabel("Squared distance")

@@ -5,15 +5,16 @@ from pathlib import Path
 
 from benchmarks.tables import cells, markdown, mean_and_deviation
 from tf_equivariant.commands.console import Parser, console, start_tensorflow
-from tf_equivariant.presets import preset_config
+from tf_equivariant.recipes import preset_config
 from tf_equivariant.settings import DataSettings
 from tf_equivariant.storage import read_json, write_json
 
+RECIPE = Path(__file__).with_name("two-crops.json")
 ROWS = {
     "untrained": "Untrained",
     "matrix": "Matrix MSE",
     "corners": "Corner distance",
-    "geodesic": "Loss (9)",
+    "geodesic": "Geodesic",
 }
 COLUMNS = {
     "knn": ("kNN, %", 100),
@@ -34,7 +35,7 @@ def measure(row: str, seed: int, arguments: argparse.Namespace) -> dict[str, flo
     from tf_equivariant.training.trainer import train
 
     config = preset_config("aetv2").replace(
-        **read_json(Path(__file__).with_name("two-crops.json")),
+        **read_json(RECIPE),
         **({"steps": 0} if row == "untrained" else {"steps": arguments.steps, "loss": row}),
         data=arguments.data,
         decoder=arguments.decoder,
@@ -65,8 +66,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/aet-losses"))
     arguments = parser.parse_args()
 
-    terms = {"decoder": arguments.decoder, "steps": arguments.steps}
-    with cells(arguments.out, terms, arguments.jobs) as pool:
+    terms = {"decoder": arguments.decoder, "steps": arguments.steps, **read_json(RECIPE)}
+    with cells(arguments.out, terms, [arguments.data], arguments.jobs) as pool:
         seeds = range(max(arguments.seeds, 1))
         jobs = {row: [pool.submit(measure, row, s, arguments) for s in seeds] for row in ROWS}
         rows = []

@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks.tables import cells, markdown
 from tf_equivariant.commands.console import Parser, console, start_tensorflow
 from tf_equivariant.evaluation.probe_recipes import ProbeSettings
-from tf_equivariant.presets import preset_config
+from tf_equivariant.recipes import preset_config
 from tf_equivariant.settings import DataSettings
 from tf_equivariant.storage import read_json, write_json
 
@@ -92,7 +92,8 @@ def main() -> None:
     terms = {
         k: getattr(arguments, k) for k in ("preset", *TRAINING_FLAGS, "probe_epochs", "stored")
     }
-    with cells(arguments.out, terms, arguments.jobs) as pool:
+    data = [arguments.data, arguments.places, arguments.data_dir]
+    with cells(arguments.out, terms, data, arguments.jobs) as pool:
         jobs = {row: pool.submit(measure, row, arguments) for row in ROWS}
         results = {row: job.result() for row, job in jobs.items()}
     done = [title for title in TABLES[arguments.preset] if title in results["untrained"]]

@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.tables import cells, markdown, mean_and_deviation
 from tf_equivariant.commands.console import Parser, console, start_tensorflow
-from tf_equivariant.presets import preset_config
+from tf_equivariant.recipes import preset_config
 from tf_equivariant.settings import DataSettings
 from tf_equivariant.storage import read_json, write_json
 
@@ -95,7 +95,8 @@ def main() -> None:
     arguments = parser.parse_args()
 
     # One at a time, since the budgets are in minutes.
-    with cells(arguments.out, {}, jobs=1) as pool:
+    data = [arguments.mnist, arguments.usps, arguments.fashion, arguments.data_dir]
+    with cells(arguments.out, {}, data, jobs=1) as pool:
         lines = []
         for name in arguments.sets:
             for row in arguments.rows:

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.tables import cells, markdown, mean_and_deviation
 from tf_equivariant.commands.console import Parser, console, start_tensorflow
-from tf_equivariant.presets import preset_config
+from tf_equivariant.recipes import preset_config
 from tf_equivariant.settings import DataSettings
 from tf_equivariant.storage import read_json, write_json
 
@@ -97,8 +97,8 @@ def main() -> None:
     arguments = parser.parse_args()
 
     # The budgets are in minutes, so runs compare only on an equal share of the cores.
-    terms, started = {"data": arguments.data, "jobs": arguments.jobs}, {}
-    with cells(arguments.out, terms, arguments.jobs) as pool:
+    terms, started = {"rows": ascii(RECIPES), "jobs": arguments.jobs}, {}
+    with cells(arguments.out, terms, [arguments.data], arguments.jobs) as pool:
         for row in arguments.rows:
             for minutes in [0] if row in TIMELESS else arguments.minutes:
                 headline = (row, minutes) == ("fast", max(arguments.minutes))

@@ -1,5 +1,6 @@
 """What the benchmarks that fill tables share."""
 
+import hashlib
 import multiprocessing
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tf_equivariant.errors import UserError
+from tf_equivariant.recipes import RECIPES, preset_config
 from tf_equivariant.storage import read_json, write_json
 
 
@@ -20,18 +22,38 @@ def markdown(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def mean_and_deviation(values: Sequence[float], digits: int) -> str:
-    deviation = f" ± {np.std(values):.{digits}f}" if len(values) > 1 else ""
+    deviation = f" ± {np.std(values, ddof=1):.{digits}f}" if len(values) > 1 else ""
     return f"{np.mean(values):.{digits}f}{deviation}"
 
 
+def stamp(data: str | None) -> str | None:
+    """Returns text that changes when the files that `--data` names do."""
+    if data is None or not (root := Path(data)).exists():
+        return data
+    files = sorted(path for path in (root, *root.rglob("*")) if path.is_file())
+    return _digest([(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files])
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+
+
 @contextmanager
-def cells(out: Path, terms: dict[str, Any], jobs: int) -> Iterator[ProcessPoolExecutor]:
-    """Yields a pool with a new process for each cell. `out` resumes only on the same `terms`."""
+def cells(
+    out: Path, terms: dict[str, Any], data: Sequence[str | None], jobs: int
+) -> Iterator[ProcessPoolExecutor]:
+    """Yields a pool with a new process for each cell.
+
+    `out` resumes only on the same `terms`, `data` and presets.
+    """
     if jobs < 1:
         raise UserError("--jobs must be at least 1")
+    presets = [preset_config(m, name) for m, recipe in RECIPES.items() for name in recipe.presets]
+    terms = {**terms, "data": list(map(stamp, data)), "presets": _digest(presets)}
     record = out / "tables.json"
-    if record.exists() and read_json(record) != terms:
-        raise UserError(f"{out} was begun with {read_json(record)}; give a new --out")
+    old = read_json(record) if record.exists() else terms
+    if changed := [name for name in terms if old.get(name) != terms[name]]:
+        raise UserError(f"{out} was begun with other {' and '.join(changed)}; give a new --out")
     write_json(record, terms)
     threads = str(max((os.cpu_count() or 1) // jobs, 1))
     for variable in ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS"):

@@ -1,10 +1,10 @@
-import functools
 import os
 import shutil
 import subprocess
 
 import numpy as np
 import pytest
+from filelock import FileLock
 
 from tf_equivariant.commands.console import start_tensorflow
 
@@ -34,22 +34,44 @@ def _own_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def shapes(tmp_path_factory):
-    """A folder of 60 colour pictures of mixed sizes, in three classes."""
-    return write_shapes(tmp_path_factory.mktemp("data") / "shapes")
+def once(tmp_path_factory):
+    """From a name and a function that fills a folder, to that folder. Processes share the work."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
 
-
-@pytest.fixture(scope="session")
-def trained(tmp_path_factory, shapes):
-    """From a method to the folder that holds its `run` and `export`, after 3 steps on `shapes`."""
-
-    @functools.cache
-    def folder(method):
-        path = tmp_path_factory.mktemp(method)
-        train(tiny(method, path, data=str(shapes), image_size=(12, 16)))
+    def folder(name, fill):
+        path = root / "once" / name
+        path.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            if not path.with_suffix(".done").exists():
+                fill(path)
+                path.with_suffix(".done").touch()
         return path
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def shapes(once):
+    """A folder of 60 colour pictures of mixed sizes, in three classes."""
+    return once("shapes", write_shapes)
+
+
+@pytest.fixture(scope="session")
+def trained(once, shapes):
+    """From a method to the folder that holds its `run` and `export`.
+
+    Each has had 3 steps on `shapes`; but the aligner, which must work, has had 60 on two textures.
+    """
+
+    def fill(path):
+        changes = {"data": str(shapes), "image_size": (12, 16)}
+        if path.name == "aligner":
+            np.savez(path / "data.npz", images=[texture(128, 128, seed) for seed in (100, 101)])
+            changes = {"data": str(path / "data.npz"), "image_size": (128, 128), "steps": 60}
+        train(tiny(path.name, path, **changes))
+
+    return lambda method: once(method, fill)
 
 
 @pytest.fixture(scope="session")
@@ -58,21 +80,13 @@ def export(trained):
 
 
 @pytest.fixture(scope="session")
-def aligner(tmp_path_factory):
-    """The export of `--preset align`, after a few steps on two textures."""
-    path = tmp_path_factory.mktemp("aligner")
-    np.savez(path / "data.npz", images=[texture(128, 128, seed) for seed in (100, 101)])
-    train(
-        tiny("aetv2", path, "align", data=str(path / "data.npz"), image_size=(128, 128), steps=60)
-    )
-    return path / "export"
+def aligner(trained):
+    return trained("aligner") / "export"
 
 
 @pytest.fixture(scope="session")
-def features(tmp_path_factory, export, shapes):
-    path = tmp_path_factory.mktemp("features") / "shapes.npz"
-    embed(export, shapes, path)
-    return path
+def features(once, export, shapes):
+    return once("features", lambda path: embed(export, shapes, path / "f.npz")) / "f.npz"
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import io
 import json
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,11 +15,14 @@ from scipy.ndimage import gaussian_filter
 
 from tf_equivariant import commands
 from tf_equivariant.commands import train, tune
-from tf_equivariant.presets import preset_config
-from tf_equivariant.settings import AESettings
+from tf_equivariant.recipes import preset_config
+from tf_equivariant.training.checkpoints import latest_checkpoint
+from tf_equivariant.training.fitting import fit
+from tf_equivariant.training.run import open_run
 
 ROOT = Path(__file__).parent.parent
 SMALL_NETWORK = {"hidden_sizes": (32, 16)}
+SHALLOW = {"last_block": "block1", "feature_layers": ["block1"]}
 
 
 def shared(name):
@@ -38,9 +42,36 @@ def tiny(method, folder, preset="fast", **changes):
         **({} if {"epochs", "minutes"} & changes.keys() else {"steps": 3}),
     }
     config = preset_config(method, preset)
-    network = SMALL_NETWORK if isinstance(config.model, AESettings) else {}
-    network = {"patch_size": 64} if preset == "align" else network
-    return config.replace(**settings | network | changes)
+    small = {**SMALL_NETWORK, "patch_size": 64, "image_size": None, "centre_crop": False}
+    small = {name: value for name, value in small.items() if name in config.flat()}
+    return config.replace(**settings | small | changes)
+
+
+def fitted(config, after_step=None):
+    """Trains with no monitor, export or score, and returns the run."""
+    watcher = after_step and SimpleNamespace(watching=contextlib.nullcontext, after_step=after_step)
+    with open_run(config) as run:
+        fit(run, watcher)
+    return run
+
+
+def stop_at(step):
+    """Returns an `after_step` that ends the run as a kill would."""
+
+    def after_step(position, figures):
+        if position.step == step:
+            raise SystemExit
+
+    return after_step
+
+
+def stored_weights(run="run"):
+    arrays = latest_checkpoint(Path(run, "checkpoints")).arrays
+    return np.concatenate([x.ravel() for name, x in arrays.items() if name.startswith("model/")])
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def picture(height=48, width=64, seed=0):

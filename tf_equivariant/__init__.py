@@ -1,6 +1,6 @@
 """Learn image features without labels, by learning how images transform."""
 
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from tf_equivariant.errors import UserError
@@ -11,24 +11,30 @@ if TYPE_CHECKING:
     from tf_equivariant.analysis.clusters import assign, cluster
     from tf_equivariant.analysis.similarity import SearchIndex
     from tf_equivariant.artifacts.embedding import embed
-    from tf_equivariant.artifacts.model import load
+    from tf_equivariant.artifacts.model import Model, load
+    from tf_equivariant.commands.train import main as trainer_main
     from tf_equivariant.data.images import load_image
     from tf_equivariant.evaluation.protocols import evaluate
+    from tf_equivariant.training.trainer import train_model as train
 
 # Imported on first use, so that `--help` does not wait for TensorFlow.
 _HOMES = {
-    "SearchIndex": "analysis.similarity",
-    "align": "analysis.alignment",
-    "assign": "analysis.clusters",
-    "classify": "analysis.classification",
-    "cluster": "analysis.clusters",
-    "embed": "artifacts.embedding",
-    "evaluate": "evaluation.protocols",
-    "load": "artifacts.model",
-    "load_image": "data.images",
+    "Model": "artifacts.model:Model",
+    "SearchIndex": "analysis.similarity:SearchIndex",
+    "align": "analysis.alignment:align",
+    "assign": "analysis.clusters:assign",
+    "classify": "analysis.classification:classify",
+    "cluster": "analysis.clusters:cluster",
+    "embed": "artifacts.embedding:embed",
+    "evaluate": "evaluation.protocols:evaluate",
+    "load": "artifacts.model:load",
+    "load_image": "data.images:load_image",
+    "train": "training.trainer:train_model",
+    "trainer_main": "commands.train:main",
 }
 
 __all__ = [
+    "Model",
     "SearchIndex",
     "UserError",
     "align",
@@ -39,10 +45,12 @@ __all__ = [
     "evaluate",
     "load",
     "load_image",
+    "train",
+    "trainer_main",
 ]
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return resolve_name(f"{__name__}.{_HOMES[name]}")

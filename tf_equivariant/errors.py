@@ -19,6 +19,11 @@ def choose(table: Mapping[str, T], name: str, kind: str) -> T:
     return table[name]
 
 
+def check_seed(seed: int) -> None:
+    if not 0 <= seed < 2**32:
+        raise UserError(f"--seed must be from 0 to 2³² − 1, not {seed}")
+
+
 def is_disk_full(error: Exception) -> bool:
     # Python, TensorFlow and SQLite each have their own type for this.
     signs = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "database or disk is full")

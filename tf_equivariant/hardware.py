@@ -1,9 +1,10 @@
-"""Choosing the precision by what the machine has."""
+"""What the machine has: its precisions, and its memory."""
 
 import os
 import re
 from pathlib import Path
 
+import psutil
 import tensorflow as tf
 
 
@@ -22,3 +23,12 @@ def has_bfloat16() -> bool:
     if os.environ.get("TF_ENABLE_ONEDNN_OPTS") in ("0", "false") or not cpu.exists():
         return False
     return bool(re.search(r"\b(avx512_bf16|amx_bf16)\b", cpu.read_text()))
+
+
+def free_memory() -> int:
+    """Returns the bytes that this process can still take, also inside a container."""
+    free = psutil.virtual_memory().available
+    limit = Path("/sys/fs/cgroup/memory.max")
+    if limit.exists() and (text := limit.read_text().strip()).isdecimal():
+        free = min(free, int(text) - psutil.Process().memory_info().rss)
+    return free

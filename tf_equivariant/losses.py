@@ -13,7 +13,7 @@ __all__ = ["GeodesicLoss", "contrastive_loss"]
 
 @keras.saving.register_keras_serializable("tf_equivariant")
 class GeodesicLoss(keras.losses.Loss):
-    """AETv2's loss (9) between unit-frame matrices [N, 3, 3]; `residual_weight` is λ."""
+    """AETv2's geodesic loss between unit-frame matrices [N, 3, 3]; `residual_weight` is λ."""
 
     def __init__(self, residual_weight: float = 1.0, **kwargs: Any) -> None:
         super().__init__(**{"dtype": "float32", **kwargs})

@@ -4,30 +4,54 @@ import csv
 import itertools
 import json
 import os
+import re
 import shutil
+import sys
 import uuid
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from pydantic import TypeAdapter, ValidationError
 
 from tf_equivariant.errors import UserError
+from tf_equivariant.paths import PICTURE_SUFFIXES, SOFTWARE
+
+T = TypeVar("T")
 
 # Raising one of these needs a migration from every older version, and a new test fixture.
-FORMAT_VERSIONS = {"run": 1, "export": 1, "feature file": 1, "clustering": 1}
+FORMAT_VERSIONS = {"run": 2, "export": 2, "feature file": 1, "clustering": 1}
+_PARTIAL = re.compile(r"\.partial-[0-9a-f]{8}")
+_LONGEST_SIDES = {".webp": 16_383, ".jpg": 65_500, ".jpeg": 65_500}
 
 
-def check_version(kind: str, found: int, where: object) -> None:
-    """Refuses what a later release wrote."""
-    if found > FORMAT_VERSIONS[kind]:
+def check_version(kind: str, found: Any, where: object) -> int:
+    """Returns a stored `format_version` as a number, and refuses what a later release wrote."""
+    try:
+        version = float(found)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{where} has no format_version that is a number") from error
+    if not version <= FORMAT_VERSIONS[kind]:
         raise UserError(
-            f"{where} has {kind} format {found}, and this release reads up to "
+            f"{where} has {kind} format {version:g}, and this release reads up to "
             f"{FORMAT_VERSIONS[kind]}; upgrade tf-equivariant"
         )
+    return int(max(version, 1))
+
+
+def parsed(kind: type[T], stored: Any, where: object) -> T:
+    """Returns stored JSON as a `kind`, or raises one line that names the key at fault."""
+    try:
+        return TypeAdapter(kind).validate_python(stored)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key = ".".join(map(str, fault["loc"]))
+        reason = "is missing" if fault["type"] == "missing" else f"is wrong ({fault['msg']})"
+        raise UserError(f"{where} is damaged: {key!r} {reason}") from error
 
 
 @contextmanager
@@ -35,26 +59,43 @@ def staged(path: Path) -> Iterator[Path]:
     """Yields a hidden name beside `path`; the file or folder written there then becomes `path`.
 
     The contents reach the disk before the rename, so a kill or a power cut leaves either the old
-    `path` or the whole new one.
+    `path` or the whole new one. What a kill leaves beside it goes at the next write to the folder.
     """
+    from filelock import FileLock
+
     if path.is_dir():
         raise UserError(f"{path} is a folder; give a name that is free, or a file's")
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".partial-{uuid.uuid4().hex[:8]}-{path.name}")
+    clear_staged(path.parent)
+    stem = f".partial-{uuid.uuid4().hex[:8]}"
+    partial, lock = path.with_name(stem + path.suffix), path.with_name(f"{stem}-lock")
     try:
-        yield partial
-        for part in (*partial.rglob("*"), partial):
-            _sync(part)
-        partial.replace(path)
-        _sync(path.parent)
+        with FileLock(lock):
+            yield partial
+            for part in (*partial.rglob("*"), partial):
+                _sync(part)
+            partial.replace(path)
+            _sync(path.parent)
+    except OSError as error:
+        if stem in str(error.filename):
+            error.filename, error.filename2 = str(path), None
+        raise
     finally:
         _remove(partial)
+        _remove(lock)
 
 
 def clear_staged(folder: Path) -> None:
-    """Removes what killed writers left in `folder`. The caller must hold the folder's lock."""
-    for partial in folder.glob(".partial-*"):
-        _remove(partial)
+    """Removes what killed writers left in `folder`. A live one holds a lock, and is left alone."""
+    from filelock import FileLock
+
+    for partial in list(folder.glob(".partial-*")):
+        if stem := _PARTIAL.match(partial.name):
+            lock = folder / f"{stem[0]}-lock"
+            with suppress(OSError):
+                FileLock(lock).acquire(blocking=False).lock.release()
+                _remove(partial)
+                _remove(lock)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -124,7 +165,7 @@ def _as_text(cell: Any) -> Any:
 
 
 def check_picture_name(path: Path) -> None:
-    if path.suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff"):
+    if path.suffix.lower() not in PICTURE_SUFFIXES:
         raise UserError(
             f"a picture's name must end in .png, .jpg, .webp or .tif, and {path} does not"
         )
@@ -132,15 +173,24 @@ def check_picture_name(path: Path) -> None:
 
 def write_picture(path: Path, pixels: np.ndarray) -> None:
     """Writes uint8 [H, W, 3] in the format that the name says."""
-    from PIL import Image
+    from PIL import Image, PngImagePlugin
 
     check_picture_name(path)
+    if (side := max(pixels.shape[:2])) > (most := _LONGEST_SIDES.get(path.suffix.lower(), side)):
+        raise UserError(
+            f"{path} would have a side of {side:,} px, and its format holds {most:,}; use .png"
+        )
+    header = PngImagePlugin.PngInfo()
+    header.add_text("Software", SOFTWARE)
     with staged(path) as partial:
-        Image.fromarray(pixels).save(partial)
+        Image.fromarray(pixels).save(partial, pnginfo=header)
 
 
 def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    # Windows opens no folders, and flushes only what is open for writing.
+    if path.is_dir() and sys.platform == "win32":
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         os.fsync(descriptor)
     finally:
@@ -148,7 +198,6 @@ def _sync(path: Path) -> None:
 
 
 def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+    """Never raises, which would hide the error that it cleans up after."""
+    with suppress(OSError):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()

@@ -34,11 +34,12 @@ def report(name: str, rounds: list[dict[str, Figures]], rates: Figures) -> str:
         [who, *(f"{x[k]:{form}}" for k, (_, form) in COLUMNS.items())] for who, x in found.items()
     ]
     ratios = [r[OURS]["training"] / max(r[who]["training"] for who in TORCH) for r in rounds]
+    ratio = found[OURS]["training"] / max(found[who]["training"] for who in TORCH)
     shares = [found[OURS][key] * found[TORCH[0]][f"{key}_flop"] / rates[key] for key in rates]
     return (
         f"{markdown([name, *(title for title, _ in COLUMNS.values())], rows)}\n\n"
-        f"Training is {statistics.median(ratios):.2f} times PyTorch's better "
-        f"({min(ratios):.2f} to {max(ratios):.2f}). Reading the input takes "
+        f"Training is {ratio:.2f} times PyTorch's better "
+        f"({min(ratios):.2f} to {max(ratios):.2f} by round). Reading the input takes "
         f"{found[OURS]['input_share']:.1%} of a step. Training and encoding reach "
         f"{shares[0]:.0%} and {shares[1]:.0%} of the matrix product's rate.\n"
     )

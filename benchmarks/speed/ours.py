@@ -11,7 +11,7 @@ from benchmarks.speed.timing import NETWORKS, encoding, peak_megabytes, seconds_
 from tf_equivariant import UserError, load
 from tf_equivariant.data.loading import load_dataset
 from tf_equivariant.hardware import has_bfloat16
-from tf_equivariant.presets import preset_config
+from tf_equivariant.recipes import preset_config
 from tf_equivariant.training.trainer import train
 
 _SIDE = 4_096

@@ -18,7 +18,7 @@ def model(aligner):
 @pytest.fixture(autouse=True)
 def _loaded_once(model, aligner, monkeypatch):
     monkeypatch.setattr(
-        "tf_equivariant.analysis.alignment.load",
+        "tf_equivariant.artifacts.model.load",
         lambda at: model if at == str(aligner) else load(at),
     )
 
@@ -89,14 +89,14 @@ def test_a_folder_of_frames(aligner):
     assert list(found["skipped"]) == ["broken.jpg"]
     assert sorted(path.name for path in Path("steady").iterdir()) == ["a.bmp.png", "a.png.png"]
     assert "later/b.png: Not confident" in cli(*words)[1]
-    assert "taken for frames" in refusal(*words, "--overlay", "frames/new")
-    assert "the other picture" in refusal(*words, "--warped", "out", "--overlay", "out")
+    assert "among the images" in refusal(*words, "--overlay", "frames/new")
+    assert "two outputs" in refusal(*words, "--warped", "out", "--overlay", "out")
 
 
 def test_mistakes_are_named_and_no_input_is_replaced(aligner, export, model):
     files = save("source.png", SCENE), save("target.png", SCENE[5:])
     assert "not trained for alignment" in refusal("align", export, *files)
-    assert "is an input" in refusal("align", aligner, *files, "--warped", "./source.png")
+    assert "one of the inputs" in refusal("align", aligner, *files, "--warped", "./source.png")
     assert "must end in" in refusal("align", aligner, *files, "--overlay", "overlay.txt")
     assert "cannot read" in refusal("align", aligner, "absent.png", files[1])
     np.testing.assert_array_equal(load_image("source.png"), SCENE)

@@ -16,16 +16,18 @@ from tf_equivariant.artifacts.warmup import WARMUP
 from tf_equivariant.data.dataset import ImageFormat
 from tf_equivariant.data.loading import load_dataset
 from tf_equivariant.geometry import affine_matrices, transform_points
-from tf_equivariant.presets import PRESETS
+from tf_equivariant.recipes import RECIPES
 from tf_equivariant.settings import DataSettings
+from tf_equivariant.training.building import build_model
 from tf_equivariant.training.checkpoints import named_variables
 from tf_equivariant.training.run_folder import RunFolder
-from tf_equivariant.training.trainer import build_model, train
+from tf_equivariant.training.trainer import train
 
 SIGNATURES = {"serving_default", "encode_bytes", "feature_maps", "manifest"}
 OWN_SIGNATURES = {
     "aetv1": {"decode_transformation"},
     "aetv2": {"decode_transformation"},
+    "aligner": {"decode_transformation"},
     "supervised": {"class_probabilities"},
     "aeae": {"decode_transformation", "transform", "encode_transformed"},
 }
@@ -38,7 +40,7 @@ def from_checkpoint(run):
     return model
 
 
-@pytest.mark.parametrize("method", PRESETS)
+@pytest.mark.parametrize("method", RECIPES)
 def test_every_signature_runs_in_the_cpp_loader_with_tensorflow_alone(method, trained):
     version, images = trained(method) / "export" / "1", pictures(3, 12, 16)
     logs = [
@@ -58,12 +60,15 @@ def test_every_signature_runs_in_the_cpp_loader_with_tensorflow_alone(method, tr
     model = load(version)
     for (signature, inputs), outputs in zip(requests.items(), replayed, strict=True):
         wanted = model.run(signature, **inputs)
-        assert outputs.keys() == wanted.keys()
+        described = model.manifest.description.signatures[signature]
+        assert outputs.keys() == wanted.keys() == described.outputs.keys()
+        assert inputs.keys() == described.inputs.keys()
         for name in outputs.keys() - {"manifest"}:
+            assert wanted[name].dtype == described.outputs[name]
             assert wanted[name].dtype in (np.float32, np.uint8) and len(wanted[name]) == 1
             np.testing.assert_allclose(outputs[name], wanted[name], rtol=1e-4, atol=1e-5)
     trained_model = from_checkpoint(trained(method) / "run")
-    assert relative_error(features["features"], trained_model(images).numpy()) < 1e-5
+    assert relative_error(features["features"], trained_model(trained_model.resize(images))) < 1e-5
 
 
 def test_the_cpp_loader_runs_the_whole_alignment(aligner):
@@ -142,7 +147,8 @@ def test_the_model_takes_any_size_grey_lists_and_more_than_a_batch(export):
     np.testing.assert_allclose(model.encode(images.repeat(300, 0))[-1], raw[1], atol=1e-5)
     assert model.encode(images[..., 0]).shape == raw.shape
     assert model.feature_maps(images).keys() == {"block1", "block2", "block3", "block4"}
-    for wrong in images / 255, images[0], [], "photo.jpg":
+    rgba = np.zeros((30, 20, 4), np.uint8)
+    for wrong in images / 255, images[0], rgba, [rgba], [], "photo.jpg", {"a": 1}, 5:
         with pytest.raises(UserError):
             model.encode(wrong)
 
@@ -204,3 +210,13 @@ def test_what_is_not_an_export_is_named(export, tmp_path):
     (copy / "saved_model.pb").write_bytes(b"")
     with pytest.raises(UserError, match="damaged"):
         load(copy)
+    manifest = copy / "assets.extra/manifest.json"
+    manifest.write_text(manifest.read_text().replace('"fingerprint"', '"other"'))
+    with pytest.raises(UserError, match="'fingerprint' is missing"):
+        load(copy)
+
+
+def test_an_empty_version_is_passed_over(trained, caplog):
+    shutil.copytree(trained("ae") / "export", "export")
+    Path("export/2").mkdir()
+    assert load("export").manifest.steps == 3 and "2 is not a whole export" in caplog.text

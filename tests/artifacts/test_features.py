@@ -7,8 +7,18 @@ from google.protobuf import text_format
 from PIL import Image
 from tensorboard.plugins.projector import ProjectorConfig
 
-from tests.helpers import picture, pictures, read_csv, result, save, tiny
-from tf_equivariant import UserError, embed, load
+from tests.helpers import picture, pictures, read_csv, refusal, result, save, tiny
+from tf_equivariant import (
+    SearchIndex,
+    UserError,
+    assign,
+    classify,
+    cluster,
+    embed,
+    evaluate,
+    load,
+    load_image,
+)
 from tf_equivariant.artifacts.features import read_features
 from tf_equivariant.artifacts.model import Model
 from tf_equivariant.training.trainer import train
@@ -87,3 +97,58 @@ def test_an_intensity_range_is_the_models_unless_given_and_spares_eight_bits(tmp
     }.items():
         result("embed", export, "--data", f"{name}.npz", "--out", "f.npz", *flags)
         np.testing.assert_array_equal(np.load("f.npz")["features"], load(export).encode(images))
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"source": "my scanner"},
+        {"source": '{"data": 1}'},
+        {"source": np.array(["a", "b"])},
+        {"format_version": "1.0"},
+        {"ids": np.char.encode([f"é{n}" for n in range(6)])},
+        {"class_names": np.char.encode(["é", "c"])},
+    ],
+)
+def test_what_other_programs_write_is_read(extra):
+    plain = {"ids": [f"é{n}" for n in range(6)], "labels": [0, 1] * 3, "class_names": ["é", "c"]}
+    np.savez("f.npz", features=np.eye(6), **plain | extra)
+    columns = read_features("f.npz").catalog.columns()
+    assert (list(columns["id"]), columns["label"]) == (plain["ids"], ["é", "c"] * 3)
+
+
+@pytest.mark.parametrize(
+    ("labels", "cause"),
+    [
+        ({"labels": [1, 2] * 3, "class_names": ["a", "b"]}, "only 2 class_names"),
+        ({"labels": np.arange(6) / 4}, "whole numbers"),
+    ],
+)
+def test_bad_labels_stop_only_the_work_that_needs_them(labels, cause):
+    np.savez("f.npz", features=np.eye(6), **labels)
+    assert cause in refusal("evaluate", "kmeans", "f.npz")
+    assert result("cluster", "f.npz", "--out", "out", "--clusters", 2)["clusters"] == 2
+
+
+def test_sliced_features_are_refused_in_a_search(features, export, shapes):
+    stored = dict(np.load(features))
+    np.savez("f.npz", **stored | {"features": stored["features"][:, :9]})
+    assert "have 9 dimensions" in refusal("search", "f.npz", export, shapes / "bar/bar00.png")
+
+
+@pytest.mark.parametrize("wrong", [np.zeros((4, 4)), {"features": 1}])
+def test_an_array_or_a_dict_is_no_path(wrong, export, features):
+    for use in (
+        lambda: load(wrong),
+        lambda: load_image(wrong),
+        lambda: embed(export, wrong, "f.npz"),
+        lambda: embed(export, "digits", wrong),
+        lambda: embed(export, "digits", "f.npz", labels=wrong),
+        lambda: cluster(wrong, "out"),
+        lambda: assign(wrong, features, "out.csv"),
+        lambda: classify(features, "out.csv", labels=wrong),
+        lambda: evaluate("knn", wrong),
+        lambda: SearchIndex(wrong),
+    ):
+        with pytest.raises(UserError, match="must be a path"):
+            use()

@@ -1,5 +1,7 @@
 """The client against stand-ins that follow TF Serving's `api_rest.md` and its own protos."""
 
+import base64
+import functools
 import json
 import re
 import threading
@@ -13,16 +15,19 @@ import pytest
 import tensorflow as tf
 from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 
-from tests.helpers import pictures
+from tests.helpers import pictures, save
 from tf_equivariant import UserError, embed, load
 from tf_equivariant.artifacts import remote
+
+_load = functools.cache(tf.saved_model.load)
 
 
 class Served:
     """One model called "m". `troubles` are met in turn by the next requests."""
 
     def __init__(self, version):
-        self.saved = tf.saved_model.load(str(version))
+        self.saved = _load(str(version))
+        self.labels, self.others = {"stable": 3}, {}
         self.versions, self.troubles, self.asked = [3, 7], [], []
 
     def predict(self, name, version, signature, inputs):
@@ -34,7 +39,7 @@ class Served:
         if name != "m" or version not in (None, *self.versions):
             raise LookupError
         self.asked.append((version, len(next(iter(inputs.values())))))
-        function = self.saved.signatures[signature]
+        function = self.others.get(version, self.saved).signatures[signature]
         specs = function.structured_input_signature[1]
         outputs = function(**{k: tf.constant(v, specs[k].dtype) for k, v in inputs.items()})
         return {key: tensor.numpy() for key, tensor in outputs.items()}
@@ -50,10 +55,13 @@ def serve_rest(served):
             return self.answer(200, {"model_version_status": statuses})
 
         def do_POST(self):
-            name, version = re.fullmatch(
-                r"/v1/models/(\w+)/versions/(\d+):predict", self.path
-            ).groups()
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            pattern = r"/v1/models/(\w+)/(?:versions/(\d+)|labels/(\w+)):predict"
+            name, version, label = re.fullmatch(pattern, self.path).groups()
+            version = version or served.labels.get(label, 0)
+            body = json.loads(
+                self.rfile.read(int(self.headers["Content-Length"])),
+                object_hook=lambda each: base64.b64decode(each["b64"]) if "b64" in each else each,
+            )
             try:
                 outputs = served.predict(name, int(version), body["signature_name"], body["inputs"])
             except BlockingIOError:
@@ -81,6 +89,8 @@ def serve_grpc(served):
         def Predict(self, request, context):
             spec = request.model_spec
             version = spec.version.value if spec.HasField("version") else None
+            if spec.HasField("version_label"):
+                version = served.labels.get(spec.version_label, 0)
             inputs = {key: tf.make_ndarray(tensor) for key, tensor in request.inputs.items()}
             try:
                 outputs = served.predict(spec.name, version, spec.signature_name, inputs)
@@ -115,12 +125,15 @@ def served(request, trained, monkeypatch):
 def test_an_endpoint_answers_as_the_folder_does(served, trained):
     there, here = load(served.url), load(trained("aeae") / "export")
     images = pictures(2, 20, 20)
+    content, nan = save("x.png", images[0]).read_bytes(), np.full((2, 5), np.nan)
     assert there.manifest == here.manifest
     for use in (
         lambda model: model.encode(images),
         lambda model: model.feature_maps(images)["pose"],
         lambda model: model.decode_transformation(images, images[::-1])["matrix"],
         lambda model: model.transform(images, [5, 0, 0, 1, 0]),
+        lambda model: model.run("encode_bytes", image_bytes=[content])["features"],
+        lambda model: model.run("encode_transformed", images=images, parameters=nan)["features"],
     ):
         np.testing.assert_array_equal(use(there), use(here), strict=True)
 
@@ -135,6 +148,14 @@ def test_embed_sends_batches_to_one_pinned_version(served):
     assert served.asked[-1] == (3, 1)
 
 
+def test_a_label_is_pinned_to_its_version_and_a_lone_output_keeps_its_name(served, trained):
+    served.others[3] = _load(str(trained("supervised") / "export" / "1"))
+    model = load(f"{served.url}/labels/stable")
+    served.labels["stable"] = 7
+    found = model.run("class_probabilities", images=pictures(2, 8, 8))
+    assert found["probabilities"].shape == (2, 3) and served.asked[-1] == (3, 2)
+
+
 def test_passing_failures_are_retried_a_few_times(served):
     model, images = load(served.url, timeout=1), pictures(1, 12, 16)
     served.troubles = ["busy", "slow", "busy"]
@@ -146,7 +167,7 @@ def test_passing_failures_are_retried_a_few_times(served):
 
 
 def test_lasting_failures_are_named(served):
-    for url in f"{served.url}x", f"{served.url}/versions/5":
+    for url in f"{served.url}x", f"{served.url}/versions/5", f"{served.url}/labels/no":
         with pytest.raises(UserError, match="Servable not found"):
             load(url)
     with pytest.raises(UserError, match="not a TF Serving endpoint"):

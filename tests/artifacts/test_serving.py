@@ -23,6 +23,7 @@ def test_the_configuration_parses_and_awkward_paths_stay_text(export):
     assert model.base_path == str(base) and made["url"].endswith(f"/v1/models/{model.name}")
     assert model.name.isascii() and model.model_version_policy.HasField("latest")
     assert f"{base}:{base}:ro" in shlex.split(made["docker"])
+    assert {"-t", "tensorflow/serving:2.20.0"} <= set(shlex.split(made["docker"]))
     assert f"--model_config_file={Path.cwd()}/serving/models.config" in shlex.split(made["server"])
 
     result("serving-config", base / "1", "--name", "pinned")

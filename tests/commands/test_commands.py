@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -12,9 +13,11 @@ from tests.helpers import cli, python, refusal, result
 from tf_equivariant.commands import VERBS
 from tf_equivariant.commands.console import Parser
 from tf_equivariant.commands.flags import parse_config
-from tf_equivariant.presets import PRESETS
+from tf_equivariant.recipes import RECIPES, preset_config
+from tf_equivariant.training.building import model_class
+from tf_equivariant.training.run_folder import default_folders
 
-PROGRAMS = [*VERBS, *(f"trainers.{name}" for name in [*PRESETS, "tune"])]
+PROGRAMS = [*VERBS, *(f"trainers.{name}" for name in [*RECIPES, "tune"])]
 
 
 def parse(*words):
@@ -26,6 +29,7 @@ def test_help_imports_nothing_heavy(program):
     words = [program] if "." in program else ["tf_equivariant", program]
     done = subprocess.run(python("-X", "importtime", "-m", *words, "--help"), capture_output=True)
     assert done.returncode == 0 and b"--json" in done.stdout
+    assert not re.search(rb"(?i)(loss|equation|objective)\s+\(\d", done.stdout)
     imported = {line.split(b"|")[-1].strip() for line in done.stderr.splitlines()}
     assert not imported & {b"tensorflow", b"sklearn", b"matplotlib"}
 
@@ -79,16 +83,31 @@ def test_flags_override_the_file_which_overrides_the_preset():
     assert (config.model.backbone, config.model.flip) == ("nin", False)
     assert config.data.image_size == (40, 40)
     assert parse("--clip-norm", "none").training.clip_norm is None
+    Path("c.json").write_text('{"settings": {"seed": 1, "batch_size": 4}, "seed": 2, "steps": 7}')
+    training = parse("--config", "c.json").training
+    assert (training.seed, training.batch_size, training.steps) == (2, 4, 7)
     for text, cause in {"{'a': 1}": "not valid JSON", '{"sead": 1}': "unknown setting"}.items():
         Path("c.json").write_text(text)
         assert cause in refusal("trainers.aetv2", "--config", "c.json")
 
 
-@pytest.mark.parametrize("method", PRESETS)
+def test_the_align_preset_is_the_aligner_under_its_own_name():
+    alias, own = parse("--preset", "align"), preset_config("aligner")
+    assert alias.flat() == own.flat() and model_class(alias) is model_class(own)
+    assert default_folders(alias)[1] == Path("exported_models/aetv2-align-digits")
+
+
+def test_a_link_to_itself_gets_one_line():
+    Path("loop").symlink_to("loop")
+    for words in ["inspect", "./loop"], ["trainers.ae", "--data", "./loop"]:
+        assert "no such file or folder" in refusal(*words)
+
+
+@pytest.mark.parametrize("method", RECIPES)
 def test_inspect(method, shapes):
     shutil.copytree(shapes, "photos")
     Path("photos/bar/\x1b[2Jbad\n\u202f.jpg").write_text("")
-    assert "--out elsewhere" in refusal("inspect", ".")
+    assert "among the images" in refusal("inspect", ".")
     flags = ["inspect", "photos", "--method", method, "--image-size", 16]
     found = result(*flags)
     assert found["classes"] == {"bar": 20, "disc": 20, "wedge": 20}

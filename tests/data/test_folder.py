@@ -66,10 +66,12 @@ def test_links_are_followed_but_not_in_circles():
     save("elsewhere/y.png", picture())
     Path("photos/b").symlink_to("../elsewhere")
     Path("photos/a/loop").symlink_to("..")
+    Path("photos/self.png").symlink_to("self.png")
+    Path("photos/self").symlink_to("self")
     Path("photos/gone.png").symlink_to("nowhere.png")
     dataset = load()
     assert list(dataset.catalog.ids) == ["a/x.png", "b/y.png"]
-    assert list(dataset.survey.unusable) == ["gone.png"]
+    assert list(dataset.survey.unusable) == ["gone.png", "self.png"]
 
 
 def test_broken_files_are_named_and_rows_stay_aligned(caplog):
@@ -147,3 +149,14 @@ def test_an_interrupted_decoding_keeps_what_it_had(decoded, monkeypatch):
     decoded.clear()
     np.testing.assert_array_equal(load().read(slice(None)), [picture(12, 12, n) for n in range(6)])
     assert sorted(decoded) == ["4.png", "5.png"]
+
+
+def test_changed_bytes_in_the_cache_are_noticed_and_mended(monkeypatch, caplog):
+    monkeypatch.setenv("TF_EQUIVARIANT_CACHE", "cache")
+    write("a.png", "b.png")
+    wanted = load().read(slice(None))
+    (path,) = Path("cache").iterdir()
+    path.write_bytes(path.read_bytes().replace(wanted[1].tobytes()[:30], bytes(30)))
+    for _ in range(2):
+        np.testing.assert_array_equal(load().read(slice(None)), wanted)
+    assert caplog.text.count("b.png was damaged in the cache") == 1

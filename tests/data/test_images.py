@@ -126,3 +126,8 @@ def test_heic_without_its_extra_names_the_extra(monkeypatch):
     monkeypatch.setattr(images, "_formats", lambda: others)
     with pytest.raises(UserError, match=r"\[heic\]"):
         load_image(path)
+
+
+def test_postscript_is_never_run():
+    with pytest.raises(UserError, match="not an image"):
+        load_image(save("figure.png", COLOUR, "EPS"))

@@ -1,4 +1,6 @@
 import gzip
+import json
+import os
 import socket
 import struct
 from pathlib import Path
@@ -157,6 +159,57 @@ def test_a_prepared_tfds_set_with_no_builder_class_and_mixed_sizes():
     dataset = load("own_photos", data_dir="tfds", image_size=8)
     assert dataset.read(slice(None)).shape == (4, 8, 8, 3)
     assert sorted(dataset.catalog.columns()["label"]) == ["a", "a", "b", "b"]
+
+
+def store(name, images, columns=("label",), **options):
+    """Prepares a TFDS set. Column k of image n has the label (n + k) % 3."""
+    features = {"image": tfds.features.Image(shape=images.shape[1:])}
+    features |= {column: tfds.features.ClassLabel(num_classes=3) for column in columns}
+    examples = [
+        (n, {"image": image} | {column: (n + k) % 3 for k, column in enumerate(columns)})
+        for n, image in enumerate(images)
+    ]
+    kinds, parts = tfds.features.FeaturesDict(features), {"train": examples}
+    builder = tfds.dataset_builders.store_as_tfds_dataset(
+        name, "1.0.0", kinds, parts, data_dir="tfds", disable_shuffling=True, **options
+    )
+    return Path(builder.data_dir)
+
+
+def test_tfds_stored_as_array_record():
+    store("own", IMAGES, file_format="array_record")
+    dataset = load("own", data_dir="tfds")
+    np.testing.assert_array_equal(dataset.read(slice(None)), IMAGES)
+    np.testing.assert_array_equal(dataset.catalog.labels, LABELS)
+
+
+def test_of_several_tfds_labels_the_supervised_one_or_else_the_first_by_name_is_read(caplog):
+    path = store("own", IMAGES, ["shape", "colour", "size"]) / "dataset_info.json"
+    np.testing.assert_array_equal(load("own", data_dir="tfds").catalog.labels, (LABELS + 1) % 3)
+    assert "'colour' is read" in caplog.text
+    stat, keys = path.stat(), {"supervisedKeys": {"input": "image", "output": "size"}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | keys))
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    np.testing.assert_array_equal(load("own", data_dir="tfds").catalog.labels, (LABELS + 2) % 3)
+
+
+def test_masks_of_zero_and_one_take_a_range(caplog):
+    store("own", masks := np.uint8(IMAGES > 128))
+    for place in {"data": "own", "data_dir": "tfds"}, as_npz(images=masks):
+        assert (load(**place, intensity_range=(0, 1)).read(slice(None)) == 255 * masks).all()
+        assert not caplog.text.count("nearly black")
+        load(**place)
+        assert "nearly black" in caplog.text
+        caplog.clear()
+
+
+def test_a_bucket_stays_a_bucket_and_a_missing_package_is_named(monkeypatch):
+    def builder(name, data_dir):
+        raise ImportError(f"no module for {data_dir}")
+
+    monkeypatch.setattr(tfds, "builder", builder)
+    with pytest.raises(UserError, match="no module for gs://bucket/sets"):
+        load("usps", data_dir="gs://bucket/sets")
 
 
 def test_an_unreachable_tfds_set_is_refused_before_any_download(monkeypatch):

@@ -84,6 +84,11 @@ def test_the_heads_and_the_rates_are_the_papers():
             ["--protocol", "classifiers", "--crops", 10, "--stored"],
             [*(f"block2 {head}" for head in ("knn", "1-fc", "2-fc", "3-fc", "conv")), "model own"],
         ),
+        (
+            "aeae",
+            ["--protocol", "classifiers", "--stored"],
+            [f"block2 {head}" for head in ("knn", "1-fc", "2-fc", "3-fc", "conv")],
+        ),
         ("ae", ["--layers", "code"], ["code linear"]),
     ],
 )

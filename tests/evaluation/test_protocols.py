@@ -1,7 +1,10 @@
+import re
+
 import numpy as np
 import pytest
 from sklearn.cluster import SpectralClustering
 from sklearn.datasets import load_digits, make_circles
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import adjusted_rand_score
 
 from tests.helpers import blobs, cli, refusal, result
@@ -96,3 +99,17 @@ def test_a_bad_file_gets_one_line(protocol, arrays, cause):
 def test_too_few_rows_get_one_line(protocol):
     line = refusal("evaluate", protocol, write(features=X[:4], labels=Y[:4]), "--clusters", 10)
     assert "too few" in line or "fewer --clusters" in line
+
+
+def test_a_seed_past_the_limit_gets_one_line():
+    write(features=X, labels=Y)
+    assert "--seed must be" in refusal("evaluate", "kmeans", "f.npz", "--seed", 99_999_999_999)
+    assert evaluate("kmeans", "f.npz", seed=2**32 - 1)["accuracy"] == 1
+
+
+def test_a_fit_that_does_not_converge_says_so(monkeypatch):
+    monkeypatch.setitem(
+        CLASSIFIERS, "linear", lambda x, y: LogisticRegression(max_iter=1).fit(x, y)
+    )
+    status, _, err = cli("evaluate", "linear", write(features=X, labels=Y))
+    assert status == 0 and re.fullmatch(r"warning: .*failed to converge.*\n", err)

@@ -22,4 +22,4 @@ def test_the_deviations_are_those_of_the_sampled_homographies():
 
 def test_the_sr3_distance_follows_the_true_one_as_in_the_papers_figure_three():
     true, others = squared_distances(2_000, 0)
-    assert np.corrcoef(true, others["SR(3), equation (8)"])[0, 1] == pytest.approx(0.93, abs=0.02)
+    assert np.corrcoef(true, others["Geodesic, on SR(3)"])[0, 1] == pytest.approx(0.93, abs=0.02)

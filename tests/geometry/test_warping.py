@@ -11,6 +11,7 @@ from tf_equivariant.geometry import (
     transform_points,
     warp,
 )
+from tf_equivariant.geometry.warping import inside_xla
 from tf_equivariant.layers import AffineWarp
 
 
@@ -97,3 +98,8 @@ def test_each_affine_parameter_moves_a_dot_as_documented(parameters, before, aft
     assert np.unravel_index(moved.argmax(), moved.shape) == after[::-1]
     matrix = affine_matrices(parameters, (21, 31))
     np.testing.assert_allclose(transform_points(matrix, [before]), [after], atol=1e-4)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_trace_knows_whether_xla_will_compile_it(compiled):
+    assert tf.function(lambda: tf.constant(inside_xla()), jit_compile=compiled)() == compiled

@@ -2,14 +2,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.helpers import pictures, refusal, relative_error, tiny
+from tests.helpers import SHALLOW, pictures, refusal, relative_error, tiny
 from tf_equivariant.data.dataset import ImageFormat
+from tf_equivariant.training.building import build_model
 from tf_equivariant.training.optimizers import make_optimizer
 from tf_equivariant.training.step import make_update, uses_xla
-from tf_equivariant.training.trainer import build_model
 from tf_equivariant.training.workers import Workers
 
-SHALLOW = {"last_block": "block1", "feature_layers": ["block1"]}
 PAPER = {"preset": "paper", "backbone": "small", **SHALLOW}
 
 

@@ -1,52 +1,43 @@
 import errno
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
-import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.helpers import cli, pictures, refusal, relative_error, result, tiny
+from tests.helpers import (
+    cli,
+    files,
+    fitted,
+    pictures,
+    refusal,
+    relative_error,
+    result,
+    stop_at,
+    stored_weights,
+    tiny,
+)
 from tf_equivariant import UserError, hardware, load
-from tf_equivariant.data.loading import load_dataset
+from tf_equivariant.data.loading import Selection, load_dataset
 from tf_equivariant.methods import AE
-from tf_equivariant.presets import PRESETS
-from tf_equivariant.settings import DataSettings, TrainingSettings
-from tf_equivariant.training import monitor, trainer
+from tf_equivariant.recipes import RECIPES
+from tf_equivariant.settings import DataSettings
+from tf_equivariant.training import monitor
+from tf_equivariant.training.building import build_model
 from tf_equivariant.training.checkpoints import Position, latest_checkpoint, save_checkpoint
-from tf_equivariant.training.optimizers import OPTIMIZERS, FusedAdam, learning_rate, make_optimizer
 from tf_equivariant.training.plan import make_plan
 from tf_equivariant.training.run_folder import RunFolder
-from tf_equivariant.training.trainer import build_model, train
+from tf_equivariant.training.trainer import train
 
 AE_FLAGS = ["trainers.ae", "--hidden-sizes", 16, "--run-dir", "run", "--export-dir", "export"]
 
 
-def weights(run="run"):
-    arrays = latest_checkpoint(Path(run, "checkpoints")).arrays
-    return np.concatenate([x.ravel() for name, x in arrays.items() if name.startswith("model/")])
-
-
-def files(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
-
-
-def die_after(step, patch):
-    after_step = trainer.Training._after_step
-
-    def mortal(self, figures):
-        after_step(self, figures)
-        if self.position.step == step:
-            raise SystemExit
-
-    patch.setattr(trainer.Training, "_after_step", mortal)
-
-
-@pytest.mark.parametrize("method", PRESETS)
+@pytest.mark.parametrize("method", [name for name in RECIPES if name != "aligner"])
 def test_a_run_folder(method, trained):
     run = trained(method) / "run"
     summary = json.loads((run / "summary.json").read_text())
@@ -75,13 +66,26 @@ def test_aeae_learns_features_that_beat_the_untrained_encoders(tmp_path):
     assert summary["examples_per_second"] > 0 and not summary["collapsed"]
 
 
+def test_aetv2_learns_features_that_clearly_beat_the_untrained_encoders(tmp_path):
+    # The class is the shape. Colour, which is all that an untrained encoder sees, is random.
+    random, labels = np.random.default_rng(0), np.arange(1_200) % 3
+    y, x = np.mgrid[:16, :16][:, None] - random.uniform(0, 6, (2, len(labels), 1, 1))
+    waves = np.choose(labels[:, None, None], [np.sin(x), np.sin(y), np.sin(x) * np.sin(y)])
+    colours = random.uniform(30, 225, (2, len(labels), 1, 1, 3))
+    images = colours[0] + (waves[..., None] > 0) * (colours[1] - colours[0]) / 4
+    np.savez("set.npz", images=np.uint8(images), labels=labels)
+    changes = {"last_block": "block2", "feature_layers": ["block2"], "feature_grid": 1}
+    changes |= {"backbone": "tiny", "steps": 150, "batch_size": 32, "whiten_features": False}
+    metrics = train(tiny("aetv2", tmp_path, data="set.npz", **changes))["metrics"]
+    assert metrics["knn"] > 0.9 > 0.7 > metrics["knn_untrained"]
+
+
 def test_labels_do_not_reach_the_weights(tmp_path):
     np.savez("with.npz", images=pictures(30, 8, 8), labels=np.arange(30) % 3)
     np.savez("without.npz", images=pictures(30, 8, 8))
     for name in "with", "without":
-        summary = train(tiny("aeae", tmp_path / name, data=f"{name}.npz"))
-    np.testing.assert_array_equal(weights("with/run"), weights("without/run"))
-    assert summary["scored_on"] is None
+        fitted(tiny("aeae", tmp_path / name, data=f"{name}.npz"))
+    np.testing.assert_array_equal(stored_weights("with/run"), stored_weights("without/run"))
 
 
 def test_supervised_training_learns_from_the_labelled_images_alone(tmp_path, shapes):
@@ -91,6 +95,7 @@ def test_supervised_training_learns_from_the_labelled_images_alone(tmp_path, sha
     model = load(train(tiny("supervised", tmp_path, data=str(shapes), **changes))["export"])
     every = load_dataset(DataSettings(str(shapes)), model.manifest.image)
     found = model.run("class_probabilities", images=every.read(slice(None)))["probabilities"]
+    assert model.manifest.description.class_names == ("bar", "disc", "wedge")
     assert found.shape == (60, 3) and (found.argmax(1) == every.catalog.labels).mean() > 0.9
     np.savez("bare.npz", images=pictures(4, 8, 8))
     assert "two classes" in refusal("trainers.supervised", "--data", "bare.npz")
@@ -102,7 +107,7 @@ def test_zero_steps_fit_nothing_and_bind_nothing():
     assert summary["metrics"]["knn"] == summary["metrics"]["knn_untrained"]
     record = RunFolder(Path("run")).record()
     untrained = build_model(record.config, record.image).get_weights()
-    np.testing.assert_array_equal(weights(), np.concatenate([w.ravel() for w in untrained]))
+    np.testing.assert_array_equal(stored_weights(), np.concatenate([w.ravel() for w in untrained]))
     assert result(*AE_FLAGS, "--steps", 2)["export"].endswith("export/2")
 
 
@@ -124,47 +129,49 @@ def test_fewer_images_than_a_batch():
     np.savez("few.npz", images=pictures(3, 8, 8))
     status, _, err = cli(*AE_FLAGS, "--data", "few.npz", "--steps", 2)
     assert status == 0 and "batches have 3" in err
+    assert json.loads(Path("run/summary.json").read_text())["scored_on"] is None
     np.savez("one.npz", images=pictures(1, 8, 8))
     assert "at least 2 images" in refusal("trainers.ae", "--data", "one.npz")
 
 
-@pytest.mark.parametrize("method", ["aetv2", "aeae", "dae"])
-def test_a_resumed_run_equals_an_undisturbed_one(method, tmp_path, monkeypatch):
+@pytest.mark.parametrize("method", ["aetv2", "aeae", "dae", "aligner"])
+def test_a_resumed_run_equals_an_undisturbed_one(method, tmp_path):
     np.savez("set.npz", images=pictures(22, 8, 8))
     settings = {"data": "set.npz", "steps": 7, "checkpoint_seconds": 0}
-    train(tiny(method, tmp_path / "calm", **settings))
-    with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        die_after(3, patch)
-        train(tiny(method, tmp_path, **settings))
-    assert train(tiny(method, tmp_path, **settings))["resumed_from_step"] == 3
-    assert relative_error(weights(), weights("calm/run")) < 1e-6
+
+    def keep_step_3(position, figures):
+        if position.step == 3:
+            shutil.copytree("calm/run", "run")
+
+    fitted(tiny(method, tmp_path / "calm", **settings), keep_step_3)
+    assert fitted(tiny(method, tmp_path, **settings)).resumed_from_step == 3
+    assert relative_error(stored_weights(), stored_weights("calm/run")) < 1e-6
     assert len(list(Path("run/checkpoints").iterdir())) == 3
 
 
-def test_a_budget_in_minutes_goes_on_with_what_was_left(monkeypatch):
-    flags = [*AE_FLAGS, "--minutes", 60, "--checkpoint-seconds", 0]
-    with monkeypatch.context() as patch:
-        die_after(2, patch)
-        cli(*flags)
+def test_a_budget_in_minutes_goes_on_with_what_was_left(tmp_path):
+    config = tiny("ae", tmp_path, minutes=60, checkpoint_seconds=0)
+    with pytest.raises(SystemExit):
+        fitted(config, stop_at(2))
     checkpoint = latest_checkpoint(Path("run/checkpoints"))
     assert checkpoint.position.seconds > 0
     variables = {name: tf.constant(x) for name, x in checkpoint.arrays.items() if "/" in name}
     save_checkpoint(checkpoint.path.parent, Position(2, 3_599.9), variables)
-    summary = result(*flags)
+    summary = train(config)
     assert summary["steps"] > summary["resumed_from_step"] == 2
     assert 3_600 <= summary["seconds"] < 3_660
 
 
 def test_a_damaged_checkpoint_falls_back_with_a_warning():
     flags = [*AE_FLAGS, "--steps", 5, "--checkpoint-seconds", 0]
-    first, wanted = result(*flags), weights()
+    first, wanted = result(*flags), stored_weights()
     newest = Path("run/checkpoints/step-000000005.npz")
     content = bytearray(newest.read_bytes())
     content[len(content) // 2] ^= 1
     newest.write_bytes(content)
     status, out, err = cli(*flags, "--json")
     assert status == 0 and "is damaged" in err and json.loads(out)["resumed_from_step"] == 4
-    np.testing.assert_array_equal(weights(), wanted)
+    np.testing.assert_array_equal(stored_weights(), wanted)
     assert result(*flags)["export"] == first["export"]
 
 
@@ -175,6 +182,7 @@ def test_clashes_get_one_line_and_lose_nothing():
     before = files(".")
     assert "--seed was 0, not 1" in refusal(*flags, "--seed", 1)
     assert "--method" in refusal("trainers.aeae", *flags[1:])
+    assert "--method" in refusal("trainers.aetv2", "--preset", "align", *flags[3:])
     assert "images are not those" in refusal(*flags, "--data", "digits")
     with RunFolder(Path("run")).locked():
         assert "another run" in refusal(*flags)
@@ -201,7 +209,7 @@ def test_a_diverged_run_saves_and_exports_nothing_of_it():
     wild = ["--optimizer", "sgd", "--learning-rate", 1e30, "--checkpoint-seconds", 0]
     status, _, err = cli(*AE_FLAGS, "--steps", 9, *wild)
     assert status == 2 and "diverged" in err.splitlines()[-1]
-    assert np.isfinite(weights()).all() and not files("export")
+    assert np.isfinite(stored_weights()).all() and not files("export")
     with pytest.raises(UserError, match="diverged"):
         save_checkpoint(Path("other"), Position(), {"x": tf.constant([np.inf])})
 
@@ -213,23 +221,34 @@ def test_a_collapse_is_reported(monkeypatch):
     assert status == 0 and "has collapsed" in err and json.loads(out)["collapsed"]
 
 
-def test_a_finished_run_starts_another_on_other_data(trained, tmp_path):
-    origin = shutil.copytree(trained("ae") / "run", tmp_path / "origin")
-    config = tiny("ae", tmp_path, init_from=str(origin), learning_rate=1e-7, steps=2)
-    summary = train(config)
-    assert (summary["steps"], summary["resumed_from_step"]) == (2, 0)
-    assert 0 < relative_error(weights(), weights(origin)) < 1e-4
-    with pytest.raises(UserError, match="another network"):
-        train(tiny("aetv2", tmp_path / "other", init_from=str(origin)))
-    shutil.rmtree(origin)
-    assert train(config)["resumed_from_step"] == 2
+def test_the_export_may_share_the_runs_folder():
+    assert result(*AE_FLAGS, "--steps", 1, "--export-dir", "run")["export"].endswith("run/1")
+    assert load("run").manifest.steps == 1
+
+
+@pytest.mark.parametrize("key", ["method", "settings", "image", "data_fingerprint"])
+def test_a_record_that_lacks_a_key_gets_one_line(key, trained):
+    path = shutil.copytree(trained("ae") / "run", Path("run")) / "config.json"
+    path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k != key}))
+    for words in ["export", "run"], AE_FLAGS:
+        assert f"'{key}' is missing" in refusal(*words)
+
+
+def test_a_batch_that_cannot_fit_is_refused_before_decoding_with_one_that_can(monkeypatch):
+    monkeypatch.setattr("tf_equivariant.training.memory.free_memory", lambda: 4e9)
+    monkeypatch.setattr(Selection, "load", lambda _: Path("decoded").read_text())
+    flags = ["trainers.aetv2", "--image-size", 384, "--precision", "float32"]
+    fitting = re.search(r"needs about .* --batch-size (\d+) or", refusal(*flags))[1]
+    assert 8 <= int(fitting) <= 64 and "decoded" in refusal(*flags, "--batch-size", fitting)
+    monkeypatch.setattr("tf_equivariant.recipes.autoencoder.model.free_memory", lambda: 4e9)
+    assert "smaller --image-size" in refusal("trainers.ae", "--image-size", 1_024)
 
 
 def test_the_whitening_is_fitted_to_each_runs_own_images(trained, tmp_path):
     train(tiny("aetv2", tmp_path, init_from=str(trained("aetv2") / "run"), steps=0))
     dataset = load_dataset(DataSettings(), RunFolder(Path("run")).record().image)
     training = make_plan(tiny("aetv2", tmp_path), dataset, 1).training
-    mean = latest_checkpoint(Path("run/checkpoints")).arrays["model/whitening/mean"]
+    mean = latest_checkpoint(Path("run/checkpoints")).arrays["model/whitening/whitening/mean:1"]
     features = load("export").encode(training.read(slice(None)))
     np.testing.assert_allclose(features.mean(0), mean, rtol=1e-3, atol=1e-4)
 
@@ -240,43 +259,6 @@ def test_export_from_a_checkpoint(method, trained):
     version = result("export", "run", "--export-dir", "again")["export"]
     assert load(version).manifest == load(trained(method) / "export").manifest
     assert "not a run folder" in refusal("export", "again")
-
-
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_each_optimizer_descends(name):
-    x = keras.Variable([3.0, -2.0])
-    optimizer = make_optimizer(TrainingSettings(optimizer=name), [x])
-    for step in range(200):
-        optimizer.learning_rate = 0.1 * (1 - step / 200)
-        optimizer.apply([2 * x.value], [x])
-    assert np.abs(x.numpy()).max() < 0.3
-
-
-def test_fused_adam_equals_keras():
-    ends = []
-    for optimizer in FusedAdam(0.1), keras.optimizers.Adam(0.1, epsilon=1e-8):
-        x = keras.Variable([3.0, -2.0])
-        for _ in range(5):
-            optimizer.apply([tf.sin(x.value)], [x])
-        ends.append(x.numpy())
-    np.testing.assert_allclose(*ends, rtol=1e-5)
-
-
-def test_the_schedule():
-    settings = TrainingSettings(learning_rate=2.0, warmup=0.2)
-    assert [learning_rate(settings, p) for p in (0.1, 0.2, 0.6, 1)] == pytest.approx([1, 2, 1, 0])
-
-
-@pytest.mark.parametrize(
-    ("schedule", "epochs", "rates"),
-    [
-        ("aetv1-cifar", 1_500, {239: 0.1, 241: 0.02, 481: 4e-3, 999: 1.6e-4, 1_500: 1e-5}),
-        ("aetv1-imagenet", 200, {99: 0.1, 101: 0.01, 151: 1e-3}),
-    ],
-)
-def test_aetv1s_schedules_are_its_authors(schedule, epochs, rates):
-    settings = TrainingSettings(learning_rate=0.1, warmup=0, schedule=schedule)
-    assert {at: learning_rate(settings, at / epochs) for at in rates} == pytest.approx(rates)
 
 
 def test_auto_precision_follows_the_processor(monkeypatch):

@@ -7,16 +7,27 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.helpers import cli, pictures, refusal, result
-from tf_equivariant.presets import preset_config
-from tf_equivariant.training import tuning
+from tf_equivariant.recipes import preset_config
+from tf_equivariant.training import trials, tuning
 
 SEARCH = ["trainers.tune", "ae", "--hidden-sizes", 16, "--batch-size", 16, "--out", "search"]
+
+
+@pytest.fixture
+def scored_at_once(monkeypatch):
+    """Trials are not trained. The lowest rate scores best, and a rate above 0.01 diverges."""
+
+    def run(self, folder, terms):
+        rate = float(terms["settings"].get("learning_rate", 1e-3))
+        return {"failure": "diverged"} if rate > 0.01 else {"retrieval": 1 - rate, "knn": 1 - rate}
+
+    monkeypatch.setattr(trials.Trials, "_run", run)
 
 
 def test_a_search_resumes_survives_failures_and_feeds_the_trainer(monkeypatch):
     flags = [*SEARCH, "--algorithm", "random", "--trials", 4, "--steps", 3, "--optimizer", "sgd"]
     flags += ["--vary", "learning-rate=1e30,1e-2", "--vary", "code_size=4,8"]
-    train, calls = tuning.train, []
+    train, calls = trials.train, []
 
     def interrupted_once(config):
         calls.append(config.run.run_dir)
@@ -24,7 +35,7 @@ def test_a_search_resumes_survives_failures_and_feeds_the_trainer(monkeypatch):
             raise KeyboardInterrupt
         return train(config)
 
-    monkeypatch.setattr(tuning, "train", interrupted_once)
+    monkeypatch.setattr(trials, "train", interrupted_once)
     assert cli(*flags)[0] == 130
     found = result(*flags)
     assert (len(found["trials"]), found["failed"], len(calls)) == (2, 2, 5)
@@ -46,14 +57,30 @@ def test_a_search_resumes_survives_failures_and_feeds_the_trainer(monkeypatch):
     )
 
 
-@pytest.mark.parametrize(("algorithm", "trials"), [("hyperband", 2), ("bayesian", 6)])
-def test_without_labels(algorithm, trials):
+@pytest.mark.parametrize(("algorithm", "count"), [("hyperband", 2), ("bayesian", 6)])
+def test_without_labels(algorithm, count):
     np.savez("set.npz", images=pictures(100, 8, 8))
     found = result(
-        *SEARCH, "--data", "set.npz", "--algorithm", algorithm, "--trials", trials, "--steps", 9
+        *SEARCH, "--data", "set.npz", "--algorithm", algorithm, "--trials", count, "--steps", 9
     )
-    assert found["objective"] == "retrieval" and len(found["trials"]) == trials
+    assert found["objective"] == "retrieval" and len(found["trials"]) == count
     assert found["trials"][0]["budget_share"] == (1 / 9 if algorithm == "hyperband" else 1)
+
+
+@pytest.mark.filterwarnings("ignore:An input array is constant")
+def test_a_small_space_gets_the_whole_budget(scored_at_once):
+    found = result(*SEARCH, "--steps", 9, "--vary", "optimizer=adam,lion", "--vary", "padding=1:2")
+    assert [row["budget_share"] for row in found["trials"]] == [1] * 4
+
+
+def test_a_diverged_trial_cancels_no_round_and_no_record_of_the_oracles_is_read(scored_at_once):
+    flags = [*SEARCH[:-1], "search[1]", "--steps", 9, "--vary", "learning-rate=1e-4:3e-2"]
+    found = result(*flags)
+    assert found["failed"] > 1 and len(found["trials"]) + found["failed"] >= 21
+    assert sum(row["budget_share"] == 1 for row in found["trials"]) >= 4
+    Path("search[1]/oracle").mkdir()
+    Path("search[1]/oracle/oracle.json").write_text('{"trunc')
+    assert result(*flags) == found
 
 
 @pytest.mark.parametrize("method", ["aetv2", "aeae"])
@@ -65,7 +92,7 @@ def test_the_temperature_is_searched_only_if_it_is_used(method):
 def test_a_full_disk_stops_the_search_and_fails_no_trial(monkeypatch):
     flags = [*SEARCH, "--algorithm", "random", "--trials", 1, "--steps", 1]
     with monkeypatch.context() as patch:
-        patch.setattr(tuning, "train", lambda _: Path("/dev/full").write_text("x"))
+        patch.setattr(trials, "train", lambda _: Path("/dev/full").write_text("x"))
         assert "disk is full" in refusal(*flags)
     assert result(*flags)["failed"] == 0
 

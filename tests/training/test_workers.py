@@ -8,10 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.helpers import pictures, python, refusal
-from tf_equivariant.presets import PRESETS, preset_config
+from tests.helpers import fitted, pictures, python, refusal
+from tf_equivariant.recipes import RECIPES, preset_config
 from tf_equivariant.training.checkpoints import latest_checkpoint
-from tf_equivariant.training.trainer import train
 
 EXACT = {
     "data": "set.npz",
@@ -28,18 +27,21 @@ EXACT = {
 def exact(method):
     np.savez("set.npz", images=pictures(24, 16, 16), labels=np.arange(24) % 3)
     known, more = preset_config(method).flat(), {"hidden_sizes": [32], "sync_batch_norm": True}
+    more |= {"patch_size": 32, "image_size": 16}
     return EXACT | {name: value for name, value in more.items() if name in known}
 
 
 def in_process(method, name, **changes):
     places = {"run_dir": name, "export_dir": f"{name}-export"}
-    return train(preset_config(method).replace(**{**exact(method), **places, **changes}))
+    config, figures = preset_config(method).replace(**{**exact(method), **places, **changes}), []
+    fitted(config, lambda position, step_figures: figures.append(step_figures))
+    return figures
 
 
 def assert_same_weights(first, second):
     one, other = (latest_checkpoint(Path(run, "checkpoints")) for run in (first, second))
     assert one.position.step == other.position.step
-    for name in one.arrays.keys() - {"position"}:
+    for name in one.arrays:
         np.testing.assert_allclose(one.arrays[name], other.arrays[name], 0, 1e-5, err_msg=name)
 
 
@@ -81,9 +83,9 @@ def wait_for_a_later_step(workers, step=0):
     return newest()
 
 
-@pytest.mark.parametrize("method", PRESETS)
+@pytest.mark.parametrize("method", RECIPES)
 def test_two_devices_equal_one(method):
-    assert in_process(method, "one")["metrics"]["gradient_norm"] > EXACT["clip_norm"]
+    assert in_process(method, "one")[-1]["gradient_norm"] > EXACT["clip_norm"]
     in_process(method, "two", replicas=2)
     assert_same_weights("one", "two")
 

@@ -2,41 +2,40 @@
 
 import logging
 import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
-from tf_equivariant.artifacts.model import Model, load
+from tf_equivariant.artifacts.model import Model, loaded
 from tf_equivariant.data.folder import ImageFolder
 from tf_equivariant.data.images import IntensityRange, UnreadableImage, load_image
 from tf_equivariant.errors import UserError
 from tf_equivariant.geometry.views import View, shrink_for
 from tf_equivariant.geometry.warping import luma, to_uint8, warp
+from tf_equivariant.paths import OUR_PICTURE, Guard, PathLike, as_path
 from tf_equivariant.settings import DataSettings
 from tf_equivariant.storage import check_picture_name, write_picture
 
 logger = logging.getLogger(__name__)
 
 CONFIDENT = 0.5
-Location = str | os.PathLike[str]
 
 
 def align(
-    model: Model | Location,
-    source: np.ndarray | Location,
-    target: np.ndarray | Location,
+    model: Model | PathLike,
+    source: np.ndarray | PathLike,
+    target: np.ndarray | PathLike,
     *,
-    warped: Location | None = None,
-    overlay: Location | None = None,
+    warped: PathLike | None = None,
+    overlay: PathLike | None = None,
     intensity_range: IntensityRange = None,
 ) -> dict[str, Any]:
     """Finds the homography between two images of any sizes.
 
     Args:
-        model: An export of `--preset align`, or where it is.
+        model: An export of `trainers.aligner`, or where it is.
         source: A file, or uint8 [H, W] or [H, W, 1 or 3].
         target: Likewise.
         warped: A picture to write if the match is confident: the source in the target's frame.
@@ -47,8 +46,11 @@ def align(
         "matrix" (3×3 lists, from the source's pixels to the target's), "confidence" in 0–1, and
         "confident". Without that last, the matrix is only the best guess, and most likely wrong.
     """
+    guard = Guard(source, target)
+    for name, path in {"warped": warped, "overlay": overlay}.items():
+        if path is not None:
+            check_picture_name(guard.named(as_path(path, name)))
     model = _aligner(model)
-    _check_outputs([warped, overlay], [source, target])
     source, target = (_pixels(model, image, intensity_range) for image in (source, target))
     found = model.decode_transformation([source], [target])
     matrix, confidence = found["matrix"][0].astype(np.float64), float(found["confidence"][0])
@@ -66,7 +68,7 @@ def align(
 
 
 def align_frames(
-    model: Model | Location,
+    model: Model | PathLike,
     frames: Path,
     target: Path,
     warped: Path | None,
@@ -78,17 +80,15 @@ def align_frames(
     Returns:
         "frames", each with its "id" and what `align` gives; and "skipped", with the reasons.
     """
-    model, names = _aligner(model), ImageFolder(DataSettings(str(frames), "all")).catalog.ids
-    for folder in filter(None, (warped, overlay)):
-        if folder.resolve().is_relative_to(frames.resolve()):
-            raise UserError(f"pictures in {folder} would be taken for frames; give another folder")
+    names = ImageFolder(DataSettings(str(frames), "all")).catalog.ids
     # Frames that differ only in their endings keep them.
     stems = [str(Path(name).with_suffix("")) for name in names]
     stems = stems if len({stem.casefold() for stem in stems}) == len(names) else list(names)
     pictures = [[x and x / f"{stem}.png" for x in (warped, overlay)] for stem in stems]
-    _check_outputs(
-        (path for pair in pictures for path in pair), [target, *(frames / x for x in names)]
-    )
+    guard = Guard(frames, target)
+    for path in (path for pair in pictures for path in pair if path):
+        guard.chosen(path, OUR_PICTURE)
+    model = _aligner(model)
     reference, found, skipped = _pixels(model, target, intensity_range), [], {}
     for name, (first, second) in zip(tqdm(names, disable=None), pictures, strict=True):
         try:
@@ -105,26 +105,17 @@ def align_frames(
     return {"frames": found, "skipped": skipped}
 
 
-def _aligner(model: Model | Location) -> Model:
-    model = model if isinstance(model, Model) else load(model)
-    if (manifest := model.manifest).preset != "align":
+def _aligner(model: Model | PathLike) -> Model:
+    model = loaded(model)
+    if model.manifest.description.decodes != "registration":
         raise UserError(
-            f"this model ({manifest.method}, preset {manifest.preset}) was not trained for "
-            "alignment; train one with python -m trainers.aetv2 --preset align --data DATA"
+            f"this {model.manifest.method} model was not trained for alignment; "
+            "train one with python -m trainers.aligner --data DATA"
         )
     return model
 
 
-def _pixels(model: Model, image: np.ndarray | Location, limits: IntensityRange) -> np.ndarray:
+def _pixels(model: Model, image: np.ndarray | PathLike, limits: IntensityRange) -> np.ndarray:
     if isinstance(image, str | os.PathLike):
         return load_image(image, limits or model.manifest.image.intensity_range)
     return image
-
-
-def _check_outputs(outputs: Iterable[Location | None], inputs: Iterable[Any]) -> None:
-    taken = {Path(x).resolve() for x in inputs if isinstance(x, str | os.PathLike)}
-    for path in map(Path, filter(None, outputs)):
-        check_picture_name(path)
-        if path.resolve() in taken:
-            raise UserError(f"{path} is an input, or the other picture; give another name")
-        taken.add(path.resolve())

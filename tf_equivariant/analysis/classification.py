@@ -1,18 +1,18 @@
 """From a few labels to a prediction for every other image."""
 
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from sklearn.model_selection import cross_val_score
 
-from tf_equivariant.artifacts.features import Features, PathLike, read_features
+from tf_equivariant.artifacts.features import Features, read_features
 from tf_equivariant.data.dataset import UNLABELLED
-from tf_equivariant.data.labels import with_csv_labels
+from tf_equivariant.data.label_files import with_label_file
 from tf_equivariant.errors import UserError
 from tf_equivariant.evaluation.classifiers import fit_linear
 from tf_equivariant.evaluation.protocols import count_classes
+from tf_equivariant.paths import Guard, PathLike, as_path
 from tf_equivariant.storage import write_csv
 
 
@@ -24,17 +24,19 @@ def classify(
     Args:
         features: A feature file.
         out: The CSV, with columns id, label and confidence.
-        labels: A CSV of file name and label, in place of the feature file's own labels.
+        labels: A table of file name and label, in place of the feature file's own labels.
 
     Returns:
         "labelled", "predicted" (counts by class), "out", and "cross_validated_accuracy" on the
         labelled rows, which is None if a class has only one.
     """
-    out = Path(out)
-    if out.suffix != ".csv" or (labels and out.resolve() == Path(labels).resolve()):
-        raise UserError(f"--out must be a .csv file other than the labels, and {out} is not")
-    features = read_features(features)
-    catalog = with_csv_labels(features.catalog, Path(labels)) if labels else features.catalog
+    out = Guard(features, labels).named(as_path(out, "out"))
+    if out.suffix != ".csv":
+        raise UserError(f"--out must be a .csv file, and {out} is not")
+    features = read_features(features, labelled=labels is None)
+    catalog = features.catalog
+    if labels is not None:
+        catalog = with_label_file(catalog, as_path(labels, "labels"))
     if catalog.labels is None:
         raise UserError("no image has a label; give --labels FILE.csv")
     known, unknown = catalog.labelled(), np.flatnonzero(catalog.labels == UNLABELLED)

@@ -7,9 +7,17 @@ import numpy as np
 
 from tf_equivariant.analysis.partition import Partition, Placement, find_partition
 from tf_equivariant.analysis.report import render_report
-from tf_equivariant.artifacts.features import Features, PathLike, read_features
-from tf_equivariant.errors import UserError
+from tf_equivariant.artifacts.features import Features, read_features
+from tf_equivariant.errors import UserError, check_seed
+from tf_equivariant.paths import Guard, PathLike, as_path
 from tf_equivariant.storage import staged, write_csv
+
+# How the files of an earlier clustering start.
+_MARKS = {
+    "clusters.npz": rb"\APK.{28}mean\.npy",
+    "clusters.csv": rb"\A(\xef\xbb\xbf)?id,cluster,confidence,outlier\r?\n",
+    "report.html": rb"Content-Security-Policy.*<title>\d+ clusters</title>",
+}
 
 
 def cluster(
@@ -37,9 +45,11 @@ def cluster(
     """
     if clusters != "auto" and not str(clusters).isdecimal():
         raise UserError(f"--clusters must be a whole number or 'auto', not {clusters!r}")
-    if not 0 <= seed < 2**32:
-        raise UserError(f"--seed must be from 0 to 2³² − 1, not {seed}")
-    features, out = read_features(features), Path(out)
+    check_seed(seed)
+    out, guard = as_path(out, "out"), Guard(features)
+    for name, mark in _MARKS.items():
+        guard.chosen(out / name, mark)
+    features = read_features(features, labelled=False)
     count = None if clusters == "auto" else int(clusters)
     partition, method, evidence = find_partition(features, count, method, seed)
     points = partition.project(features.values)
@@ -67,16 +77,13 @@ def assign(clusters: PathLike, features: Features | PathLike, out: PathLike) -> 
         features: The new images' feature file, from the same model.
         out: The CSV.
     """
-    saved, out = Path(clusters), Path(out)
+    saved, out = as_path(clusters, "clusters"), as_path(out, "out")
     saved = saved if saved.is_file() else saved / "clusters.npz"
-    if out.suffix != ".csv" or out.resolve() == saved.with_suffix(".csv").resolve():
-        raise UserError(f"--out must be a .csv file other than the saved one, and {out} is not")
-    partition, features = Partition.read(saved), read_features(features)
+    if Guard(features, saved, saved.with_suffix(".csv")).named(out).suffix != ".csv":
+        raise UserError(f"--out must be a .csv file, and {out} is not")
+    partition, features = Partition.read(saved), read_features(features, labelled=False)
     features.require_fingerprint(partition.fingerprint, "the clusters")
-    if (width := features.values.shape[1]) != len(partition.mean):
-        raise UserError(
-            f"the features have {width} dimensions, and the clusters {len(partition.mean)}"
-        )
+    features.require_width(len(partition.mean), "the clusters")
     placement = partition.place(partition.project(features.values))
     _write_table(out, features, placement)
     return _summarise(placement, out, partition.clusters.max() + 1)

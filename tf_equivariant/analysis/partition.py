@@ -59,11 +59,12 @@ class Partition:
     @classmethod
     def read(cls, path: Path) -> Self:
         arrays = read_arrays(path)
-        check_version("clustering", int(arrays.pop("format_version", 1)), path)
-        if "projection" not in arrays:
+        check_version("clustering", arrays.get("format_version", 1), path)
+        names = [field.name for field in dataclasses.fields(cls)]
+        if not arrays.keys() >= set(names):
             raise UserError(f"{path} holds no clusters; give the folder that `cluster` wrote")
-        distance, fingerprint = arrays.pop("outlier_distance"), arrays.pop("fingerprint")
-        return cls(**arrays, outlier_distance=float(distance), fingerprint=str(fingerprint) or None)
+        mean, projection, points, clusters, distance, fingerprint = map(arrays.__getitem__, names)
+        return cls(mean, projection, points, clusters, float(distance), str(fingerprint) or None)
 
 
 def find_partition(

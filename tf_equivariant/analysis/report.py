@@ -14,7 +14,8 @@ from sklearn.preprocessing import minmax_scale
 
 from tf_equivariant.analysis.partition import Placement
 from tf_equivariant.analysis.thumbnails import thumbnails
-from tf_equivariant.artifacts.features import Features, PathLike
+from tf_equivariant.artifacts.features import Features
+from tf_equivariant.paths import PathLike
 
 _TYPICAL, _DOUBTFUL, _OUTLIERS, _MAPPED = 10, 10, 20, 1_500
 # Ten strong colours first, then their pale twins.

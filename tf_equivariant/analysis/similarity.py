@@ -6,9 +6,10 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from tf_equivariant.artifacts.features import Features, PathLike, read_features
-from tf_equivariant.artifacts.model import Images, Model, load
+from tf_equivariant.artifacts.features import Features, read_features
+from tf_equivariant.artifacts.model import Images, Model, loaded
 from tf_equivariant.errors import UserError
+from tf_equivariant.paths import PathLike
 
 DUPLICATES_LIMIT = 200_000
 _CHUNK = 2_048
@@ -18,7 +19,7 @@ class SearchIndex:
     """An exact index of a feature file. It holds the features once, and makes no copy."""
 
     def __init__(self, features: Features | PathLike) -> None:
-        self.features = read_features(features)
+        self.features = read_features(features, labelled=False)
         values = self.features.values
         chunks = [values[start : start + _CHUNK] for start in range(0, len(values), _CHUNK)]
         # As if there were one more row, of zeros: else a set of equal images would vanish.
@@ -34,7 +35,7 @@ class SearchIndex:
         self, model: Model | PathLike, images: Images, count: int = 10
     ) -> list[list[dict[str, Any]]]:
         """Returns, for each image or file, its nearest: "id", "row" and "similarity" in [-1, 1]."""
-        model = model if isinstance(model, Model) else load(model)
+        model = loaded(model)
         self.features.require_fingerprint(model.manifest.fingerprint, "the model")
         return [self.nearest(query, count) for query in model.encode(images)]
 
@@ -42,6 +43,7 @@ class SearchIndex:
         """Returns the nearest rows to one feature vector [D], best first."""
         if count < 1:
             raise UserError(f"--count must be at least 1, not {count}")
+        self.features.require_width(np.size(query), "the query")
         # The standardisation is folded into the query, which leaves one pass over the rows.
         weights = self._standardise(np.asarray(query, np.float32)[None])[0][0] / self._scale
         similarity = (self.features.values @ weights - self._mean @ weights) / self._norms

@@ -8,14 +8,15 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from tf_equivariant.artifacts.features import Features, PathLike
+from tf_equivariant.artifacts.features import Features
 from tf_equivariant.data.folder import ImageFolder
 from tf_equivariant.data.images import load_image
 from tf_equivariant.data.loading import load_dataset, source_kind
 from tf_equivariant.errors import UserError
+from tf_equivariant.paths import Guard, PathLike, as_path
 from tf_equivariant.pictures import grid
 from tf_equivariant.settings import DataSettings
-from tf_equivariant.storage import write_picture
+from tf_equivariant.storage import check_picture_name, write_picture
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ def thumbnails(
     wanted, found = {features.catalog.ids[row]: row for row in rows}, {}
     settings = features.data
     if data is not None:
-        settings = DataSettings(str(data), split="all")
+        settings = DataSettings(str(as_path(data, "data")), split="all")
         source_kind(settings.data)
     with suppress(UserError):
         if settings and source_kind(settings.data) is ImageFolder:
@@ -54,6 +55,11 @@ def thumbnails(
     if missing := len(wanted) - len(found):
         logger.warning("%d pictures were not found; give --data to say where they are", missing)
     return found
+
+
+def check_contact_sheet(path: Path, features: Features, *inputs: PathLike | None) -> None:
+    check_picture_name(path)
+    Guard(features.data and features.data.data, *inputs).named(path)
 
 
 def write_contact_sheet(

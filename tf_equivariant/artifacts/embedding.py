@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from tf_equivariant.artifacts.features import PathLike, write_features
-from tf_equivariant.artifacts.model import Model, load
-from tf_equivariant.artifacts.projector import MOST_POINTS, write_projector
+from tf_equivariant.artifacts.features import write_features
+from tf_equivariant.artifacts.model import Model, loaded
+from tf_equivariant.artifacts.projector import MOST_POINTS, check_projector, write_projector
 from tf_equivariant.data.dataset import Dataset
 from tf_equivariant.data.images import IntensityRange
 from tf_equivariant.data.loading import load_dataset
 from tf_equivariant.errors import UserError
+from tf_equivariant.paths import Guard, PathLike, as_path
 from tf_equivariant.settings import DataSettings, checked
 from tf_equivariant.storage import write_csv
 
@@ -39,7 +40,7 @@ def embed(
         data: Anything that `--data` takes.
         out: `NAME.npz`, which the other steps read, or `NAME.csv`.
         split: "all", or one split's name.
-        labels: A CSV of file name and label.
+        labels: A table of file name and label.
         data_dir: Where TFDS keeps its data sets.
         intensity_range: Black and white in data of more than 8 bits; by default the model's.
         strict: Whether an unreadable file is an error, not a warning.
@@ -48,14 +49,17 @@ def embed(
     Returns:
         "images", "dimensions", "fingerprint", "out", and "skipped": each reason by id.
     """
-    out = Path(out)
+    out = as_path(out, "out")
     if out.suffix not in (".npz", ".csv"):
         raise UserError(f"the feature file's name must end in .npz or .csv, and {out} does not")
-    if out.resolve() in (Path(data).resolve(), labels and Path(labels).resolve()):
-        raise UserError(f"{out} is one of the inputs; give the feature file another name")
-    model = model if isinstance(model, Model) else load(model)
     paths = {"data": data, "labels": labels, "data_dir": data_dir}
-    given = {name: os.fspath(path) for name, path in paths.items() if path is not None}
+    # Not through `Path`, which would spoil gs://bucket.
+    given = {k: os.fspath(v) for k, v in paths.items() if v is not None and as_path(v, k)}
+    guard = Guard(data, labels)
+    guard.named(out)
+    if projector is not None:
+        check_projector(as_path(projector, "projector"), guard)
+    model = loaded(model)
     options = {"split": split, "strict": strict, "intensity_range": intensity_range}
     settings = checked(DataSettings, {**given, **options})
     dataset = load_dataset(settings, model.manifest.image)

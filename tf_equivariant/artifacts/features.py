@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import json
-import os
 import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -11,12 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from tf_equivariant.data.dataset import Catalog, Dataset, ImageFormat
-from tf_equivariant.data.labels import encode_labels, label_column
+from tf_equivariant.data.labels import as_text, encode_labels, label_column
 from tf_equivariant.errors import UserError
+from tf_equivariant.paths import PathLike, as_path, real
 from tf_equivariant.settings import DataSettings
-from tf_equivariant.storage import FORMAT_VERSIONS, check_version, read_arrays, staged
+from tf_equivariant.storage import FORMAT_VERSIONS, check_version, parsed, read_arrays, staged
 
-PathLike = str | os.PathLike[str]
 _CHUNK = 10_000
 
 
@@ -37,6 +36,12 @@ class Features:
                 f"{other} (fingerprint {fingerprint}); embed the images again with that model"
             )
 
+    def require_width(self, width: int, other: str) -> None:
+        if (own := self.values.shape[1]) != width:
+            raise UserError(
+                f"the features have {own} dimensions, and {other} {width}; embed the images again"
+            )
+
 
 def write_features(
     path: Path,
@@ -55,8 +60,10 @@ def write_features(
     }
     # Absolute, so that reports find the pictures from any working folder.
     places = {"data": data.data, "data_dir": data.data_dir}
-    places = {k: str(Path(v).resolve()) if v and Path(v).exists() else v for k, v in places.items()}
-    source = {"data": {**places, "split": data.split}, "image": dataclasses.asdict(dataset.format)}
+    places = {k: str(real(v)) if v and Path(v).exists() else v for k, v in places.items()}
+    # A label file may have defined the split, and is not kept.
+    places["split"] = "all" if data.labels else data.split
+    source = {"data": places, "image": dataclasses.asdict(dataset.format)}
     facts = {
         "format_version": FORMAT_VERSIONS["feature file"],
         "fingerprint": fingerprint,
@@ -72,13 +79,16 @@ def write_features(
                 np.save(file, np.array(fact))
 
 
-def read_features(features: Features | PathLike) -> Features:
-    """Opens a feature file. Only the key `features` is required."""
+def read_features(features: Features | PathLike, labelled: bool = True) -> Features:
+    """Opens a feature file. Only the key `features` is required.
+
+    Unless `labelled`, its labels are not read, so that they cannot stop work that needs none.
+    """
     if isinstance(features, Features):
         return features
-    path = Path(features)
+    path = as_path(features, "features")
     arrays = read_arrays(path)
-    check_version("feature file", int(arrays.get("format_version", 1)), path)
+    check_version("feature file", arrays.get("format_version", 1), path)
     values = arrays.get("features", np.zeros(0))
     if values.ndim != 2 or not values.size or values.dtype.kind not in "biuf":
         raise UserError(f"{path} has no 'features' of shape [N, D]; make it with `embed`")
@@ -95,21 +105,40 @@ def read_features(features: Features | PathLike) -> Features:
         if arrays[name].shape != (count,):
             raise UserError(f"{path} has {count} rows, but {name} of shape {arrays[name].shape}")
 
-    labels, names = encode_labels(
-        label_column(arrays["labels"], count) if "labels" in arrays else []
-    )
     catalog = Catalog(
-        arrays.get("ids", np.arange(count)).astype(str).astype(object),
-        labels,
-        names or tuple(arrays.get("class_names", np.zeros(0)).tolist()),
-        arrays["splits"].astype(str) if "splits" in arrays else None,
+        as_text(arrays.get("ids", np.arange(count))),
+        *(_labels(arrays, count, path) if labelled else (None, ())),
+        as_text(arrays["splits"]) if "splits" in arrays else None,
     )
-    fingerprint = str(arrays["fingerprint"]) if "fingerprint" in arrays else None
-    if "source" not in arrays:
+    fingerprint = as_text(arrays["fingerprint"]).flat[0] if "fingerprint" in arrays else None
+    try:
+        source = parsed(_Source, json.loads(str(arrays["source"])), path)
+    except (KeyError, ValueError):  # Another program has none, or means something else by it.
         return Features(values, catalog, fingerprint)
-    source = json.loads(str(arrays["source"]))
-    data, image = DataSettings(**source["data"]), ImageFormat.from_json(source["image"])
-    return Features(values, catalog, fingerprint, data, image)
+    return Features(values, catalog, fingerprint, source.data, source.image)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Source:
+    data: DataSettings
+    image: ImageFormat
+
+
+def _labels(
+    arrays: dict[str, np.ndarray], count: int, path: Path
+) -> tuple[np.ndarray | None, tuple[str, ...]]:
+    try:
+        column = label_column(arrays["labels"], count) if "labels" in arrays else []
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from error
+    labels, names = encode_labels(column)
+    names = names or tuple(as_text(arrays.get("class_names", np.zeros(0))).ravel())
+    if names and labels is not None and labels.max() >= len(names):
+        raise UserError(
+            f"{path} has a label of {labels.max()}, but only {len(names)} class_names; "
+            "labels count from 0"
+        )
+    return labels, names
 
 
 def _chunks(column: np.ndarray) -> Iterator[np.ndarray]:

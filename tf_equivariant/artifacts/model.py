@@ -2,25 +2,27 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from typing import Any
 
 import numpy as np
 
 from tf_equivariant.artifacts import remote
 from tf_equivariant.artifacts.manifest import Manifest, find_version, read_manifest
+from tf_equivariant.data.dataset import ImageFormat
 from tf_equivariant.data.images import load_image
 from tf_equivariant.errors import UserError
+from tf_equivariant.paths import PathLike, as_path
 
 Arrays = dict[str, np.ndarray]
-Images = np.ndarray | Sequence[np.ndarray | str | os.PathLike[str]]
+Images = np.ndarray | Sequence[np.ndarray | PathLike]
 
 
 class Model:
     """Made by `load`.
 
     Images are uint8 [N, H, W, C] or [N, H, W], of any size, grey or RGB; or a list of such
-    images or of files. Batching is done for you.
+    images or of files. Batching is done for you. `manifest.description` says what it can do.
     """
 
     def __init__(self, manifest: Manifest, call: Callable[[str, Arrays], Arrays]) -> None:
@@ -56,11 +58,14 @@ class Model:
 
     def run(self, signature: str, **inputs: np.ndarray) -> Arrays:
         """Calls any signature of the export, in batches."""
-        if signature not in self.manifest.signatures:
+        if not (known := self.manifest.description.signatures.get(signature)):
             raise UserError(
                 f"this {self.manifest.method} model has no {signature!r}; "
                 f"it has {', '.join(self.manifest.signatures)}"
             )
+        if inputs.keys() != known.inputs.keys():
+            raise UserError(f"{signature} takes {', '.join(known.inputs)}; got {', '.join(inputs)}")
+        inputs = {name: _typed(name, inputs[name], kind) for name, kind in known.inputs.items()}
         counts = {name: len(values) for name, values in inputs.items()}
         count, size = max(counts.values()), self.manifest.image.batch_size
         if min(counts.values()) != count or not count:
@@ -87,22 +92,32 @@ class Model:
         return np.concatenate([image.conform(batch) for batch in batches])
 
     def _batches(self, images: Images) -> Iterator[np.ndarray]:
-        if isinstance(images, str | os.PathLike) or not len(images):
+        if isinstance(images, str | Mapping) or not isinstance(images, Sized) or not len(images):
             raise UserError("give a batch or a list that has at least one image")
         if not isinstance(images, list | tuple):
-            images = _checked(np.asarray(images))
+            images = _checked(np.asarray(images), self.manifest.image)
             yield from np.array_split(images, -(-len(images) // self.manifest.image.batch_size))
             return
         for image in images:
             if isinstance(image, str | os.PathLike):
                 image = load_image(image, self.manifest.image.intensity_range)
-            yield _checked(np.asarray(image)[None])
+            yield _checked(np.atleast_3d(image)[None], self.manifest.image)
 
 
-def _checked(images: np.ndarray) -> np.ndarray:
+def _typed(name: str, values: Any, kind: str) -> np.ndarray:
+    array = np.asarray(values, object if kind == "string" else None)
+    if kind == "string" and all(isinstance(each, bytes | str) for each in array.flat):
+        return np.atleast_1d(array)
+    casting: Any = "same_kind" if kind.startswith("float") else "safe"
+    if kind == "string" or not np.can_cast(array.dtype, kind, casting) or not array.ndim:
+        raise UserError(f"{name} must be a batch of {kind}, not {array.dtype} {list(array.shape)}")
+    return array.astype(kind, copy=False)
+
+
+def _checked(images: np.ndarray, own: ImageFormat) -> np.ndarray:
     given = f"{images.dtype} {list(images.shape)}"
     # One image [H, W, C] would otherwise pass for H grey images of width C.
-    if images.ndim == 3 and images.shape[-1] > 3:
+    if images.ndim == 3 and (images.shape[-1] > 4 or images.shape[1:] == own.shape[:2]):
         images = images[..., None]
     if (
         images.dtype != np.uint8
@@ -116,21 +131,21 @@ def _checked(images: np.ndarray) -> np.ndarray:
     return images
 
 
-def load(location: str | os.PathLike[str], timeout: float = 60.0) -> Model:
+def load(location: PathLike, timeout: float = 60.0) -> Model:
     """Opens a trained model.
 
     Args:
         location: An export folder (its newest version) or one version; or a TF Serving endpoint,
             as `http://HOST:8501/v1/models/NAME` or `grpc://HOST:8500/v1/models/NAME`, with
-            `/versions/N` if you do not want the newest.
+            `/versions/N` or `/labels/NAME` if you do not want the newest.
         timeout: Seconds that an endpoint may take over one request.
     """
-    if "://" in str(location):
-        return Model(*remote.connect(str(location), timeout))
+    if isinstance(location, str) and "://" in location:
+        return Model(*remote.connect(location, timeout))
+    version = find_version(as_path(location, "the model"))
+    manifest = read_manifest(version)
     import tensorflow as tf
 
-    version = find_version(Path(location))
-    manifest = read_manifest(version)
     try:
         saved = tf.saved_model.load(str(version))
     except Exception as error:  # Files, protocol buffers and kernels each have their own type.
@@ -141,3 +156,7 @@ def load(location: str | os.PathLike[str], timeout: float = 60.0) -> Model:
         return {name: tensor.numpy() for name, tensor in outputs.items()}
 
     return Model(manifest, call)
+
+
+def loaded(model: Model | PathLike) -> Model:
+    return model if isinstance(model, Model) else load(model)

@@ -7,32 +7,40 @@ import numpy as np
 from PIL import Image
 
 from tf_equivariant.data.dataset import Dataset
+from tf_equivariant.paths import OUR_PICTURE, Guard
 from tf_equivariant.storage import staged, write_picture
 
 # The projector runs in the browser, and its sprite may have 8,192 pixels a side.
 MOST_POINTS = 10_000
 _THUMBNAIL = 48
 
-_CONFIG = """embeddings {{
-  tensor_name: "features"
-  tensor_path: "features.bytes"
-  tensor_shape: [{rows}, {width}]
-  metadata_path: "metadata.tsv"
-  sprite {{ image_path: "sprite.png" single_image_dim: [{side}, {side}] }}
-}}
-"""
+_CONFIG, _TENSOR, _METADATA, _SPRITE = (
+    "projector_config.pbtxt",
+    "features.bytes",
+    "metadata.tsv",
+    "sprite.png",
+)
+
+
+def check_projector(folder: Path, guard: Guard) -> None:
+    config = guard.chosen(folder / _CONFIG, rb'tensor_path: "features\.bytes"')
+    guard.chosen(folder / _TENSOR, witness=config)
+    guard.chosen(folder / _METADATA, rb"\Aid\t[^\n]*row\r?\n")
+    guard.chosen(folder / _SPRITE, OUR_PICTURE, config)
 
 
 def write_projector(folder: Path, features: np.ndarray, dataset: Dataset) -> None:
     """Fills `folder`, for `tensorboard --logdir`, with features [N, D] and their images."""
-    with staged(folder / "features.bytes") as partial:
+    from tensorboard.plugins.projector import ProjectorConfig
+
+    with staged(folder / _TENSOR) as partial:
         features.astype("<f4").tofile(partial)
 
     # With a single column, the projector would take the heading for a row.
     columns = {**dataset.catalog.columns(), "row": range(len(dataset))}
     rows = [columns, *zip(*columns.values(), strict=True)]
     lines = ["\t".join(" ".join(str(cell).split()) for cell in row) + "\n" for row in rows]
-    with staged(folder / "metadata.tsv") as partial:
+    with staged(folder / _METADATA) as partial:
         partial.write_text("".join(lines), "utf-8", "backslashreplace")
 
     across, side = math.ceil(math.sqrt(len(dataset))), min(_THUMBNAIL, dataset.format.width)
@@ -40,7 +48,15 @@ def write_projector(folder: Path, features: np.ndarray, dataset: Dataset) -> Non
     for index, pixels in enumerate(image for batch in dataset.batches() for image in batch):
         tile = Image.fromarray(pixels.squeeze()).resize((side, side))
         sprite.paste(tile, (index % across * side, index // across * side))
-    write_picture(folder / "sprite.png", np.asarray(sprite))
+    write_picture(folder / _SPRITE, np.asarray(sprite))
 
-    with staged(folder / "projector_config.pbtxt") as partial:
-        partial.write_text(_CONFIG.format(rows=len(features), width=features.shape[1], side=side))
+    config = ProjectorConfig()
+    config.embeddings.add(
+        tensor_name="features",
+        tensor_path=_TENSOR,
+        tensor_shape=features.shape,
+        metadata_path=_METADATA,
+        sprite={"image_path": _SPRITE, "single_image_dim": [side, side]},
+    )
+    with staged(folder / _CONFIG) as partial:
+        partial.write_text(str(config))

@@ -1,5 +1,6 @@
 """A client of TF Serving's Predict API, by REST and by gRPC."""
 
+import base64
 import json
 import re
 import time
@@ -9,18 +10,19 @@ from typing import Any
 import numpy as np
 import requests
 
-from tf_equivariant.artifacts.manifest import Manifest
+from tf_equivariant.artifacts.manifest import Manifest, parse_manifest
+from tf_equivariant.description import MANIFEST_SIGNATURE, Signature
 from tf_equivariant.errors import UserError
 
 Arrays = dict[str, np.ndarray]
 
 _URL = re.compile(
     r"(?P<scheme>https?|grpcs?)://(?P<host>[^/]+)(?P<prefix>/.*)?/v1/models/(?P<name>[^/:]+)"
-    r"(/versions/(?P<version>\d+))?(:predict)?/?"
+    r"(/versions/(?P<version>\d+)|/labels/(?P<label>\w+))?(:predict)?/?"
 )
 _PAUSES = (0.5, 1.0, 2.0)  # Seconds before each retry.
-# With one output, a REST answer leaves out its name.
-_ONLY_OUTPUT = {"transform": "images", "decode_transformation": "matrix", "manifest": "manifest"}
+_JSON = {"Content-Type": "application/json"}
+_QUERY = {"query": np.array([""], object)}
 
 
 class _Passing(Exception):
@@ -48,13 +50,15 @@ def connect(url: str, timeout: float) -> tuple[Manifest, Callable[[str, Arrays],
                 reason = str(error)
         raise UserError(f"{url} failed {len(_PAUSES) + 1} times ({reason}); is the server up?")
 
-    version = int(parts["version"] or retried(server.newest_version))
+    version = int(parts["version"] or retried(lambda: server.find_version(parts["label"])))
+    answer = retried(lambda: server.predict(version, "manifest", MANIFEST_SIGNATURE, _QUERY))
+    manifest = parse_manifest(json.loads(answer["manifest"][0]), url)
 
-    def call(signature: str, inputs: Arrays) -> Arrays:
-        return retried(lambda: server.predict(version, signature, inputs))
+    def call(name: str, inputs: Arrays) -> Arrays:
+        signature = manifest.description.signatures[name]
+        return retried(lambda: server.predict(version, name, signature, inputs))
 
-    answer = call("manifest", {"query": np.array([""], object)})["manifest"][0]
-    return Manifest.from_json(json.loads(answer), url), call
+    return manifest, call
 
 
 class _Rest:
@@ -63,24 +67,37 @@ class _Rest:
         self.timeout = timeout
         self.session = requests.Session()
 
-    def newest_version(self) -> int:
+    def find_version(self, label: str | None) -> int:
+        """Returns the version that has the label, or else the newest."""
         statuses = self._send("GET", self.url, "model_version_status")
         ready = [int(each["version"]) for each in statuses if each["state"] == "AVAILABLE"]
-        if not ready:
-            raise _Passing("no version is loaded")
-        return max(ready)
+        # Neither a status nor an answer says which version a label means, but a manifest does.
+        wanted = label and self._ask(f"labels/{label}", "manifest", _QUERY)
+        for version in sorted(ready, reverse=True):
+            if not label or self._ask(f"versions/{version}", "manifest", _QUERY) == wanted:
+                return version
+        raise _Passing("no version is loaded")
 
-    def predict(self, version: int, signature: str, inputs: Arrays) -> Arrays:
-        body = {"signature_name": signature, "inputs": {k: v.tolist() for k, v in inputs.items()}}
-        outputs = self._send("POST", f"{self.url}/versions/{version}:predict", "outputs", body)
-        if not isinstance(outputs, dict):
-            outputs = {_ONLY_OUTPUT.get(signature, "features"): outputs}
-        types = {"images": np.uint8, "manifest": object}
-        return {name: np.array(v, types.get(name, np.float32)) for name, v in outputs.items()}
+    def predict(self, version: int, name: str, signature: Signature, inputs: Arrays) -> Arrays:
+        outputs = self._ask(f"versions/{version}", name, inputs)
+        if not isinstance(outputs, dict):  # The name of a lone output is left out.
+            outputs = dict.fromkeys(signature.outputs, outputs)
+        return {
+            key: np.array(outputs[key], object if kind == "string" else kind)
+            for key, kind in signature.outputs.items()
+        }
 
-    def _send(self, verb: str, url: str, key: str, body: Any = None) -> Any:
+    def _ask(self, which: str, name: str, inputs: Arrays) -> Any:
+        body = {"signature_name": name, "inputs": {k: v.tolist() for k, v in inputs.items()}}
+        # Not `requests`' own JSON, which refuses the NaN that TF Serving takes.
+        text = json.dumps(body, default=lambda raw: {"b64": base64.b64encode(raw).decode()})
+        return self._send("POST", f"{self.url}/{which}:predict", "outputs", text)
+
+    def _send(self, verb: str, url: str, key: str, body: str | None = None) -> Any:
         try:
-            response = self.session.request(verb, url, json=body, timeout=self.timeout)
+            response = self.session.request(
+                verb, url, data=body, headers=_JSON, timeout=self.timeout
+            )
         except requests.Timeout as error:
             raise _Passing(f"no answer in {self.timeout:g} s") from error
         except requests.RequestException as error:
@@ -112,26 +129,23 @@ class _Grpc:
             channel = grpc.insecure_channel(parts["host"], options)
         self.stub = prediction_service_pb2_grpc.PredictionServiceStub(channel)
 
-    def newest_version(self) -> int:
+    def find_version(self, label: str | None) -> int:
         # An answer names the version that gave it.
-        answer = self._send(None, "manifest", {"query": np.array([""], object)})
-        return answer.model_spec.version.value
+        return self._send({"version_label": label}, "manifest", _QUERY).model_spec.version.value
 
-    def predict(self, version: int, signature: str, inputs: Arrays) -> Arrays:
+    def predict(self, version: int, name: str, signature: Signature, inputs: Arrays) -> Arrays:
         import tensorflow as tf
 
-        outputs = self._send(version, signature, inputs).outputs
-        return {name: tf.make_ndarray(tensor) for name, tensor in outputs.items()}
+        outputs = self._send({"version": {"value": version}}, name, inputs).outputs
+        return {key: tf.make_ndarray(outputs[key]) for key in signature.outputs}
 
-    def _send(self, version: int | None, signature: str, inputs: Arrays) -> Any:
+    def _send(self, which: dict[str, Any], signature: str, inputs: Arrays) -> Any:
         import grpc
         import tensorflow as tf
         from tensorflow_serving.apis import predict_pb2
 
-        request = predict_pb2.PredictRequest()
-        request.model_spec.name, request.model_spec.signature_name = self.name, signature
-        if version is not None:
-            request.model_spec.version.value = version
+        spec = {"name": self.name, "signature_name": signature, **which}
+        request = predict_pb2.PredictRequest(model_spec=spec)
         for name, values in inputs.items():
             request.inputs[name].CopyFrom(tf.make_tensor_proto(values))
         try:

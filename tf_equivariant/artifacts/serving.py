@@ -3,13 +3,18 @@
 import os
 import re
 import shlex
+import string
 from pathlib import Path
 
 from google.protobuf.text_encoding import CEscape
 
 from tf_equivariant.artifacts.manifest import find_version, read_manifest
 from tf_equivariant.errors import UserError
+from tf_equivariant.paths import Guard, real
 from tf_equivariant.storage import staged
+
+# The first release that decodes WebP, which `encode_bytes` holds. `.ci/serving-floor` checks it.
+OLDEST_SERVER = "2.20.0"
 
 _MODELS = """model_config_list {{
   config {{
@@ -32,8 +37,8 @@ def write_serving_config(model: Path, out: Path, name: str | None = None) -> dic
 
     An export folder is served at its newest versions, and one version is served alone.
     """
-    version = find_version(model).resolve()
-    base, out, image = version.parent, out.resolve(), read_manifest(version).image
+    version = real(find_version(model))
+    base, out, image = version.parent, real(out), read_manifest(version).image
     if not version.name.isdecimal():
         raise UserError(f"TF Serving needs a folder named by an integer; move {version} to NAME/1")
     name = name or re.sub(r"[^\w.-]+", "_", base.name, flags=re.ASCII)
@@ -42,7 +47,7 @@ def write_serving_config(model: Path, out: Path, name: str | None = None) -> dic
 
     # Two, so that a client pinned to the last version can finish when a new one arrives.
     policy = "latest { num_versions: 2 }"
-    if version == model.resolve():
+    if version == real(model):
         policy = f"specific {{ versions: {int(version.name)} }}"
     texts = {
         "models.config": _MODELS.format(
@@ -50,22 +55,33 @@ def write_serving_config(model: Path, out: Path, name: str | None = None) -> dic
         ),
         "batching.config": _BATCHING.format(size=image.batch_size),
     }
+    for file, template in zip(texts, (_MODELS, _BATCHING), strict=True):
+        Guard().chosen(out / file, _any_filling(template))
     for file, text in texts.items():
         with staged(out / file) as partial:
-            partial.write_text(text)
+            partial.write_text(text, newline="\n")
 
     flags = [
         f"--model_config_file={out / 'models.config'}",
         "--enable_batching=true",
         f"--batching_parameters_file={out / 'batching.config'}",
     ]
-    docker = ["docker", "run", "--rm", "-p", "127.0.0.1:8500:8500", "-p", "127.0.0.1:8501:8501"]
+    # Without a terminal it ignores Ctrl-C, and the image is built for no other processor.
+    docker = ["docker", "run", "--rm", "-t", "--platform", "linux/amd64"]
+    docker += ["-p", "127.0.0.1:8500:8500", "-p", "127.0.0.1:8501:8501"]
     # Mounted at their own paths, so that one configuration serves both commands.
     docker += [word for path in dict.fromkeys([base, out]) for word in ("-v", f"{path}:{path}:ro")]
     return {
         "server": shlex.join(
             ["tensorflow_model_server", "--port=8500", "--rest_api_port=8501", *flags]
         ),
-        "docker": shlex.join([*docker, "tensorflow/serving", *flags]),
+        "docker": shlex.join([*docker, f"tensorflow/serving:{OLDEST_SERVER}", *flags]),
         "url": f"http://localhost:8501/v1/models/{name}",
     }
+
+
+def _any_filling(template: str) -> bytes:
+    """Returns a pattern for the template's text, whatever is in its fields, and nothing more."""
+    parts = string.Formatter().parse(template)
+    text = "".join(re.escape(fixed) + ("[^\n]*" if field else "") for fixed, field, *_ in parts)
+    return rf"\A{text}\Z".encode()

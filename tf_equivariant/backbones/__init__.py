@@ -13,7 +13,7 @@ from tf_equivariant.backbones.small import SmallConvNet
 from tf_equivariant.backbones.tiny import TinyConvNet
 from tf_equivariant.errors import UserError, choose
 
-BACKBONES: dict[str, type[ConvolutionalBackbone]] = {
+BACKBONES: dict[str, type[Backbone]] = {
     "quick": QuickConvNet,
     "small": SmallConvNet,
     "slim": SlimConvNet,
@@ -22,14 +22,30 @@ BACKBONES: dict[str, type[ConvolutionalBackbone]] = {
     "alexnet": AlexNet,
 }
 
-__all__ = ["NIN", "AlexNet", "Application", "SlimConvNet", "SmallConvNet"]
+__all__ = [
+    "NIN",
+    "AlexNet",
+    "Application",
+    "Backbone",
+    "ConvolutionalBackbone",
+    "SlimConvNet",
+    "SmallConvNet",
+    "make_backbone",
+    "register_backbone",
+]
+
+
+def register_backbone(name: str, kind: type[Backbone]) -> None:
+    """Makes a backbone of your own a choice of `--backbone`."""
+    if name in APPLICATIONS or BACKBONES.setdefault(name, kind) is not kind:
+        raise ValueError(f"there is a backbone called {name!r} already")
 
 
 def make_backbone(kind: str, last_block: str | None = None, **kwargs: Any) -> Backbone:
-    """Returns one of `BACKBONES`, or a model of `keras.applications`, by name."""
+    """Returns a new backbone, by any name that `--backbone` takes. `kwargs` are `Backbone`'s."""
     choose({**BACKBONES, **APPLICATIONS}, kind, "backbone")
-    if kind in BACKBONES:
+    if kind in BACKBONES and issubclass(BACKBONES[kind], ConvolutionalBackbone):
         return BACKBONES[kind](last_block=last_block, **kwargs)
     if last_block:
         raise UserError(f"{kind} cannot be cut short; give --last-block none")
-    return Application(kind, **kwargs)
+    return BACKBONES[kind](**kwargs) if kind in BACKBONES else Application(kind, **kwargs)

@@ -62,9 +62,6 @@ class Application(Backbone):
         maps = self.network(self._preprocess(colour), training=training)
         return dict(zip(_STRIDES, maps, strict=True))
 
-    def renamed_weights(self) -> dict[str, str]:
-        return {w.path: f"application_{i}/{w.name}" for i, w in enumerate(self.weights)}
-
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "application": self.application}
 

@@ -11,6 +11,8 @@ from tf_equivariant.errors import UserError
 class Backbone(keras.Model):
     """Takes images [N, H, W, C] in 0–255, and returns each block's map [N, h, w, c] by name.
 
+    Its `call` takes `images` and `training`. `least_side` is the smallest image that it can take.
+
     Args:
         sync_batch_norm: Whether statistics cover the global batch, not each replica's share.
     """
@@ -30,10 +32,6 @@ class Backbone(keras.Model):
 
     def adapt(self, images: tf.Tensor) -> None:
         """Fits to a sample of training views whatever must be set before the first step."""
-
-    def renamed_weights(self) -> dict[str, str]:
-        """Returns lasting names, by path, for weights whose layers have automatic ones."""
-        return {}
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "sync_batch_norm": self.sync_batch_norm}

@@ -31,6 +31,7 @@ class ConvolutionalBackbone(Backbone):
         self.blocks = blocks
 
     def define_blocks(self) -> dict[str, list[keras.Layer]]:
+        """Returns each block's layers, in order, made with `self.dtype_policy`."""
         raise NotImplementedError
 
     def unit(
@@ -60,6 +61,7 @@ class ConvolutionalBackbone(Backbone):
         return [norm, keras.layers.ReLU(dtype=self.dtype_policy)]
 
     def halving(self) -> keras.Layer:
+        """Returns 2×2 max pooling."""
         return keras.layers.MaxPooling2D(2, padding="same", dtype=self.dtype_policy)
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:

@@ -11,7 +11,7 @@ from tf_equivariant.settings import DataSettings, checked
 
 def align(parser: ArgumentParser) -> Run:
     """Find the homography from one image, or from each in a folder, to another."""
-    parser.add_argument("model", help=f"of --preset align: {MODEL_HELP}")
+    parser.add_argument("model", help=f"an aligner: {MODEL_HELP}")
     parser.add_argument("source", type=Path, help="an image, or a folder of frames")
     parser.add_argument("target", type=Path, help="the reference image")
     for name, shows in ("warped", "the source, moved, if confident"), ("overlay", "both images"):

@@ -41,6 +41,11 @@ class _Notes(logging.Handler):
         tqdm.write(prefix + _one_line(record.getMessage()), file=sys.stderr)
 
 
+def _show_warning(message: Warning | str, *args: Any, **kwargs: Any) -> None:
+    first_paragraph = str(message).strip().partition("\n\n")[0]
+    logging.getLogger(__name__).warning("%s", " ".join(first_paragraph.split()))
+
+
 def _one_line(text: str) -> str:
     """Spells out line breaks and control codes, so that a file's name cannot act on a terminal."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
@@ -55,7 +60,12 @@ def console() -> Iterator[None]:
     # TensorFlow gives the root logger a handler, which would print each note again.
     logger.propagate = False
     try:
-        with warnings.catch_warnings(action=None if sys.warnoptions else "ignore"):
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            if not sys.warnoptions:
+                # These speak to a library's maintainers, and say nothing of a result.
+                for category in DeprecationWarning, PendingDeprecationWarning, FutureWarning:
+                    warnings.simplefilter("ignore", category)
             yield
     except KeyboardInterrupt:
         logger.info("Interrupted.")

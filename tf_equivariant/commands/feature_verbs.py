@@ -4,7 +4,6 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from tf_equivariant.commands.console import MODEL_HELP, Outcome, Run, start_tensorflow
-from tf_equivariant.errors import UserError
 
 _FEATURES_HELP = "an .npz file from `embed`"
 _MOVED_HELP = "where the images are, if they have moved since `embed`"
@@ -99,15 +98,13 @@ def search(parser: ArgumentParser) -> Run:
     parser.add_argument("--data", help=_MOVED_HELP)
 
     def run(arguments: Namespace) -> Outcome:
-        if arguments.sheet and arguments.sheet.resolve() in [
-            Path(x).resolve() for x in arguments.images
-        ]:
-            raise UserError(f"{arguments.sheet} is one of the queries; give --sheet another name")
         start_tensorflow()
         from tf_equivariant import SearchIndex
-        from tf_equivariant.analysis.thumbnails import write_contact_sheet
+        from tf_equivariant.analysis.thumbnails import check_contact_sheet, write_contact_sheet
 
         index = SearchIndex(arguments.features)
+        if arguments.sheet:
+            check_contact_sheet(arguments.sheet, index.features, arguments.data, *arguments.images)
         found = index.search(arguments.model, arguments.images, arguments.count)
         if arguments.sheet:
             rows = [[match["row"] for match in matches] for matches in found]
@@ -132,13 +129,14 @@ def duplicates(parser: ArgumentParser) -> Run:
 
     def run(arguments: Namespace) -> Outcome:
         from tf_equivariant import SearchIndex
+        from tf_equivariant.analysis.thumbnails import check_contact_sheet, write_contact_sheet
 
         index = SearchIndex(arguments.features)
+        if arguments.sheet:
+            check_contact_sheet(arguments.sheet, index.features, arguments.data)
         groups, lines = index.duplicates(arguments.threshold), []
         if arguments.sheet and groups:
             start_tensorflow()
-            from tf_equivariant.analysis.thumbnails import write_contact_sheet
-
             row_of = {name: row for row, name in enumerate(index.features.catalog.ids)}
             rows = [[row_of[name] for name in group[:10]] for group in groups[:50]]
             write_contact_sheet(arguments.sheet, index.features, rows, arguments.data)
@@ -153,7 +151,7 @@ def classify(parser: ArgumentParser) -> Run:
     """Predict a label for each image that has none."""
     parser.add_argument("features", help=_FEATURES_HELP)
     parser.add_argument(
-        "--labels", help="a CSV of file name and label; by default the features' own"
+        "--labels", help="a table of file name and label; by default the features' own"
     )
     parser.add_argument("--out", required=True, help="NAME.csv")
 

@@ -3,17 +3,18 @@
 import argparse
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_origin
 
 from tf_equivariant.commands.console import Parser
 from tf_equivariant.errors import UserError
-from tf_equivariant.presets import PRESETS, default_config, preset_config
+from tf_equivariant.recipes import default_config, find_recipe, preset_config, presets_of
 from tf_equivariant.settings import Config, DataSettings, flag
 from tf_equivariant.storage import read_json
 
 EVERY_SPLIT = DataSettings(split="all")
 DATA_HELP = "an image folder, an .npz file, a folder of IDX files, a TFDS name, or digits"
-_LISTS = {"image_size", "intensity_range", "feature_layers", "hidden_sizes", "layers"}
+# What a run's config.json holds beside its settings.
+_RECORDED = {"format_version", "image", "data_fingerprint", "class_names", "file_splits"}
 
 
 def add_settings(parser: Any, settings: Any, only: Collection[str] | None = None) -> None:
@@ -23,13 +24,21 @@ def add_settings(parser: Any, settings: Any, only: Collection[str] | None = None
             continue
         value = getattr(settings, name)
         shown = " ".join(map(str, value)) if isinstance(value, tuple) else value
-        kind: dict[str, Any] = {"nargs": "+" if name in _LISTS else None, "metavar": "X"}
+        text = field.description + ("" if value is None else f" [{shown}]")
+        kind: dict[str, Any] = {
+            "nargs": "+" if _is_list(field.annotation) else None,
+            "metavar": "X",
+        }
         parser.add_argument(
             flag(name),
             default=argparse.SUPPRESS,
-            help=field.description + ("" if value is None else f" [{shown}]"),
+            help=text.replace("%", "%%"),
             **({"action": argparse.BooleanOptionalAction} if isinstance(value, bool) else kind),
         )
+
+
+def _is_list(kind: Any) -> bool:
+    return get_origin(kind) is tuple or any(map(_is_list, get_args(kind)))
 
 
 def given_settings(arguments: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:
@@ -44,20 +53,25 @@ def parse_config(
     # The preset is read first, so that --help shows its values.
     early = Parser(parser.prog, add_help=False)
     for each in (early, parser):
-        each.add_argument("--preset", metavar="X", help=f"{' or '.join(PRESETS[method])} [fast]")
+        each.add_argument("--preset", metavar="X", help=f"{' or '.join(presets_of(method))} [fast]")
         each.add_argument("--config", metavar="FILE", type=Path, help="a JSON file of settings")
     first, _ = early.parse_known_args(argv)
 
     stored = read_json(first.config) if first.config else {}
     # A run's config.json and the tuner's best.json say what they are for; a typed file need not.
-    named, preset = stored.pop("method", method), stored.pop("preset", "fast")
-    if named != method:
+    named, preset = str(stored.pop("method", method)), str(stored.pop("preset", "fast"))
+    if named == method:
+        preset = first.preset or preset
+    elif find_recipe(named, preset) is find_recipe(method, first.preset or "fast"):
+        preset = first.preset or "fast"
+    else:
         raise UserError(f"{first.config} is for {named}; use python -m trainers.{named}")
-    start = default_config if "format_version" in stored else preset_config
-    config = start(method, first.preset or str(preset))
-    if not isinstance(settings := stored.get("settings", stored), dict):
+    config = (default_config if "format_version" in stored else preset_config)(method, preset)
+    if not isinstance(inner := stored.pop("settings", {}), dict):
         raise UserError(f'"settings" in {first.config} must be an object of names and values')
-    config = config.replace(**{k.lstrip("-").replace("-", "_"): v for k, v in settings.items()})
+    # What was typed beside "settings" wins over it.
+    for settings in inner, {k: v for k, v in stored.items() if k not in _RECORDED}:
+        config = config.replace(**{k.lstrip("-").replace("-", "_"): v for k, v in settings.items()})
 
     for title, group in config.groups().items():
         add_settings(parser.add_argument_group(title), group)

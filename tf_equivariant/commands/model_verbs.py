@@ -7,25 +7,32 @@ from pathlib import Path
 
 from tf_equivariant.commands.console import MODEL_HELP, Outcome, Run, start_tensorflow
 from tf_equivariant.commands.flags import DATA_HELP, EVERY_SPLIT, add_settings, given_settings
-from tf_equivariant.presets import PRESETS, preset_config
+from tf_equivariant.paths import OUR_PICTURE, Guard
+from tf_equivariant.recipes import RECIPES, preset_config
+from tf_equivariant.storage import check_picture_name
+
+_PICTURE = Path("inspect.png")
 
 
 def inspect(parser: ArgumentParser) -> Run:
     """Count and check images, and draw what training does to them."""
     names = dataclasses.asdict(EVERY_SPLIT).keys()
     parser.add_argument("data", help=DATA_HELP)
-    parser.add_argument("--method", default="aetv2", help=f"{', '.join(PRESETS)} [aetv2]")
+    parser.add_argument("--method", default="aetv2", help=f"{', '.join(RECIPES)} [aetv2]")
     parser.add_argument("--preset", default="fast", help="[fast]")
-    parser.add_argument("--out", type=Path, default="inspect.png", help="the picture [inspect.png]")
+    parser.add_argument("--out", type=Path, help="the picture [inspect.png]")
     add_settings(parser, EVERY_SPLIT, names - {"data"})
 
     def run(arguments: Namespace) -> Outcome:
         config = preset_config(arguments.method, arguments.preset)
         config = config.replace(**{"split": "all", **given_settings(arguments, names)})
+        guard = Guard(config.data.data, config.data.labels)
+        out = guard.named(arguments.out) if arguments.out else guard.chosen(_PICTURE, OUR_PICTURE)
+        check_picture_name(out)
         start_tensorflow()
         from tf_equivariant.training.inspection import inspect_data
 
-        found = inspect_data(config, arguments.out)
+        found = inspect_data(config, out)
         height, width, channels = found["model_input"]
         return found, [
             f"Images: {found['images']:,} ({found['unlabelled']:,} unlabelled)",
@@ -69,7 +76,7 @@ def export(parser: ArgumentParser) -> Run:
 
     def run(arguments: Namespace) -> Outcome:
         start_tensorflow()
-        from tf_equivariant.training.trainer import export_run
+        from tf_equivariant.training.finishing import export_run
 
         version = export_run(arguments.run_dir, arguments.export_dir)
         return {"export": str(version.resolve())}, [f"Export: {version}"]

@@ -10,6 +10,7 @@ from tf_equivariant.commands.console import MODEL_HELP, Outcome, Run, start_tens
 from tf_equivariant.commands.flags import DATA_HELP, EVERY_SPLIT, add_settings, given_settings
 from tf_equivariant.errors import UserError
 from tf_equivariant.evaluation.probe_recipes import ProbeSettings
+from tf_equivariant.paths import OUR_PICTURE, Guard
 from tf_equivariant.settings import DataSettings, checked
 
 if TYPE_CHECKING:
@@ -46,16 +47,25 @@ def equivariance(parser: ArgumentParser) -> Run:
     def run(arguments: Namespace) -> Outcome:
         if arguments.images < 1:
             raise UserError(f"--images must be at least 1, not {arguments.images}")
+        guard, out = Guard(arguments.data), arguments.out
+        report = guard.chosen(out / "equivariance.json", rb'"images": \d+,\s+"(pairs|error)"')
+        for name in "pairs", "curves", "sweeps":
+            guard.chosen(out / f"{name}.png", OUR_PICTURE, report)
         model, dataset = _inputs(arguments)
-        if model.manifest.preset == "align":
+        if (kind := model.manifest.description.decodes) == "registration":
             raise UserError("an aligner is scored by python -m benchmarks.alignment, in the source")
-        measure = _of_aet if "corner_shift" in model.manifest.settings else _of_aeae
-        return measure(model, dataset.sample(arguments.images), arguments.out)
+        if not kind:
+            raise UserError(
+                f"this {model.manifest.method} model decodes no transformations; "
+                "give one from trainers.aeae, aetv1 or aetv2"
+            )
+        measure = {"homography": _of_homographies, "affine": _of_affine}[kind]
+        return measure(model, dataset.sample(arguments.images), out)
 
     return run
 
 
-def _of_aet(model: "Model", dataset: "Dataset", out: Path) -> Outcome:
+def _of_homographies(model: "Model", dataset: "Dataset", out: Path) -> Outcome:
     from tf_equivariant.evaluation.decoding import measure_decoding
 
     found = measure_decoding(model, dataset, out)
@@ -69,7 +79,7 @@ def _of_aet(model: "Model", dataset: "Dataset", out: Path) -> Outcome:
     ]
 
 
-def _of_aeae(model: "Model", dataset: "Dataset", out: Path) -> Outcome:
+def _of_affine(model: "Model", dataset: "Dataset", out: Path) -> Outcome:
     from tf_equivariant.evaluation.equivariance import measure_equivariance
 
     found: dict[str, Any] = measure_equivariance(model, dataset, out)

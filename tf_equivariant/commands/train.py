@@ -11,13 +11,21 @@ from tf_equivariant.commands.flags import parse_config
 from tf_equivariant.settings import Config, flag
 
 
-def main(method: str, description: str | None, argv: Sequence[str] | None = None) -> None:
+def main(method: str, description: str | None = None, argv: Sequence[str] | None = None) -> None:
+    """Runs a method's trainer as a command, with every flag, message and exit status.
+
+    Args:
+        method: Its name.
+        description: For `--help`.
+        argv: The flags; by default the program's own.
+    """
     with console():
         parser = Parser(f"python -m trainers.{method}", "%(prog)s [options]", description)
         parser.add_argument("--json", action="store_true", help="print the summary as JSON")
         config, arguments = parse_config(method, parser, argv)
         start_tensorflow()
-        from tf_equivariant.training.trainer import Interrupted, train
+        from tf_equivariant.training.fitting import Interrupted
+        from tf_equivariant.training.trainer import train
 
         try:
             summary = train(config)
@@ -29,6 +37,8 @@ def main(method: str, description: str | None, argv: Sequence[str] | None = None
 
 
 def _closing_lines(config: Config, summary: dict[str, Any]) -> list[str]:
+    from tf_equivariant.artifacts.manifest import read_manifest
+
     export, metrics = _short(Path(summary["export"])), summary["metrics"]
     lines = [f"Export after {summary['steps']:,} steps: {export}"]
     if summary["scored_on"]:
@@ -42,7 +52,7 @@ def _closing_lines(config: Config, summary: dict[str, Any]) -> list[str]:
     embed = ["embed", export, *(word for pair in data if pair[1] for word in pair)]
     then = ["evaluate", "knn"] if summary["scored_on"] else ["cluster", "--out", "clusters"]
     commands = [[*embed, "--out", "features.npz"], [*then, "features.npz"]]
-    if config.preset == "align":
+    if read_manifest(Path(export)).description.decodes == "registration":
         commands = [["align", export, "SOURCE", "TARGET", "--overlay", "overlay.png"]]
     return [*lines, "Next:", *(f"  {shlex.join([*program, *words])}" for words in commands)]
 

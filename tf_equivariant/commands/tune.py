@@ -9,14 +9,15 @@ from typing import Any
 from tf_equivariant.commands.console import Parser, console, show, start_tensorflow
 from tf_equivariant.commands.flags import parse_config
 from tf_equivariant.errors import UserError
-from tf_equivariant.presets import PRESETS
+from tf_equivariant.paths import real
+from tf_equivariant.recipes import RECIPES
 
 
 def main(description: str | None, argv: Sequence[str] | None = None) -> None:
     with console():
         words = list(sys.argv[1:] if argv is None else argv)
         parser = Parser("python -m trainers.tune", "%(prog)s METHOD [options]", description)
-        parser.add_argument("method", choices=list(PRESETS), help="comes first")
+        parser.add_argument("method", choices=list(RECIPES), help="comes first")
         parser.add_argument(
             "--algorithm", choices=["hyperband", "bayesian", "random"], default="hyperband"
         )
@@ -32,7 +33,7 @@ def main(description: str | None, argv: Sequence[str] | None = None) -> None:
         )
         parser.add_argument("--out", type=Path, help="by default runs/METHOD-PRESET-DATA-search")
         parser.add_argument("--json", action="store_true", help="print the result as JSON")
-        method = words[0] if words and words[0] in PRESETS else None
+        method = words[0] if words and words[0] in RECIPES else None
         config, arguments = parse_config(method or "aetv2", parser, words)
         if not method or arguments.trials < 1:
             raise UserError("put METHOD first, and give --trials of at least 1")
@@ -73,6 +74,6 @@ def _lines(method: str, out: Path, result: dict[str, Any]) -> list[str]:
     if result["rank_correlation"] is not None:
         lines.append(f"Rank correlation of retrieval with kNN: {result['rank_correlation']:.2f}")
     # The default folders may well hold a run with the preset's own settings.
-    export = Path("exported_models", out.resolve().name)
+    export = Path("exported_models", real(out).name)
     flags = ["--config", result["best"], "--run-dir", out / "best", "--export-dir", export]
     return [*lines, f"Next: python -m trainers.{method} {shlex.join(map(str, flags))}"]

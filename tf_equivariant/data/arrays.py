@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from tf_equivariant.data.dataset import Catalog, Dataset, ImageFormat, Survey
-from tf_equivariant.data.images import to_levels
+from tf_equivariant.data.images import is_mask, to_levels
 from tf_equivariant.data.labels import Label, encode_labels, label_column
 from tf_equivariant.data.source import Source
 from tf_equivariant.errors import UserError
@@ -33,21 +33,20 @@ class ArraySource(Source):
         except UserError as error:
             prefix = "" if Path(settings.data).name in str(error) else f"{settings.data}: "
             raise UserError(f"{prefix}{error}") from error
-        self.rows = self.catalog.in_split(settings.split)
 
     @abstractmethod
     def parts(self) -> Parts: ...
 
-    def specimens(self) -> Iterator[np.ndarray]:
-        return (self.images[row] for row in self.rows[:: max(len(self.rows) // 32, 1)])
+    def specimens(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        return (self.images[row] for row in rows[:: max(len(rows) // 32, 1)])
 
-    def load(self, image_format: ImageFormat) -> Dataset:
-        chunks = np.array_split(self.rows, -(-len(self.rows) // 256))
-        images = np.concatenate([image_format.conform(self.images[rows]) for rows in chunks])
+    def load(self, rows: np.ndarray, image_format: ImageFormat) -> Dataset:
+        chunks = np.array_split(rows, -(-len(rows) // 256))
+        images = np.concatenate([image_format.conform(self.images[chunk]) for chunk in chunks])
         self.survey.sizes = Counter({self.images.shape[1:3]: len(images)})
         self.survey.modes = Counter({"L" if self.images.shape[-1] == 1 else "RGB": len(images)})
-        catalog, rows = self.catalog.take(self.rows), np.arange(len(images))
-        return Dataset(catalog, image_format, images.__getitem__, rows, self.survey)
+        catalog, places = self.catalog.take(rows), np.arange(len(images))
+        return Dataset(catalog, image_format, images.__getitem__, places, self.survey)
 
     def _join(self, parts: Parts) -> tuple[np.ndarray, Catalog, Survey]:
         parts = {split: part for split, part in parts.items() if part[0].size}
@@ -71,7 +70,7 @@ class ArraySource(Source):
 
     def _to_uint8(self, values: np.ndarray) -> tuple[np.ndarray, float | None]:
         limits = self.settings.intensity_range
-        if values.dtype == np.uint8:
+        if values.dtype == np.uint8 and not is_mask(values, limits):
             return values, float(values.max())
         if values.dtype.kind not in "biuf":
             raise UserError(f"images must be numbers, not {values.dtype}")

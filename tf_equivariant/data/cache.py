@@ -1,9 +1,12 @@
 """The on-disk store of decoded images."""
 
+import functools
 import hashlib
+import logging
 import os
 import sqlite3
 import threading
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -13,9 +16,12 @@ import platformdirs
 from tqdm import tqdm
 
 from tf_equivariant.data.dataset import UNLABELLED, Catalog, Dataset, ImageFormat, Survey
+from tf_equivariant.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 # Raise this when the reader's results change, and every image is decoded anew.
-_VERSION = 1
+_VERSION = 2
 _MISSING = -1
 _COMMIT_BYTES = 4_000_000
 
@@ -45,7 +51,7 @@ class ImageCache:
     transaction, and a run can go on reading while another command adds rows.
     """
 
-    def __init__(self, source: Path, image_format: ImageFormat) -> None:
+    def __init__(self, source: Path | str, image_format: ImageFormat) -> None:
         self.format = image_format
         digest = hashlib.sha256(ascii((_VERSION, str(source), image_format)).encode()).hexdigest()
         cache_folder().mkdir(parents=True, exist_ok=True)
@@ -54,7 +60,7 @@ class ImageCache:
         self.db = sqlite3.connect(path, timeout=600, check_same_thread=False)
         # The pixels come last, so that reading the rest does not walk over them.
         self.db.execute(
-            f"CREATE TABLE IF NOT EXISTS images (key UNIQUE, {', '.join(Record._fields)})"
+            f"CREATE TABLE IF NOT EXISTS images (key UNIQUE, checksum, {', '.join(Record._fields)})"
         )
 
     def dataset(
@@ -91,28 +97,44 @@ class ImageCache:
 
         missing = np.flatnonzero(rows == _MISSING)
         records = tqdm(decode(missing), "decoding", len(missing), leave=False, disable=None)
-        insert = f"INSERT OR IGNORE INTO images VALUES (?{', ?' * len(Record._fields)})"
+        insert = f"INSERT OR IGNORE INTO images VALUES (?, ?{', ?' * len(Record._fields)})"
         for chunk in self._chunks(zip(missing, records, strict=True)):
             # Faults are not stored: a permission or an extra can mend one with no change of file.
             survey.unusable |= {catalog.ids[i]: record.fault for i, record in chunk if record.fault}
             good = [(i, digests[i].tobytes(), record) for i, record in chunk if not record.fault]
             with self.db:
-                self.db.executemany(insert, [(digest, *record) for _, digest, record in good])
+                self.db.executemany(insert, [(d, zlib.crc32(r.pixels), *r) for _, d, r in good])
             for index, digest, _ in good:
                 look_up(index, digest)
 
-        usable = np.flatnonzero(rows != _MISSING)
-        dataset = Dataset(catalog.take(usable), self.format, self.read, rows[usable], survey)
+        def decode_again(row: int) -> bytes:
+            indices = np.flatnonzero(rows == row)[:1]
+            logger.warning("%s was damaged in the cache, and is read anew", catalog.ids[indices[0]])
+            return next(iter(decode(indices))).pixels
+
+        usable, read = np.flatnonzero(rows != _MISSING), functools.partial(self._read, decode_again)
+        dataset = Dataset(catalog.take(usable), self.format, read, rows[usable], survey)
         return dataset, labels[usable]
 
-    def read(self, rows: np.ndarray) -> np.ndarray:
-        """Returns uint8 [n, H, W, C]."""
-        query = "SELECT pixels FROM images WHERE rowid = ?"
+    def _read(self, decode_again: Callable[[int], bytes], rows: np.ndarray) -> np.ndarray:
+        """Returns uint8 [n, H, W, C], and mends any row that fails its checksum."""
+        query = "SELECT rowid, checksum, CAST(pixels AS BLOB) FROM images WHERE rowid = ?"
         with self.lock, self.db:
             # In one transaction, since locking the file costs more than reading a small image.
             self.db.execute("BEGIN")
-            blobs = [self.db.execute(query, [row]).fetchone()[0] for row in rows.tolist()]
+            found = [self.db.execute(query, [row]).fetchone() for row in rows.tolist()]
+        blobs = [
+            pixels if zlib.crc32(pixels) == checksum else self._mend(row, checksum, decode_again)
+            for row, checksum, pixels in found
+        ]
         return np.frombuffer(b"".join(blobs), np.uint8).reshape(-1, *self.format.shape)
+
+    def _mend(self, row: int, checksum: int, decode_again: Callable[[int], bytes]) -> bytes:
+        if zlib.crc32(pixels := decode_again(row)) != checksum:
+            raise UserError(f"the image cache is damaged; delete {cache_folder()}")
+        with self.lock, self.db:
+            self.db.execute("UPDATE images SET pixels = ? WHERE rowid = ?", [pixels, row])
+        return pixels
 
     @staticmethod
     def _chunks(records: Iterable[tuple[int, Record]]) -> Iterator[list[tuple[int, Record]]]:

@@ -25,11 +25,6 @@ class ImageFormat:
     intensity_range: IntensityRange = None
     centre_crop: bool = False
 
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> Self:
-        limits = stored["intensity_range"]
-        return cls(**{**stored, "intensity_range": limits and tuple(limits)})
-
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.height, self.width, self.channels
@@ -151,6 +146,9 @@ class Dataset:
     def sample(self, count: int) -> Self:
         """Returns up to `count` images, the same ones each time."""
         return self.take(np.sort(np.random.default_rng(0).permutation(len(self))[:count]))
+
+    def labelled_sample(self, count: int) -> Self:
+        return self.take(self.catalog.labelled()).sample(count)
 
     def fingerprint(self) -> str:
         """Digests the ids, and the pixels of 1,000 images: it survives a move to another disk."""

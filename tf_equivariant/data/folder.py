@@ -11,16 +11,12 @@ import numpy as np
 from tf_equivariant.data.cache import ImageCache, Record
 from tf_equivariant.data.dataset import Catalog, Dataset, ImageFormat
 from tf_equivariant.data.images import UnreadableImage, decode, is_image, load_image
-from tf_equivariant.data.labels import encode_labels
+from tf_equivariant.data.labels import SPLIT_NAMES, encode_labels
 from tf_equivariant.data.source import Source
 from tf_equivariant.errors import UserError
+from tf_equivariant.paths import real
 from tf_equivariant.settings import DataSettings
 
-_SPLITS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["test", "testing"], "test"),
-    **dict.fromkeys(["val", "valid", "validation"], "validation"),
-}
 _HIDDEN = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "Thumbs.db"}
 _MOST_THREADS = 8
 # Files are handed out in groups, so that small images share one call of the resizer.
@@ -31,24 +27,24 @@ _SMALL = 128 * 128
 class ImageFolder(Source):
     def __init__(self, settings: DataSettings) -> None:
         super().__init__(settings)
-        self.root = Path(settings.data).resolve()
+        self.root = real(settings.data)
         ids = list(_walk(self.root, "", frozenset()))
         if not ids:
             raise UserError(f"there are no images in {settings.data}, or in any folder below it")
-        catalog = _catalog(ids)
-        self.catalog = catalog.take(catalog.in_split(settings.split))
+        self.catalog = _catalog(ids)
 
     @staticmethod
     def matches(data: str) -> bool:
         return Path(data).is_dir()
 
-    def specimens(self) -> Iterator[np.ndarray]:
-        for name in self.catalog.ids[:: max(len(self.catalog) // 32, 1)]:
+    def specimens(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        for name in self.catalog.ids[rows[:: max(len(rows) // 32, 1)]]:
             with suppress(UnreadableImage):
                 yield load_image(self.root / name, self.settings.intensity_range)
 
-    def load(self, image_format: ImageFormat) -> Dataset:
-        ids = self.catalog.ids
+    def load(self, rows: np.ndarray, image_format: ImageFormat) -> Dataset:
+        catalog = self.catalog.take(rows)
+        ids = catalog.ids
 
         def key(index: int) -> str:
             try:
@@ -66,7 +62,7 @@ class ImageFolder(Source):
                     for group in pool.map(lambda names: self._decode(names, image_format), groups):
                         yield from group
 
-        return ImageCache(self.root, image_format).dataset(self.catalog, key, records)[0]
+        return ImageCache(self.root, image_format).dataset(catalog, key, records)[0]
 
     def _decode(self, names: np.ndarray, image_format: ImageFormat) -> list[Record]:
         records: list[Record] = []
@@ -90,25 +86,27 @@ class ImageFolder(Source):
 
 def _walk(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[str]:
     """Yields images' relative paths, in order. It follows links, but not round in circles."""
-    if (real := folder.resolve()) in ancestors:
+    if (place := real(folder)) in ancestors:
         return
     with os.scandir(folder) as entries:
-        # A dangling link is kept, to be reported; pipes and devices would block.
-        found = sorted(
-            (entry.name, entry.is_dir())
-            for entry in entries
-            if entry.is_file() or entry.is_dir() or not Path(entry).exists()
-        )
+        found = sorted(filter(None, map(_listed, entries)))
     for name, is_folder in found:
         if name.startswith(".") or name in _HIDDEN:
             continue
         if is_folder:
             try:
-                yield from _walk(folder / name, f"{prefix}{name}/", ancestors | {real})
+                yield from _walk(folder / name, f"{prefix}{name}/", ancestors | {place})
             except PermissionError:
                 yield prefix + name  # To be named among the unusable, as a file would be.
         elif is_image(f"{folder}/{name}"):
             yield prefix + name
+
+
+def _listed(entry: os.DirEntry[str]) -> tuple[str, bool] | None:
+    """Returns its name and whether it is a folder; or None for a pipe or device, which blocks."""
+    if entry.is_symlink() and not Path(entry).exists():
+        return entry.name, False  # It dangles or loops, and will be reported.
+    return (entry.name, entry.is_dir()) if entry.is_file() or entry.is_dir() else None
 
 
 def _catalog(ids: list[str]) -> Catalog:
@@ -120,8 +118,8 @@ def _catalog(ids: list[str]) -> Catalog:
         return shared.setdefault(parts[depth], parts[depth]) if depth < len(parts) else ""
 
     tops = [folder(name, 0) for name in ids]
-    split_of = {top: _SPLITS.get(top.lower(), top or "other") for top in set(tops)}
-    named = [top for top in split_of if top.lower() in _SPLITS]
+    split_of = {top: SPLIT_NAMES.get(top.lower(), top or "other") for top in set(tops)}
+    named = [top for top in split_of if top.lower() in SPLIT_NAMES]
     nested = {top for top, name in zip(tops, ids, strict=True) if folder(name, 1)}
     # One such name among folders like it is a class: trains, beside cars and buses.
     by_split = len(named) > 1 or (bool(named) and {*named} in (set(tops) - {""}, nested))

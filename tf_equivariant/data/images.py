@@ -1,7 +1,6 @@
 """The one image reader."""
 
 import functools
-import os
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +9,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from tf_equivariant.errors import UserError
+from tf_equivariant.paths import PathLike, as_path
 
 PIXEL_LIMIT = 80_000_000
 IntensityRange = tuple[float, float] | None
@@ -18,6 +18,8 @@ _HEIC_SUFFIXES = {".heic", ".heif", ".hif"}
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftypmif1", b"ftypmsf1")
 # Pillow recognises these, but they are video or data, and it cannot decode them.
 _NOT_STILL = {"BUFR", "GRIB", "HDF5", "MPEG"}
+# Pillow hands PostScript, which is a program, to Ghostscript.
+_NOT_SAFE = {"EPS"}
 _DEEP_COLOUR = ("RGB;16", "RGBA;16", "RGBX;16")
 
 
@@ -33,7 +35,7 @@ class Decoded(NamedTuple):
     peak: float | None  # the brightest level before rounding, 0–255, if deeper than 8 bits
 
 
-def load_image(path: str | os.PathLike[str], intensity_range: IntensityRange = None) -> np.ndarray:
+def load_image(path: PathLike, intensity_range: IntensityRange = None) -> np.ndarray:
     """Reads a still image of any format, by its content; returns uint8 [H, W, 3], upright.
 
     Transparency is laid on white. Of several frames or pages, the first is read.
@@ -46,7 +48,7 @@ def load_image(path: str | os.PathLike[str], intensity_range: IntensityRange = N
     Raises:
         UserError: If the file cannot be read, with the reason.
     """
-    return decode(Path(path), intensity_range).pixels
+    return decode(as_path(path, "the image"), intensity_range).pixels
 
 
 def decode(path: Path, intensity_range: IntensityRange) -> Decoded:
@@ -75,6 +77,11 @@ def is_image(path: str) -> bool:
             return True
     except Exception as error:
         return isinstance(error, Image.DecompressionBombError)
+
+
+def is_mask(values: np.ndarray, intensity_range: IntensityRange) -> bool:
+    """Whether a data set's 8-bit values are counts that the range is meant for, such as 0 and 1."""
+    return intensity_range is not None and values.max() <= intensity_range[1] < 255
 
 
 def to_levels(values: np.ndarray, intensity_range: IntensityRange) -> np.ndarray:
@@ -149,7 +156,7 @@ def _formats() -> tuple[str, ...]:
         pillow_heif.register_heif_opener()
     Image.preinit()
     Image.init()
-    return tuple(name for name in Image.ID if name not in _NOT_STILL)
+    return tuple(name for name in Image.ID if name not in _NOT_STILL | _NOT_SAFE)
 
 
 @functools.cache

@@ -8,12 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from tf_equivariant.data.arrays import Digits, IdxFolder, NpzFile
-from tf_equivariant.data.dataset import Dataset, ImageFormat
+from tf_equivariant.data.dataset import Catalog, Dataset, ImageFormat
 from tf_equivariant.data.folder import ImageFolder
-from tf_equivariant.data.labels import with_csv_labels
+from tf_equivariant.data.label_files import may_have_splits, with_label_file
 from tf_equivariant.data.source import Source
 from tf_equivariant.data.tfds import Tfds
 from tf_equivariant.errors import UserError
+from tf_equivariant.paths import real
 from tf_equivariant.settings import DataSettings
 
 logger = logging.getLogger(__name__)
@@ -27,22 +28,53 @@ _MOST_NAMED = 20
 _SLIVER = 65
 
 
-def load_dataset(settings: DataSettings, image_format: ImageFormat | None = None) -> Dataset:
-    """Reads the data, in the given format or in one that suits it, and warns of what is amiss."""
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """One split of a source, and the format to read it in. Only a sample has been decoded."""
+
+    source: Source
+    rows: np.ndarray
+    format: ImageFormat
+    guessed_channels: bool
+    labelled: Catalog | None  # the source's, if the label file had a say in the split
+
+    def load(self) -> Dataset:
+        """Reads the images, and warns of what is amiss."""
+        settings, dataset = self.source.settings, self.source.load(self.rows, self.format)
+        _report(dataset, settings)
+        modes = dataset.survey.modes
+        if self.guessed_channels and self.format.channels == 1 and modes["L"] and modes["RGB"]:
+            logger.warning("a sample is grey, so all are read as grey; --channels 3 keeps colour")
+        catalog = dataset.catalog
+        if self.labelled is not None:
+            row_of = {name: row for row, name in enumerate(self.labelled.ids)}
+            catalog = self.labelled.take(np.array([row_of[name] for name in catalog.ids]))
+        elif settings.labels:
+            catalog = with_label_file(catalog, Path(settings.labels), splits=False)
+        return dataclasses.replace(dataset, catalog=catalog)
+
+
+def select(
+    settings: DataSettings, image_format: ImageFormat | None = None, file_splits: bool = True
+) -> Selection:
+    """Finds the images, to be read in the given format or in one that suits them.
+
+    With `file_splits`, a split column in the label file overrides the data's own splits.
+    """
     if image_format:
         limits = settings.intensity_range or image_format.intensity_range
         settings = dataclasses.replace(settings, intensity_range=limits)
         image_format = dataclasses.replace(image_format, intensity_range=limits)
-    source = source_kind(settings.data)(settings)
-    dataset = source.load(image_format or _choose_format(source))
-    _report(dataset, settings)
-    modes, guessed = dataset.survey.modes, not (image_format or settings.channels)
-    if guessed and dataset.format.channels == 1 and modes["L"] and modes["RGB"]:
-        logger.warning("a sample is grey, so all are read as grey; --channels 3 keeps any colour")
-    if settings.labels:
-        catalog = with_csv_labels(dataset.catalog, Path(settings.labels))
-        dataset = dataclasses.replace(dataset, catalog=catalog)
-    return dataset
+    source, labelled = source_kind(settings.data)(settings), None
+    if file_splits and settings.labels and may_have_splits(Path(settings.labels)):
+        labelled = with_label_file(source.catalog, Path(settings.labels))
+    rows = (source.catalog if labelled is None else labelled).in_split(settings.split)
+    guessed = not (image_format or settings.channels)
+    return Selection(source, rows, image_format or _choose_format(source, rows), guessed, labelled)
+
+
+def load_dataset(settings: DataSettings, image_format: ImageFormat | None = None) -> Dataset:
+    return select(settings, image_format).load()
 
 
 def source_kind(data: str) -> type[Source]:
@@ -55,14 +87,14 @@ def source_kind(data: str) -> type[Source]:
 def data_name(data: str) -> str:
     """Returns a short name for the data, fit to be part of a folder's name."""
     path = Path(data)
-    name = data if Tfds.matches(data) and not path.exists() else path.resolve().name
+    name = data if Tfds.matches(data) and not path.exists() else real(path).name
     name = name.removesuffix(".npz")
     return re.sub(r"[^\w.-]+", "_", name)
 
 
-def _choose_format(source: Source) -> ImageFormat:
+def _choose_format(source: Source, rows: np.ndarray) -> ImageFormat:
     settings, sizes, colour = source.settings, [], False
-    for image in source.specimens():
+    for image in source.specimens(rows):
         sizes.append(image.shape[:2])
         # Grey pictures saved as colour JPEG stray by a level or two.
         colour = colour or bool(np.ptp(image[:: max(len(image) // 64, 1)], axis=-1).max() > 2)
@@ -88,6 +120,6 @@ def _report(dataset: Dataset, settings: DataSettings) -> None:
     if dataset.survey.peak is not None and dataset.survey.peak < _SLIVER:
         logger.warning(
             "the brightest value is only %.1f%% of white, so the images come out nearly black; "
-            "rescale 8-bit data, or for deeper data give --intensity-range, such as 0 4095",
+            "give --intensity-range, such as 0 4095 for 12 bits or 0 1 for masks",
             dataset.survey.peak / 2.55,
         )

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tf_equivariant.data.dataset import Dataset, ImageFormat
+from tf_equivariant.data.dataset import Catalog, Dataset, ImageFormat
 from tf_equivariant.settings import DataSettings
 
 
 class Source(ABC):
-    """The split `settings.split` of the data that `settings.data` names."""
+    """The data that `settings.data` names. `catalog` lists every image of every split."""
+
+    catalog: Catalog
 
     def __init__(self, settings: DataSettings) -> None:
         self.settings = settings
@@ -21,9 +23,9 @@ class Source(ABC):
         """Whether `--data` names this kind of source."""
 
     @abstractmethod
-    def specimens(self) -> Iterator[np.ndarray]:
-        """Yields some images at their own size, uint8 [H, W, 1 or 3], to choose a format by."""
+    def specimens(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        """Yields some of these rows' images at their own size, uint8 [H, W, 1 or 3]."""
 
     @abstractmethod
-    def load(self, image_format: ImageFormat) -> Dataset:
-        """Returns every usable image."""
+    def load(self, rows: np.ndarray, image_format: ImageFormat) -> Dataset:
+        """Returns those of the rows, which rise, that are usable."""

@@ -1,10 +1,11 @@
 """Data sets of TensorFlow Datasets, by name."""
 
 import dataclasses
+import itertools
+import logging
 import re
 from collections.abc import Iterator
 from concurrent.futures import Future
-from pathlib import Path
 from threading import Thread
 from typing import Any
 
@@ -13,10 +14,13 @@ import requests
 
 from tf_equivariant.data.cache import ImageCache, Record
 from tf_equivariant.data.dataset import UNLABELLED, Catalog, Dataset, ImageFormat
-from tf_equivariant.data.images import to_levels
+from tf_equivariant.data.images import is_mask, to_levels
 from tf_equivariant.data.source import Source
 from tf_equivariant.errors import UserError
+from tf_equivariant.paths import real
 from tf_equivariant.settings import DataSettings
+
+logger = logging.getLogger(__name__)
 
 _NAME = re.compile(r"([a-z][a-z0-9_]*)(/[\w.\-]+)?(:[\d*]+\.[\d*]+\.[\d*]+)?")
 _PROBE_SECONDS = 5
@@ -30,75 +34,90 @@ class Tfds(Source):
 
         super().__init__(settings)
         self.builder = _prepared(settings)
-        features = self.builder.info.features
+        info = self.builder.info
+        features = info.features
         kinds = dict(features.items()) if isinstance(features, tfds.features.FeaturesDict) else {}
 
+        supervised = [key for key in info.supervised_keys or () if isinstance(key, str)]
+
         def first(kind: type, usual: str) -> str | None:
-            keys = [key for key, feature in kinds.items() if isinstance(feature, kind)]
-            return usual if usual in keys else next(iter(keys), None)
+            # Sorted, since TFDS lists them in an order that differs from process to process.
+            keys = sorted(key for key, feature in kinds.items() if isinstance(feature, kind))
+            named = [key for key in (usual, *supervised) if key in keys]
+            if len(keys) > 1 and not named:
+                logger.warning("of the columns %s, %r is read", ", ".join(keys), keys[0])
+            return next(iter(named + keys), None)
 
         self.image_key = first(tfds.features.Image, "image")
         self.label_key = first(tfds.features.ClassLabel, "label")
         if self.image_key is None:
             raise UserError(f"the TFDS data set {settings.data!r} has no images")
 
-        counts = {str(name): split.num_examples for name, split in self.builder.info.splits.items()}
-        splits = np.repeat(np.array(list(counts), object), list(counts.values()))
-        ids = np.array([f"{name}/{row}" for name in counts for row in range(counts[name])], object)
+        self.counts = {str(name): split.num_examples for name, split in info.splits.items()}
+        splits = np.repeat(np.array(list(self.counts), object), list(self.counts.values()))
+        ids = [f"{name}/{row}" for name, count in self.counts.items() for row in range(count)]
         names = tuple(kinds[self.label_key].names) if self.label_key else ()
-        catalog = Catalog(ids, None, names, splits)
-        self.catalog = catalog.take(catalog.in_split(settings.split))
-        self.splits = [name for name in counts if settings.split in (name, "all")]
+        self.catalog = Catalog(np.array(ids, object), None, names, splits)
+        sample = [each[self.image_key].max() for each in self._examples(np.arange(len(ids))[:32])]
+        self.is_mask = is_mask(np.array(sample), settings.intensity_range)
 
     @staticmethod
     def matches(data: str) -> bool:
         return bool(_NAME.fullmatch(data))
 
-    def specimens(self) -> Iterator[np.ndarray]:
-        return (self._pixels(example) for example in self._examples().take(32).as_numpy_iterator())
+    def specimens(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        return map(self._pixels, self._examples(rows[:32]))
 
-    def load(self, image_format: ImageFormat) -> Dataset:
-        folder = Path(self.builder.data_dir).resolve()
-        prepared_at = (folder / "dataset_info.json").stat().st_mtime_ns
+    def load(self, rows: np.ndarray, image_format: ImageFormat) -> Dataset:
+        folder, catalog = self.builder.data_path, self.catalog.take(rows)
+        stamp = (folder / "dataset_info.json").stat().mtime
 
         def records(indices: np.ndarray) -> Iterator[Record]:
-            if not len(indices):
-                return
-            wanted = np.isin(np.arange(indices[-1] + 1), indices)
-            for want, example in zip(wanted, self._examples().as_numpy_iterator(), strict=False):
-                if want:
-                    pixels = self._pixels(example)
-                    height, width, channels = pixels.shape
-                    yield Record(
-                        height,
-                        width,
-                        "L" if channels == 1 else "RGB",
-                        label=int(example.get(self.label_key, UNLABELLED)),
-                        pixels=image_format.conform(pixels[None]).tobytes(),
-                    )
+            for example in self._examples(rows[indices]):
+                pixels = self._pixels(example)
+                height, width, channels = pixels.shape
+                yield Record(
+                    height,
+                    width,
+                    "L" if channels == 1 else "RGB",
+                    peak=float(pixels.max()),
+                    label=int(example.get(self.label_key, UNLABELLED)),
+                    pixels=image_format.conform(pixels[None]).tobytes(),
+                )
 
-        dataset, labels = ImageCache(folder, image_format).dataset(
-            self.catalog, lambda index: f"{self.catalog.ids[index]} {prepared_at}", records
-        )
+        def key(index: int) -> str:
+            return f"{catalog.ids[index]} {stamp} {self.image_key} {self.label_key}"
+
+        place = str(folder) if "://" in str(folder) else str(real(folder))
+        dataset, labels = ImageCache(place, image_format).dataset(catalog, key, records)
         catalog = dataclasses.replace(dataset.catalog, labels=labels if self.label_key else None)
         return dataclasses.replace(dataset, catalog=catalog)
 
-    def _examples(self) -> Any:
+    def _examples(self, rows: np.ndarray) -> Iterator[dict[str | None, np.ndarray]]:
+        """Yields the examples of some rows of the catalog, which rise."""
         import tensorflow_datasets as tfds
 
         # One shard at a time, so that an id is the image's index in its split.
         config = tfds.ReadConfig(interleave_cycle_length=1, try_autocache=False)
         wanted = tfds.decode.PartialDecoding({self.image_key, self.label_key} - {None})
-        first, *rest = self.builder.as_dataset(self.splits, read_config=config, decoders=wanted)
-        for part in rest:
-            first = first.concatenate(part)
-        return first
+        start = 0
+        for split, count in self.counts.items():
+            indices, start = rows[(rows >= start) & (rows < start + count)] - start, start + count
+            if not len(indices):
+                continue
+            if self.builder.info.file_format == tfds.core.FileFormat.ARRAY_RECORD:
+                records = self.builder.as_data_source(split, decoders=wanted)
+                yield from (records[index] for index in indices.tolist())
+            else:
+                stream = self.builder.as_dataset(split, read_config=config, decoders=wanted)
+                kept = np.isin(np.arange(indices[-1] + 1), indices)
+                yield from itertools.compress(stream.take(len(kept)).as_numpy_iterator(), kept)
 
     def _pixels(self, example: dict[str | None, np.ndarray]) -> np.ndarray:
         pixels = example[self.image_key]
         if pixels.shape[-1] not in (1, 3):
             raise UserError(f"{self.settings.data} has {pixels.shape[-1]} channels, not 1 or 3")
-        if pixels.dtype == np.uint8:
+        if pixels.dtype == np.uint8 and not self.is_mask:
             return pixels
         return to_levels(pixels, self.settings.intensity_range).round().astype(np.uint8)
 
@@ -106,16 +125,18 @@ class Tfds(Source):
 def _prepared(settings: DataSettings) -> Any:
     """Returns the builder, after downloading and preparing its data if need be."""
     import tensorflow_datasets as tfds
+    from etils import epath
 
     from tf_equivariant.data.usps import Usps
 
     name = re.split("[/:]", settings.data)[0]
-    folder = Path(settings.data_dir or tfds.core.constants.DATA_DIR).expanduser()
+    # Not pathlib's, which would take gs://bucket for a local folder.
+    folder = epath.Path(settings.data_dir or tfds.core.constants.DATA_DIR).expanduser()
     # Checked first, because TFDS looks for an unknown name in a remote index.
     if name in tfds.list_builders(with_community_datasets=False):
         try:
             builder = tfds.builder(settings.data, data_dir=folder)
-        except (ValueError, AssertionError) as error:
+        except (ValueError, AssertionError, ImportError) as error:
             raise UserError(f"TFDS cannot open {settings.data!r}: {error}") from error
     else:
         from tensorflow_datasets.core import read_only_builder
@@ -140,7 +161,12 @@ def _prepared(settings: DataSettings) -> Any:
         )
     try:
         builder.download_and_prepare()
-    except (tfds.download.DownloadError, requests.RequestException, AssertionError) as error:
+    except (
+        tfds.download.DownloadError,
+        requests.RequestException,
+        AssertionError,
+        ImportError,
+    ) as error:
         raise UserError(f"TFDS could not prepare {settings.data!r}: {error}") from error
     return builder
 

@@ -33,8 +33,8 @@ def measure_decoding(model: Model, dataset: Dataset, out: Path) -> dict[str, Any
     "fill" scores each image against its warp on grey, "no_fill" the same homographies between
     two views from inside the image, and "identity" a decoder that always says "no change".
     """
-    settings, size = model.manifest.settings, dataset.format.shape[:2]
-    true, windows = _draw(len(dataset), settings["scale_range"], settings["corner_shift"])
+    ranges, size = model.manifest.description.ranges, dataset.format.shape[:2]
+    true, windows = _draw(len(dataset), ranges["scale"], ranges["corner_shift"])
     predicted: dict[str, list[np.ndarray]] = {"fill": [], "no_fill": []}
     rows: list[np.ndarray] = []
     step = dataset.format.batch_size

@@ -8,10 +8,9 @@ from matplotlib.figure import Figure
 
 from tf_equivariant.artifacts.model import Model
 from tf_equivariant.data.dataset import Dataset
-from tf_equivariant.errors import UserError
 from tf_equivariant.geometry.affine import CODE_UNITS, IDENTITY, PARAMETER_NAMES
+from tf_equivariant.paths import SOFTWARE
 from tf_equivariant.pictures import grid
-from tf_equivariant.settings import AEAESettings
 from tf_equivariant.storage import staged, write_json
 
 _AXES = ("Rotation (°)", "Rightward (px)", "Downward (px)", "Scale", "Shear (°)")
@@ -26,15 +25,8 @@ def measure_equivariance(model: Model, dataset: Dataset, out: Path) -> dict[str,
     "error" is the mean of ‖f(Tx) − f(x) − t(σ)‖². The top-level "error" has all five active, and
     "error_if_invariant" is what an encoder that ignored the transformation would get.
     """
-    if "encode_transformed" not in model.manifest.signatures:
-        raise UserError(
-            f"this {model.manifest.method} model decodes no transformations; "
-            "give one from trainers.aeae, aetv1 or aetv2"
-        )
-    stored = model.manifest.settings
-    ranges = AEAESettings(
-        **{k: v for k, v in stored.items() if k.endswith("_range") and k != "intensity_range"}
-    ).ranges
+    trained = model.manifest.description.ranges
+    ranges = [trained[name] for name in PARAMETER_NAMES]
     images = dataset.read(slice(None))
     codes = model.encode(images)
 
@@ -70,7 +62,7 @@ def measure_equivariance(model: Model, dataset: Dataset, out: Path) -> dict[str,
     swept = dataset.sample(_SWEPT_IMAGES).read(slice(None))
     for name, figure in {"curves": _curves(curves), "sweeps": _sweeps(model, swept)}.items():
         with staged(out / f"{name}.png") as partial:
-            figure.savefig(partial, dpi=90)
+            figure.savefig(partial, dpi=90, metadata={"Software": SOFTWARE})
     write_json(out / "equivariance.json", report)
     return report
 

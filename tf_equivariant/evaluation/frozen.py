@@ -29,10 +29,10 @@ class FrozenLayers:
 
     def __init__(self, model: Model, layers: Sequence[str], pooled: bool) -> None:
         self.model, self.layers, self.pooled = model, layers, pooled
-        settings, image = model.manifest.settings, model.manifest.image
-        self.reach = settings.get("margin") or min(image.height, image.width) // 8
+        traits, image = model.manifest.description, model.manifest.image
+        self.reach = traits.margin or min(image.height, image.width) // 8
         # What was not trained on mirrored images, such as digits, is not probed on them.
-        self.flip = bool(settings.get("flip"))
+        self.flip = traits.mirrored
         blank = self.plain(np.zeros((1, *image.shape), np.uint8))
         self.shapes = {name: maps.shape[1:] for name, maps in blank.items()}
 

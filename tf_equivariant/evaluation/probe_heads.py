@@ -4,7 +4,7 @@ import math
 
 import keras
 
-from tf_equivariant.backbones import BACKBONES, NIN
+from tf_equivariant.backbones import BACKBONES, NIN, ConvolutionalBackbone
 from tf_equivariant.errors import UserError
 
 _POOLED_VALUES = 9_216
@@ -60,10 +60,11 @@ def _perceptron(hidden_layers: int, policy: str) -> list[keras.Layer]:
 
 
 def _blocks_after(layer: str, backbone: str | None, policy: str) -> list[list[keras.Layer]]:
-    if backbone not in BACKBONES:
+    chains = {k: v for k, v in BACKBONES.items() if issubclass(v, ConvolutionalBackbone)}
+    if backbone not in chains:
         raise UserError(
-            f"--protocol nonlinear rebuilds the rest of {', '.join(BACKBONES)}, not of "
+            f"--protocol nonlinear rebuilds the rest of {', '.join(chains)}, not of "
             f"{backbone}; give --protocol classifiers"
         )
-    blocks = BACKBONES[backbone](dtype=policy).blocks
+    blocks = chains[backbone](dtype=policy).blocks
     return list(blocks.values())[list(blocks).index(layer) + 1 :]

@@ -4,12 +4,11 @@ import dataclasses
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, PositiveInt
-from pydantic.dataclasses import dataclass
 
-from tf_equivariant.settings import CHECKED, option
+from tf_equivariant.settings import option, setting_group
 
 
-@dataclass(frozen=True, config=CHECKED)
+@setting_group
 class ProbeSettings:
     """What to probe, and for how long."""
 

@@ -72,7 +72,8 @@ def _default_layers(model: Model, protocol: str) -> list[str]:
         return spatial or sorted(maps)
     if protocol == "nonlinear":
         return spatial[-2:]
-    return list(model.manifest.settings["feature_layers"][:1])
+    featured = [name for name in model.manifest.description.feature_layers if name in spatial]
+    return (featured or spatial[-2:])[:1]
 
 
 class _Probes:
@@ -81,7 +82,7 @@ class _Probes:
     def __init__(self, frozen: FrozenLayers, settings: ProbeSettings, classes: int) -> None:
         self.frozen, self.settings = frozen, settings
         self.recipe = PROBE_RECIPES[settings.protocol]
-        backbone = frozen.model.manifest.settings.get("backbone")
+        backbone = frozen.model.manifest.description.backbone
         keras.utils.set_random_seed(settings.seed)
         self.heads = {
             (layer, head): make_head(head, layer, shape, classes, backbone, dtype_policy("auto"))
@@ -122,6 +123,10 @@ class _Probes:
         def probabilities(maps: Arrays) -> list[tf.Tensor]:
             return [tf.nn.softmax(head(maps[layer])) for (layer, _), head in self.heads.items()]
 
+        # Its own classifier is scored only on the classes that it was trained on.
+        classifies = "class_probabilities" in model.manifest.signatures and (
+            model.manifest.description.class_names in ((), test.catalog.class_names)
+        )
         right: Counter[Key] = Counter()
         size = model.manifest.image.batch_size
         for start, images in zip(range(0, len(test), size), test.batches(), strict=True):
@@ -132,7 +137,7 @@ class _Probes:
                     (layer, "knn"): _by_class(voter, _average(maps[layer]))
                     for layer, voter in self.voters.items()
                 } | dict(zip(self.heads, probabilities(maps), strict=True))
-                if "class_probabilities" in model.manifest.signatures:
+                if classifies:
                     own = model.run("class_probabilities", images=crop)["probabilities"]
                     found["model", "own"] = own
                 votes = {key: votes.get(key, 0) + np.asarray(each) for key, each in found.items()}

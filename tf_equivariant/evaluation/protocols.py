@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import normalized_mutual_info_score
 
-from tf_equivariant.artifacts.features import Features, PathLike, read_features
+from tf_equivariant.artifacts.features import Features, read_features
 from tf_equivariant.data.dataset import Catalog
-from tf_equivariant.errors import UserError, choose
+from tf_equivariant.errors import UserError, check_seed, choose
 from tf_equivariant.evaluation.classifiers import CLASSIFIERS
 from tf_equivariant.evaluation.clustering import (
     SPACES,
@@ -16,6 +16,7 @@ from tf_equivariant.evaluation.clustering import (
     clustering_accuracy,
     k_means,
 )
+from tf_equivariant.paths import PathLike
 
 
 def evaluate(
@@ -48,8 +49,9 @@ def evaluate(
     catalog, width = features.catalog, features.values.shape[1]
     if dimensions is not None and not 1 <= dimensions <= width:
         raise UserError(f"--dimensions must be from 1 to {width}, not {dimensions}")
-    if (repeats is not None and repeats < 1) or seed < 0:
-        raise UserError("--repeats must be at least 1, and --seed at least 0")
+    if repeats is not None and repeats < 1:
+        raise UserError(f"--repeats must be at least 1, not {repeats}")
+    check_seed(seed)
     values, labelled = features.values[:, :dimensions], catalog.labelled()
     if catalog.labels is None or not len(labelled):
         raise UserError(
@@ -64,7 +66,8 @@ def evaluate(
         clusters = classes if clusters is None else clusters
         check_clusterable(values, clusters)
         space = SPACES[protocol](values, clusters)
-        found = [k_means(space, clusters, seed + r)[labelled] for r in range(repeats or 5)]
+        seeds = [(seed + repeat) % 2**32 for repeat in range(repeats or 5)]
+        found = [k_means(space, clusters, each)[labelled] for each in seeds]
         scores["accuracy"] = [clustering_accuracy(labels[labelled], each) for each in found]
         scores["nmi"] = [normalized_mutual_info_score(labels[labelled], each) for each in found]
         report |= {"rows": len(values), "clusters": clusters}

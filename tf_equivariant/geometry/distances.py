@@ -1,4 +1,4 @@
-"""The Euclidean distances between homographies that loss (9) is compared with."""
+"""The Euclidean distances between homographies that the geodesic loss is compared with."""
 
 import tensorflow as tf
 

@@ -1,4 +1,4 @@
-"""The projection onto scaled rotations, SR(3), and AETv2's loss (9)."""
+"""The projection onto scaled rotations, SR(3), and AETv2's geodesic loss."""
 
 from collections.abc import Callable
 from typing import Any
@@ -30,7 +30,7 @@ def project_to_sr3(matrices: Any) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 def geodesic_loss(true: Any, predicted: Any, residual_weight: float = 1.0) -> tf.Tensor:
-    """Returns equation (9): 3 (log α)² + 2 θ² + λ ‖M − αP‖², where M = T⁻¹T̂ at determinant +1.
+    """Returns 3 (log α)² + 2 θ² + λ ‖M − αP‖², where M = T⁻¹T̂ at determinant +1.
 
     αP is M's projection onto SR(3), and θ is P's angle in radians.
 

@@ -48,7 +48,7 @@ def warp(
     inverses = tf.cast(inverse_coefficients(tf.reshape(matrices, [-1, 3, 3])), tf.float32)
     sides = tf.unstack(tf.shape(images)[1:3] if size is None else size, 2)
     levels = tf.cast(images, tf.float32)
-    if differentiable or tf.__internal__.get_enclosing_xla_context():
+    if differentiable or inside_xla():
         warped = _gather(levels, inverses, sides, fill, float(fill_value))
     else:
         warped = tf.raw_ops.ImageProjectiveTransformV3(
@@ -63,6 +63,11 @@ def warp(
     known = [None if tf.is_tensor(side) else side for side in known]
     warped.set_shape([images.shape[0], *known, images.shape[3]])
     return tf.cast(tf.round(warped) if images.dtype.is_integer else warped, images.dtype)
+
+
+def inside_xla() -> bool:
+    """Whether XLA will compile what is being traced. TensorFlow has no public way to ask."""
+    return tf.__internal__.get_enclosing_xla_context() is not None
 
 
 def _gather(

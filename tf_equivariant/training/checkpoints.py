@@ -5,13 +5,14 @@ import json
 import logging
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Self
 
 import keras
 import numpy as np
 
 from tf_equivariant.errors import UserError
-from tf_equivariant.methods.method import Method
-from tf_equivariant.storage import read_arrays, write_arrays
+from tf_equivariant.recipes.method import Method
+from tf_equivariant.storage import FORMAT_VERSIONS, check_version, parsed, read_arrays, write_arrays
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +33,16 @@ class Checkpoint:
     path: Path
     position: Position
     arrays: dict[str, np.ndarray]
+    version: int
+
+    def renamed(self, model: Method) -> Self:
+        """Gives a checkpoint of format 1 today's names. Both list a model's weights in order."""
+        old = [name for name in self.arrays if name.startswith("model/")]
+        names = dict(zip(old, named_variables(model), strict=False))
+        if len(old) != len(model.weights):
+            raise UserError(f"{self.path} is not of the network that its config.json describes")
+        arrays = {names.get(name, name): array for name, array in self.arrays.items()}
+        return dataclasses.replace(self, arrays=arrays, version=FORMAT_VERSIONS["run"])
 
     def restore(self, variables: Mapping[str, keras.Variable]) -> None:
         for name, variable in variables.items():
@@ -62,7 +73,8 @@ def save_checkpoint(
     if not all(np.isfinite(array).all() for array in arrays.values()):
         raise diverged(position.step)
     path = folder / f"step-{position.step:09d}.npz"
-    write_arrays(path, {**arrays, "position": json.dumps(dataclasses.asdict(position))})
+    place = json.dumps(dataclasses.asdict(position))
+    write_arrays(path, {**arrays, "position": place, "format_version": FORMAT_VERSIONS["run"]})
     # Any later ones are damaged, or the run would have started from them.
     for old in [each for each in _paths(folder) if each <= path][:-_KEPT]:
         old.unlink()
@@ -74,9 +86,12 @@ def latest_checkpoint(folder: Path) -> Checkpoint | None:
     for path in reversed(paths):
         try:
             arrays = read_arrays(path)
-            return Checkpoint(path, Position(**json.loads(str(arrays["position"]))), arrays)
-        except (UserError, KeyError):
+            position = parsed(Position, json.loads(str(arrays.pop("position"))), path)
+        except (ValueError, KeyError):
             logger.warning("the checkpoint %s is damaged; trying the one before", path)
+        else:
+            version = check_version("run", arrays.pop("format_version", 1), path)
+            return Checkpoint(path, position, arrays, version)
     if paths:
         raise UserError(f"every checkpoint in {folder} is damaged; give a new --run-dir")
     return None

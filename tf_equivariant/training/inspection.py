@@ -8,20 +8,17 @@ import tensorflow as tf
 
 from tf_equivariant.data.loading import load_dataset
 from tf_equivariant.draws import Draws
-from tf_equivariant.errors import UserError
 from tf_equivariant.pictures import grid
 from tf_equivariant.settings import Config
 from tf_equivariant.storage import write_picture
+from tf_equivariant.training.building import build_model
 from tf_equivariant.training.labelled import fit_to_labels
-from tf_equivariant.training.trainer import build_model
 
 _PICTURED = 10
 
 
 def inspect_data(config: Config, picture: Path) -> dict[str, Any]:
     """Returns counts, and draws some images above the views that the preset makes of them."""
-    if picture.resolve().is_relative_to(Path(config.data.data).resolve()):
-        raise UserError(f"{picture} would become one of the images; give an --out elsewhere")
     dataset = load_dataset(config.data)
     catalog, survey = dataset.catalog, dataset.survey
     images = tf.cast(dataset.sample(_PICTURED).read(slice(None)), tf.float32)

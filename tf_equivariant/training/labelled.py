@@ -4,12 +4,13 @@ import hashlib
 
 from tf_equivariant.data.dataset import Dataset
 from tf_equivariant.errors import UserError
-from tf_equivariant.settings import Config, SupervisedSettings
+from tf_equivariant.settings import Config
+from tf_equivariant.training.building import model_class
 
 
 def fit_to_labels(config: Config, dataset: Dataset) -> tuple[Config, Dataset, str]:
     """Returns the settings with their classes counted, the images to use, and their fingerprint."""
-    if not isinstance(config.model, SupervisedSettings):
+    if not model_class(config).uses_labels:
         return config, dataset, dataset.fingerprint()
     dataset = dataset.take(dataset.catalog.labelled())
     labels = dataset.catalog.labels
@@ -19,7 +20,7 @@ def fit_to_labels(config: Config, dataset: Dataset) -> tuple[Config, Dataset, st
             "sort them into a folder for each, or give --labels FILE.csv"
         )
     needed = max(int(labels.max()) + 1, len(dataset.catalog.class_names))
-    classes = config.model.classes or needed
+    classes = config.flat()["classes"] or needed
     if classes < needed:
         raise UserError(f"--classes {classes} is fewer than the data's {needed}; leave it out")
     digest = hashlib.sha256(dataset.fingerprint().encode() + labels.tobytes())

@@ -10,35 +10,24 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_equivariant.methods.method import Method, Tensors
-from tf_equivariant.settings import TrainingSettings
+from tf_equivariant.recipes.method import Tensors
 from tf_equivariant.training.checkpoints import Position, diverged
 from tf_equivariant.training.optimizers import learning_rate
-from tf_equivariant.training.plan import Plan
-from tf_equivariant.training.workers import Workers
+from tf_equivariant.training.run import Run
 
 _WARM_UP_STEPS = 3
 
 
-def run_loop(
-    model: Method,
-    optimizer: keras.Optimizer,
-    update: Callable[[Any], Tensors],
-    settings: TrainingSettings,
-    plan: Plan,
-    workers: Workers,
-    position: Position,
-    after_step: Callable[[dict[str, float]], None],
-) -> int:
-    """Trains from `position`, which it advances, and hands each step's figures to `after_step`.
+def run_loop(run: Run, after_step: Callable[[dict[str, float]], None]) -> int:
+    """Advances the run's position, and hands each step's figures to `after_step`.
 
     Returns:
         0 when the budget is spent, or the number of the signal that stopped it sooner.
     """
+    workers, plan, position = run.workers, run.plan, run.position
     strategy = workers.strategy
 
     def on_replica(batch: Any, clock: tf.Tensor, stop: tf.Tensor) -> Tensors:
@@ -46,17 +35,17 @@ def run_loop(
         context = tf.distribute.get_replica_context()
         chief = tf.cast(tf.equal(context.replica_id_in_sync_group, 0), tf.float64)
         agreed = context.all_reduce("SUM", tf.stack([clock * chief, stop]))
-        return {**update(batch), "clock": agreed[0], "stop": agreed[1]}
+        return {**run.update(batch), "clock": agreed[0], "stop": agreed[1]}
 
     @tf.function(autograph=False)
     def step(batch: Any, rate: tf.Tensor, clock: tf.Tensor, stop: tf.Tensor) -> Tensors:
-        optimizer.learning_rate.assign(rate)
+        run.optimizer.learning_rate.assign(rate)
         results = strategy.run(on_replica, (batch, clock, stop))
         return strategy.experimental_local_results(results)[0]
 
     def examples(indices: np.ndarray) -> Any:
         images, labels = plan.training.read(indices), plan.training.catalog.labels
-        return (images, np.take(np.asarray(labels), indices)) if model.uses_labels else images
+        return (images, np.asarray(labels)[indices]) if run.model.uses_labels else images
 
     def read(number: int) -> Any:
         shares = np.split(plan.batch(number), workers.replicas)
@@ -70,7 +59,7 @@ def run_loop(
             batch, coming = coming.result(), reader.submit(read, position.step + 1)
             # At the middle of the step, so that neither the first rate nor the last is zero.
             middle = plan.progress(agreed) + (0.5 / plan.steps if plan.steps else 0)
-            rate = learning_rate(settings, middle)
+            rate = learning_rate(run.config.training, middle)
             clock = np.float64(time.monotonic() - began)
             with workers.together():
                 results = step(batch, np.float32(rate), clock, np.float64(bool(caught)))

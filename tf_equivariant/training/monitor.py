@@ -3,21 +3,20 @@
 import logging
 import sys
 import time
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import tensorflow as tf
 from tensorboard.plugins.hparams import api as hparams
 from tqdm import tqdm
 
-from tf_equivariant.data.dataset import Dataset
 from tf_equivariant.draws import Draws
-from tf_equivariant.evaluation.classifiers import fit_knn
-from tf_equivariant.methods.method import Method, Tensors
 from tf_equivariant.pictures import grid
-from tf_equivariant.settings import Config
+from tf_equivariant.recipes.method import Tensors
 from tf_equivariant.training.checkpoints import Position
-from tf_equivariant.training.plan import Plan
+from tf_equivariant.training.run import Run
+from tf_equivariant.training.snapshot import Snapshot
 
 logger = logging.getLogger(__name__)
 
@@ -28,11 +27,9 @@ _SETTLED_STEP = 300
 
 
 class Monitor:
-    """Looks at `model` through `twin`, a float32 copy outside the strategy."""
-
-    def __init__(self, folder: Path, config: Config, plan: Plan, model: Method, twin: Method):
-        self.plan, self.model, self.twin = plan, model, twin
-        self.writer = tf.summary.create_file_writer(str(folder), flush_millis=10_000)
+    def __init__(self, run: Run, snapshot: Snapshot) -> None:
+        config, self.plan, self.snapshot = run.config, run.plan, snapshot
+        self.writer = tf.summary.create_file_writer(str(run.folder.path), flush_millis=10_000)
         settings = {"method": config.method, "preset": config.preset, **config.flat()}
         with self.writer.as_default():
             plain = (bool, int, float, str)
@@ -40,26 +37,20 @@ class Monitor:
                 {k: v if isinstance(v, plain) else ascii(v) for k, v in settings.items()}
             )
 
-        # With nothing held out, a sample of the training images is watched, and tagged as such.
-        self.section = "held_out" if len(plan.held_out) else "training_sample"
-        order = np.random.RandomState(0).permutation(len(plan.training))
-        watched = 0 if len(plan.held_out) else min(_WATCHED, len(order) // 2)
-        self.watched = plan.training.take(order[:watched]) if watched else plan.held_out
-        self.unwatched = plan.training.take(order[watched:])
-        self.voters = labelled_sample(self.unwatched, _VOTERS)
-
-        spec = [tf.TensorSpec([None, *plan.training.format.shape], tf.uint8)]
-        self._encode = tf.function(twin.call, input_signature=spec, autograph=False)
-        self._measure = tf.function(
-            self._measures, input_signature=[*spec, tf.TensorSpec([], tf.int64)], autograph=False
-        )
+        self.section = "held_out" if len(run.plan.held_out) else "training_sample"
+        watched, others = run.plan.watched()
+        self.watched, self.voters = watched.sample(_WATCHED), others.labelled_sample(_VOTERS)
+        spec = [snapshot.images, tf.TensorSpec([], tf.int64)]
+        self._measure = tf.function(self._measures, input_signature=spec, autograph=False)
         self.metrics: dict[str, float] = {}
         self.collapsed = False
         self._pending: list[dict[str, float]] = []
         self._logged_at = self._next_look = time.monotonic()
         self._bar: tqdm | None = None
 
-    def start(self, position: Position) -> None:
+    @contextmanager
+    def watching(self, position: Position) -> Iterator[None]:
+        """Surrounds the steps, which advance `position`."""
         self.look(position.step)
         self._bar = tqdm(
             total=1_000,
@@ -70,6 +61,12 @@ class Monitor:
             miniters=0,
             smoothing=0,
         )
+        try:
+            yield
+        finally:
+            self._log(position)
+            self._bar.close()
+            self.writer.flush()
 
     def after_step(self, position: Position, figures: dict[str, float]) -> None:
         self._pending.append(figures)
@@ -78,39 +75,27 @@ class Monitor:
         if time.monotonic() > self._next_look:
             self.look(position.step)
 
-    def close(self, position: Position) -> None:
-        self._log(position)
-        if self._bar is not None:
-            self._bar.close()
-        self.writer.flush()
-
-    def encode(self, dataset: Dataset) -> np.ndarray:
-        """Returns the twin's features [N, D]."""
-        return np.concatenate([self._encode(batch) for batch in dataset.batches()])
-
-    def knn(self, voters: Dataset, queries: Dataset) -> float:
-        """Returns the twin's kNN accuracy; every image needs a label."""
-        classifier = fit_knn(self.encode(voters), np.asarray(voters.catalog.labels))
-        return float(classifier.score(self.encode(queries), queries.catalog.labels))
+    def close(self) -> None:
+        self.writer.close()
 
     def look(self, step: int) -> None:
         """Measures and pictures the model as it is now."""
         began = time.monotonic()
-        self.twin.set_weights(self.model.get_weights())
-        watched = self.watched.sample(_WATCHED)
+        snapshot, watched = self.snapshot, self.watched
+        snapshot.take()
         batches = list(watched.batches())
         parts = [self._measure(batch, number) for number, batch in enumerate(batches)]
         sizes = [len(batch) for batch in batches]
         found = {k: float(np.average([part[k] for part in parts], weights=sizes)) for k in parts[0]}
-        found["feature_spread"] = _spread(self.encode(watched))
-        if len(queries := labelled_sample(watched, _WATCHED)) and len(self.voters):
-            found["knn"] = self.knn(self.voters, queries)
+        found["feature_spread"] = _spread(snapshot.encode(watched))
+        if len(queries := watched.labelled_sample(_WATCHED)) and len(self.voters):
+            found["knn"] = snapshot.knn(self.voters, queries)
 
         images = tf.cast(watched.read(slice(_PICTURED)), tf.float32)
         with self.writer.as_default(step):
             for name, value in found.items():
                 tf.summary.scalar(f"{self.section}/{name}", value)
-            for name, rows in self.twin.pictures(images, Draws(len(images))).items():
+            for name, rows in snapshot.model.pictures(images, Draws(len(images))).items():
                 tf.summary.image(name, grid(rows)[None])
         self.metrics |= {f"{self.section}/{name}": value for name, value in found.items()}
 
@@ -128,7 +113,7 @@ class Monitor:
 
     def _measures(self, images: tf.Tensor, number: tf.Tensor) -> Tensors:
         draws = Draws(tf.shape(images)[0], step=number)
-        return self.twin.diagnostics(tf.cast(images, tf.float32), draws)
+        return self.snapshot.model.diagnostics(tf.cast(images, tf.float32), draws)
 
     def _log(self, position: Position) -> None:
         if not self._pending:
@@ -138,7 +123,7 @@ class Monitor:
         speed = steps * self.plan.batch_size / (now - self._logged_at)
         with self.writer.as_default(position.step):
             for name, value in {**means, "examples_per_second": speed}.items():
-                section = "loss" if name in self.model.term_means else "training"
+                section = "loss" if name in self.snapshot.model.term_means else "training"
                 tf.summary.scalar(f"{section}/{'total' if name == 'loss' else name}", value)
         self.metrics |= means
         self._pending, self._logged_at = [], now
@@ -146,10 +131,6 @@ class Monitor:
             status = f"step {position.step:,}, loss {means['loss']:.3f}, {speed:,.0f} images/s"
             self._bar.set_postfix_str(status, refresh=False)
             self._bar.update(int(1_000 * min(self.plan.progress(position), 1)) - self._bar.n)
-
-
-def labelled_sample(dataset: Dataset, count: int) -> Dataset:
-    return dataset.take(dataset.catalog.labelled()).sample(count)
 
 
 def _spread(features: np.ndarray) -> float:

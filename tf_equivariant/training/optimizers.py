@@ -22,8 +22,12 @@ class FusedAdam(keras.optimizers.Optimizer):
         super().build(variables)
         self.means, self.squares = self.add_optimizer_variables(variables, ["mean", "square"])
 
+    def index_of(self, variable: tf.Variable) -> int:
+        """Returns its place among the weights, also for a replica's copy: Keras has no API."""
+        return self._get_variable_index(variable)
+
     def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: float) -> None:
-        index = self._get_variable_index(variable)
+        index = self.index_of(variable)
         step = tf.cast(self.iterations + 1, tf.float32)
         tf.raw_ops.ResourceApplyAdam(
             var=variable.handle,
@@ -57,7 +61,7 @@ class Muon(FusedAdam):
         ]
 
     def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: float) -> None:
-        index = self._get_variable_index(variable)
+        index = self.index_of(variable)
         if not self.hidden[index]:
             super().update_step(gradient, variable, learning_rate)
             return

@@ -9,11 +9,13 @@ import numpy as np
 
 from tf_equivariant.data.dataset import Dataset
 from tf_equivariant.errors import UserError
-from tf_equivariant.presets import find_preset
+from tf_equivariant.recipes import find_preset
 from tf_equivariant.settings import Config
 from tf_equivariant.training.checkpoints import Position
 
 logger = logging.getLogger(__name__)
+
+_MOST_STAND_INS = 500
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +31,13 @@ class Plan:
     def steps_per_epoch(self) -> int:
         # The remainder is dropped: an uneven batch cannot be shared out between replicas.
         return len(self.training) // self.batch_size
+
+    def watched(self) -> tuple[Dataset, Dataset]:
+        """Returns the images to score, and the others. With none held out, a sample stands in."""
+        order = np.random.RandomState(0).permutation(len(self.training))
+        count = 0 if len(self.held_out) else min(_MOST_STAND_INS, len(order) // 2)
+        watched = self.training.take(order[:count]) if count else self.held_out
+        return watched, self.training.take(order[count:])
 
     def batch(self, step: int) -> np.ndarray:
         """Returns the indices of a step's global batch."""

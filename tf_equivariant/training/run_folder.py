@@ -5,21 +5,25 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from tf_equivariant.data.dataset import ImageFormat
 from tf_equivariant.data.loading import data_name
 from tf_equivariant.errors import UserError
-from tf_equivariant.presets import default_config
+from tf_equivariant.paths import Guard
+from tf_equivariant.recipes import default_config, find_recipe
 from tf_equivariant.settings import Config, RunSettings, flag
 from tf_equivariant.storage import (
     FORMAT_VERSIONS,
     check_version,
     clear_staged,
+    parsed,
     read_json,
     write_json,
 )
+from tf_equivariant.training.building import build_model
 from tf_equivariant.training.checkpoints import Checkpoint, has_trained, latest_checkpoint
 
 # These do not change what is learned, or are checked through the data and the weights.
@@ -41,6 +45,22 @@ class Record:
     config: Config
     image: ImageFormat
     data_fingerprint: str
+    class_names: tuple[str, ...] = ()
+    file_splits: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """The same, as it is written. It can be read without knowing the method."""
+
+    method: str
+    preset: str
+    settings: dict[str, Any]
+    image: ImageFormat
+    data_fingerprint: str
+    class_names: tuple[str, ...] = ()
+    # Runs of format 1 ignored a label file's splits, and go on with the images that they had.
+    file_splits: bool = False
 
 
 class RunFolder:
@@ -48,6 +68,7 @@ class RunFolder:
         self.path = path
         self.checkpoints = path / "checkpoints"
         self.config_file = path / "config.json"
+        self.summary_file = path / "summary.json"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -64,58 +85,67 @@ class RunFolder:
             clear_staged(self.checkpoints)
             yield
 
-    def record(self) -> Record:
+    def stored(self) -> Stored:
         stored = read_json(self.config_file) if self.config_file.is_file() else {}
         if "format_version" not in stored:
             raise UserError(f"{self.path} is not a run folder; give one such as runs/NAME")
         check_version("run", stored["format_version"], self.path)
-        config = default_config(stored["method"], stored["preset"])
-        image = ImageFormat.from_json(stored["image"])
-        return Record(config.replace(**stored["settings"]), image, stored["data_fingerprint"])
+        return parsed(Stored, stored, self.config_file)
+
+    def record(self) -> Record:
+        stored = vars(self.stored())
+        config = default_config(stored.pop("method"), stored.pop("preset"))
+        return Record(config.replace(**stored.pop("settings")), **stored)
 
     def checkpoint(self) -> Checkpoint:
         if not (checkpoint := latest_checkpoint(self.checkpoints)):
             raise UserError(f"{self.path} has no checkpoint yet; let the run go on for longer")
-        return checkpoint
+        if checkpoint.version > 1:
+            return checkpoint
+        record = self.record()
+        return checkpoint.renamed(build_model(record.config, record.image))
 
     def check_settings(self, config: Config) -> None:
         """Refuses to go on with other settings. Until a step is saved, nothing can be lost."""
+        Guard().chosen(self.summary_file, rb'"steps": \d+,\s+"resumed_from_step"')
         if not self.config_file.exists() and not has_trained(self.checkpoints):
             return
-        old, new = binding_settings(self.record().config), binding_settings(config)
-        if old != new and has_trained(self.checkpoints):
-            changed = ["method"] if old["method"] != new["method"] else old
-            changes = [
-                f"{flag(name)} was {old[name]}, not {new[name]}"
-                for name in changed
-                if old[name] != new[name]
-            ]
+        before = self.record().config
+        if not has_trained(self.checkpoints):
+            return
+        old, new = binding_settings(before), binding_settings(config)
+        old["method"], new["method"] = (
+            find_recipe(each.method, each.preset).name for each in (before, config)
+        )
+        changed = ["method"] if old["method"] != new["method"] else old
+        if changes := [
+            f"{flag(k)} was {old[k]}, not {new[k]}" for k in changed if old[k] != new[k]
+        ]:
             raise UserError(
                 f"{self.path} holds a run with other settings ({'; '.join(changes[:4])}); "
                 + _ADVICE.format(self.path)
             )
 
     def begin(self, record: Record) -> Checkpoint | None:
-        """Returns the checkpoint to resume from; or, for a new run, writes its record."""
+        """Writes the run's record; returns the checkpoint to resume from, if there is one."""
+        checkpoint = None
         if has_trained(self.checkpoints):
-            if self.record().data_fingerprint != record.data_fingerprint:
+            if (begun := self.record()).data_fingerprint != record.data_fingerprint:
                 raise UserError(
                     f"the images are not those that {self.path} was trained on; "
                     + _ADVICE.format(self.path)
                 )
-            return self.checkpoint()
-        for untrained in self.checkpoints.glob("step-*.npz"):
-            untrained.unlink()
-        stored = {
-            "format_version": FORMAT_VERSIONS["run"],
-            "method": record.config.method,
-            "preset": record.config.preset,
-            "settings": record.config.flat(),
-            "image": dataclasses.asdict(record.image),
-            "data_fingerprint": record.data_fingerprint,
-        }
-        write_json(self.config_file, stored)
-        return None
+            checkpoint = self.checkpoint()
+            record = dataclasses.replace(begun, class_names=record.class_names)
+        else:
+            for untrained in self.checkpoints.glob("step-*.npz"):
+                untrained.unlink()
+        facts = dataclasses.asdict(record)
+        config = record.config
+        facts |= {"method": config.method, "preset": config.preset, "settings": config.flat()}
+        stored = {field.name: facts[field.name] for field in dataclasses.fields(Stored)}
+        write_json(self.config_file, {"format_version": FORMAT_VERSIONS["run"], **stored})
+        return checkpoint
 
 
 def binding_settings(config: Config) -> dict[str, str]:

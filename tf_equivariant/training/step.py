@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from tf_equivariant.errors import UserError
-from tf_equivariant.methods.method import Method, Tensors
+from tf_equivariant.recipes.method import Method, Tensors
 from tf_equivariant.settings import Config
 
 
@@ -19,11 +19,17 @@ def make_update(
     It gives the global batch's mean of each loss term, and the gradient's norm before clipping.
     """
     settings, weights = config.training, model.trainable_weights
+    known = set(map(id, model.weights))
 
     def differentiate(batch: Any) -> tuple[Tensors, list[tf.Tensor]]:
         with tf.GradientTape() as tape:
             terms = model.objective(batch, optimizer.iterations.value)
             shares = {name: tf.reduce_mean(term) / replicas for name, term in terms.items()}
+        if late := [weight.path for weight in model.weights if id(weight) not in known]:
+            raise UserError(
+                f"{late[0]} was made in the first step, so it would be neither trained nor saved; "
+                "build its layer in create_layers"
+            )
         return shares, tape.gradient(shares["loss"], weights)
 
     def update(batch: Any) -> Tensors:

@@ -3,50 +3,37 @@
 import dataclasses
 import logging
 import math
+import tempfile
 from collections.abc import Mapping
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-import keras
 import keras_tuner
-import tensorflow as tf
-from keras_tuner.src import config as tuner_config
 from scipy.stats import spearmanr
 
-from tf_equivariant.artifacts.model import load
 from tf_equivariant.data.loading import load_dataset
-from tf_equivariant.errors import UserError, choose, is_disk_full
-from tf_equivariant.evaluation.retrieval import retrieval_score
+from tf_equivariant.errors import UserError, choose
+from tf_equivariant.paths import Guard
 from tf_equivariant.settings import BUDGETS, Config, DataSettings, RunSettings, flag
 from tf_equivariant.storage import read_json, write_json
+from tf_equivariant.training.fitting import Interrupted
 from tf_equivariant.training.plan import make_plan
 from tf_equivariant.training.run_folder import RunFolder, binding_settings
-from tf_equivariant.training.trainer import Interrupted, train
+from tf_equivariant.training.trials import Trials
 from tf_equivariant.training.workers import Workers
 
 logger = logging.getLogger(__name__)
 
-_SPACE = {
-    "learning_rate": "1e-4:2e-2",
-    "temperature": "0.05:0.5",
-    "crop_area": "0.1:0.7",
-    "colour_jitter": "0.0:0.8",
-    "code_size": "8:32",
-    "dropout": "0.05:0.5",
-    "equivariance_weight": "0.0:10",
-}
 # Hyperband's rounds get 1, 3 and 9 ninths of the budget.
 _ROUND_UNITS = 9
+# Its brackets start with 9, 5 and 3 trials, which must all differ.
+_FIRST_ROUNDS = 17
 _DEFAULT_MINUTES = 2
 
 
 def default_space(config: Config) -> dict[str, str]:
     """Returns the ranges of the main settings that the method has, and that have an effect."""
-    settings = config.flat()
-    if not settings.get("contrastive_weight"):
-        settings.pop("temperature", None)
-    return {name: values for name, values in _SPACE.items() if name in settings}
+    return {"learning_rate": "1e-4:2e-2", **config.model.search_space()}
 
 
 def tune(
@@ -81,22 +68,25 @@ def tune(
         raise UserError("--objective knn needs labels; use --objective retrieval")
     objective = objective or ("knn" if labelled else "retrieval")
 
+    guard = Guard()
+    guard.chosen(out / "search.json", rb'"space": .*"algorithm": ')
+    guard.chosen(out / "best.json", rb'"method": .*"preset": .*"settings": ')
     with RunFolder(out).locked():
         terms = {"space": space, "algorithm": algorithm, "objective": objective}
         _bind(out, {**terms, **binding_settings(base), "data": plan.training.fingerprint()})
+        if algorithm == "hyperband" and (few := _few_choices(hyperparameters)):
+            algorithm, hyperparameters = "grid", few
         oracle = _oracle(algorithm, objective, hyperparameters, base.training.seed)
-        search = _Search(oracle, base, plan.held_out.sample(1_000).read(slice(None)), out, trials)
-        search.search(verbose=0)
-
-        finished = [trial for trial in oracle.trials.values() if trial.status == "COMPLETED"]
-        rows = [
-            {"trial": trial.trial_id, **read_json(out / f"trial-{trial.trial_id}" / "scores.json")}
-            for trial in finished
-        ]
-        if not rows:
+        scorer = Trials(out, base, plan.held_out.sample(1_000).read(slice(None)))
+        with tempfile.TemporaryDirectory() as scratch:
+            search = _Search(oracle, scorer, trials, scratch)
+            search.search(verbose=0)
+        if not (rows := search.rows):
             raise UserError("every trial failed; see the warnings above, and change --vary")
         # A short trial's score says little about a full run, so the longest ones come first.
         rows.sort(key=lambda row: (row["budget_share"], row[objective]), reverse=True)
+        if rows[0]["budget_share"] < 1:
+            logger.warning("no trial has had the whole budget; give more --trials")
         dropped = {*BUDGETS, *dataclasses.asdict(RunSettings())}
         best = {
             k: v
@@ -113,58 +103,39 @@ def tune(
     return {
         "objective": objective,
         "trials": rows,
-        "failed": sum(trial.status == "FAILED" for trial in oracle.trials.values()),
+        "failed": search.failed,
         "rank_correlation": None if math.isnan(agreement) else float(agreement),
         "best": str(out / "best.json"),
     }
 
 
 class _Search(keras_tuner.Tuner):
-    def __init__(self, oracle: Any, base: Config, held_out: Any, out: Path, trials: int) -> None:
-        self.base, self.held_out, self.out = base, held_out, out
-        tuner_config.DEBUG = False  # Else each failed trial prints a traceback.
-        with redirect_stdout(None):  # It says there that it resumes, and stdout is for results.
-            super().__init__(oracle, directory=str(out), project_name="oracle")
+    """Asks the oracle for trials. It starts anew each time, and is told again what was scored.
+
+    keras-tuner's own record is written in place, so a kill could leave it unreadable.
+    """
+
+    def __init__(self, oracle: Any, trials: Trials, most: int, scratch: str) -> None:
+        super().__init__(oracle, directory=scratch, project_name="oracle")
+        self.trials, self.rows, self.failed = trials, list[dict[str, Any]](), 0
         # Set here, since Hyperband's constructor has no such argument.
-        oracle.max_trials = trials
+        oracle.max_trials = most
 
     def run_trial(self, trial: Any, **_: Any) -> dict[str, float]:
+        values = trial.hyperparameters.values
+        chosen = {k: v for k, v in values.items() if not k.startswith("tuner/")}
+        chosen = {k: float(f"{v:.3g}") if isinstance(v, float) else v for k, v in chosen.items()}
         try:
-            scores = self._score(trial.trial_id, trial.hyperparameters.values)
+            row = self.trials.score(chosen, values.get("tuner/epochs", _ROUND_UNITS) / _ROUND_UNITS)
         except Interrupted as stop:
             raise KeyboardInterrupt from stop
         except Exception as error:
-            if is_disk_full(error) or not isinstance(error, UserError | tf.errors.OpError):
-                # No fault of the settings, so the trial must run again later.
-                raise keras_tuner.errors.FatalError(str(error)) from error
-            logger.warning("trial %s failed: %s", trial.trial_id, error)
-            raise keras_tuner.errors.FailedTrialError(str(error)) from error
-        finally:
-            keras.backend.clear_session()
-        logger.info("Trial %s: %s", trial.trial_id, {k: round(v, 4) for k, v in scores.items()})
-        return scores
-
-    def _score(self, name: str, values: Mapping[str, Any]) -> dict[str, float]:
-        folder = self.out / f"trial-{name}"
-        chosen = {k: v for k, v in values.items() if not k.startswith("tuner/")}
-        chosen = {k: float(f"{v:.3g}") if isinstance(v, float) else v for k, v in chosen.items()}
-        # A promoted trial starts afresh: its schedule fitted itself to the shorter budget.
-        share = values.get("tuner/epochs", _ROUND_UNITS) / _ROUND_UNITS
-        kind = next(name for name in BUDGETS if getattr(self.base.training, name) is not None)
-        amount = getattr(self.base.training, kind) * share
-        budget = {kind: math.ceil(amount) if kind == "steps" else amount}
-        places = {"run_dir": str(folder), "export_dir": str(folder / "export")}
-        summary = train(self.base.replace(**chosen, **budget, **places)) or {}
-
-        scores = {"retrieval": retrieval_score(load(summary["export"]).encode, self.held_out)}
-        scores |= {k: v for k, v in summary["metrics"].items() if k in ("knn", "knn_untrained")}
-        write_json(folder / "scores.json", {**scores, "budget_share": share, "settings": chosen})
-        writer = tf.summary.create_file_writer(str(folder), filename_suffix=".scores")
-        with writer.as_default(summary["steps"]):
-            for key, score in scores.items():
-                tf.summary.scalar(f"objective/{key}", score)
-        writer.close()
-        return scores
+            # No fault of the settings. keras-tuner would print any other type, and go on.
+            raise keras_tuner.errors.FatalError(str(error)) from error
+        self.rows += [row] if row and row not in self.rows else []
+        self.failed += row is None
+        # The worst score, and not a failure: Hyperband would wait for that trial for good.
+        return {name: (row or {}).get(name, 0.0) for name in ("knn", "retrieval")}
 
 
 def _declare(space: Mapping[str, str], base: Config) -> Any:
@@ -192,19 +163,35 @@ def _declare(space: Mapping[str, str], base: Config) -> Any:
     return hyperparameters
 
 
+def _few_choices(hyperparameters: Any) -> Any:
+    """Returns the space as choices, if it is too small to fill Hyperband's first rounds."""
+    kinds, choices = keras_tuner.HyperParameters(), []
+    for each in hyperparameters.space:
+        config = each.get_config()
+        if isinstance(config.get("min_value"), float):
+            return None
+        values = config.get("values") or range(config["min_value"], config["max_value"] + 1)
+        choices.append((each.name, values))
+    if math.prod(len(values) for _, values in choices) >= _FIRST_ROUNDS:
+        return None
+    for name, values in choices:
+        kinds.Choice(name, list(values))
+    return kinds
+
+
 def _oracle(algorithm: str, objective: str, hyperparameters: Any, seed: int) -> Any:
     oracles = keras_tuner.oracles
     kinds = {
         "hyperband": (oracles.HyperbandOracle, {"max_epochs": _ROUND_UNITS, "factor": 3}),
         "bayesian": (oracles.BayesianOptimizationOracle, {"num_initial_points": 5}),
         "random": (oracles.RandomSearchOracle, {}),
+        "grid": (oracles.GridSearchOracle, {}),
     }
     kind, extra = choose(kinds, algorithm, "algorithm")
     return kind(
         keras_tuner.Objective(objective, "max"),
         hyperparameters=hyperparameters,
         seed=seed + 1,  # keras-tuner takes 0 for no seed.
-        max_consecutive_failed_trials=1_000,
         **extra,
     )
 

@@ -1,7 +1,6 @@
 """The devices and machines that share a run."""
 
 import functools
-import json
 import logging
 import os
 import threading
@@ -93,13 +92,15 @@ def _mirrored(devices: int) -> tf.distribute.Strategy:
 
 def _place() -> tuple[int, bool]:
     """Returns the number of workers in TF_CONFIG, and whether this one is the chief."""
+    if not os.environ.get("TF_CONFIG"):
+        return 1, True
     try:
-        config = json.loads(os.environ.get("TF_CONFIG") or "{}")
-        if not config:
+        resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+        cluster = resolver.cluster_spec().as_dict()
+        if not cluster and resolver.task_type is None:
             return 1, True
-        cluster, kind, index = config["cluster"], config["task"]["type"], config["task"]["index"]
         tasks = [(job, i) for job in ("chief", "worker") for i in range(len(cluster.get(job, [])))]
-        return len(tasks), tasks.index((kind, int(index))) == 0
+        return len(tasks), tasks.index((resolver.task_type, resolver.task_id)) == 0
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(
             'TF_CONFIG must be JSON such as {"cluster": {"worker": ["HOST:PORT", "HOST:PORT"]}, '

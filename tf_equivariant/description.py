@@ -1,0 +1,64 @@
+"""What a model can do, as its export states it. Callers ask this, and never the settings."""
+
+import dataclasses
+from typing import Literal
+
+
+@dataclasses.dataclass(frozen=True)
+class Transformations:
+    """What `decode_transformation` recovers.
+
+    Args:
+        kind: "affine": the five parameters, from the codes. "homography": a coarse one, between
+            two small views. "registration": an exact homography between images of any size.
+        ranges: How far training strayed from the identity, by parameter.
+    """
+
+    kind: Literal["affine", "homography", "registration"]
+    ranges: dict[str, float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    """What a method says of its model.
+
+    Args:
+        feature_layers: The outputs of `feature_maps` that the features are made from.
+        transformations: Those that it decodes, if any.
+        backbone: The name of its backbone, if it has one.
+        margin: Pixels on each side of an image that the features do not see.
+        mirrored: Whether it learned that a mirror image shows the same thing.
+    """
+
+    feature_layers: tuple[str, ...] = ()
+    transformations: Transformations | None = None
+    backbone: str | None = None
+    margin: int = 0
+    mirrored: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    """Each tensor's type, by its name: "uint8", "float32", "string" and so on."""
+
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Description(Traits):
+    signatures: dict[str, Signature]
+    class_names: tuple[str, ...] = ()  # of `class_probabilities`, unless they are plain numbers
+
+    @property
+    def decodes(self) -> str | None:
+        """The kind of its transformations."""
+        return self.transformations.kind if self.transformations else None
+
+    @property
+    def ranges(self) -> dict[str, float]:
+        return self.transformations.ranges if self.transformations else {}
+
+
+# The one signature that a client must know beforehand: it gives the description of the others.
+MANIFEST_SIGNATURE = Signature({"query": "string"}, {"manifest": "string"})

@@ -1,0 +1,23 @@
+"""The methods as Keras models. Importing this lets `keras.saving.load_model` find them."""
+
+from tf_equivariant.description import Traits, Transformations
+from tf_equivariant.draws import Draws
+from tf_equivariant.recipes.aeae.model import AEAE
+from tf_equivariant.recipes.aet.model import AET
+from tf_equivariant.recipes.aligner.model import Aligner
+from tf_equivariant.recipes.autoencoder.model import AE, DAE
+from tf_equivariant.recipes.method import Method
+from tf_equivariant.recipes.supervised.model import Supervised
+
+__all__ = [
+    "AE",
+    "AEAE",
+    "AET",
+    "DAE",
+    "Aligner",
+    "Draws",
+    "Method",
+    "Supervised",
+    "Traits",
+    "Transformations",
+]

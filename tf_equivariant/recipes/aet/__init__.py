@@ -1,0 +1,1 @@
+"""AETv2 and AETv1: features from decoding homographies."""

@@ -1,0 +1,1 @@
+"""The model that registers two images."""

@@ -1,0 +1,1 @@
+"""The plain and the denoising autoencoder: AEAE's baselines."""

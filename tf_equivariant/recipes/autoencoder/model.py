@@ -1,0 +1,147 @@
+"""The AEAE paper's fully connected autoencoder, and its two baselines."""
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_equivariant.description import Traits
+from tf_equivariant.draws import Draws
+from tf_equivariant.errors import UserError
+from tf_equivariant.hardware import free_memory
+from tf_equivariant.recipes.autoencoder.recipe import AESettings, DAESettings
+from tf_equivariant.recipes.method import Method, Tensors
+
+
+@keras.saving.register_keras_serializable("tf_equivariant")
+class AE(Method):
+    """The plain autoencoder. It works on the canvas: the padded image, scaled to [0, 1]."""
+
+    settings_class = AESettings
+    settings: AESettings
+
+    def create_layers(self) -> None:
+        hidden, code = self.settings.hidden_sizes, self.settings.code_size
+        inputs = self.describe(tf.zeros([1, *self.canvas_shape])).shape[1]
+        pixels = math.prod(self.canvas_shape)
+        # These two layers grow with the image, and making them takes twice their size.
+        if (needed := 8 * (inputs + pixels) * hidden[0]) > free_memory():
+            raise UserError(
+                f"dense layers on {self.width}×{self.height} images need {needed / 1e9:.0f} GB; "
+                "give a smaller --image-size"
+            )
+        self.encoder = self._perceptron("encoder", [inputs, *hidden, code])
+        self.decoder = self._perceptron("decoder", [code, *hidden[::-1], pixels])
+
+    def _perceptron(self, name: str, sizes: list[int]) -> keras.Sequential:
+        layers = [keras.Input(sizes[:1], dtype=self.compute_dtype)]
+        for index, size in enumerate(sizes[1:], 1):
+            layers.append(
+                keras.layers.Dense(
+                    size,
+                    activation="relu" if index < len(sizes) - 1 else None,
+                    kernel_initializer="he_normal",
+                    dtype=self.dtype_policy,
+                    name=f"{name}_{index}",
+                )
+            )
+        return keras.Sequential(layers, name=name)
+
+    @property
+    def canvas_shape(self) -> tuple[int, int, int]:
+        border = 2 * self.settings.padding
+        return self.height + border, self.width + border, self.channels
+
+    def canvas(self, images: tf.Tensor) -> tf.Tensor:
+        border = [self.settings.padding] * 2
+        return tf.pad(tf.cast(images, tf.float32) / 255, [[0, 0], border, border, [0, 0]])
+
+    def describe(self, canvases: tf.Tensor, training: bool = False) -> tf.Tensor:
+        """Returns what the encoder's dense layers see, [N, D]."""
+        return flatten(canvases)
+
+    def code(self, descriptions: tf.Tensor) -> tf.Tensor:
+        return tf.cast(self.encoder(descriptions), tf.float32)
+
+    def encode(self, canvases: tf.Tensor) -> tf.Tensor:
+        """f: from canvases [N, H', W', C] to float32 codes [N, code_size]."""
+        return self.code(self.describe(canvases))
+
+    def decode(self, codes: tf.Tensor) -> tf.Tensor:
+        """g: from codes [N, code_size] to float32 canvases [N, H', W', C]."""
+        logits = tf.cast(self.decoder(codes), tf.float32)
+        return tf.reshape(tf.sigmoid(logits), [-1, *self.canvas_shape])
+
+    def adapt(self, images: Any) -> None:
+        """Starts the output at the mean level of `images`.
+
+        From mid-grey, the first updates on a mostly black set can drive the sigmoid so far
+        towards black that no gradient brings it back.
+        """
+        mean = float(np.clip(np.mean(self.canvas(images)), 0.01, 0.99))
+        bias = self.decoder.layers[-1].bias
+        bias.assign(np.full(bias.shape, math.log(mean / (1 - mean)), np.float32))
+
+    def call(self, images: tf.Tensor) -> tf.Tensor:
+        return self.encode(self.canvas(images))
+
+    def feature_maps(self, images: tf.Tensor) -> Tensors:
+        x = descriptions = self.describe(self.canvas(images))
+        maps = {}
+        for index, layer in enumerate(self.encoder.layers[:-1], 1):
+            x = maps[f"hidden{index}"] = layer(x)
+        return {**maps, "code": self.code(descriptions)}
+
+    def traits(self) -> Traits:
+        return Traits(("code",))
+
+    def corrupt(self, canvases: tf.Tensor, draws: Draws) -> tf.Tensor:
+        """Returns what the encoder is shown in training."""
+        return canvases
+
+    def term_weights(self) -> dict[str, float]:
+        return {"reconstruction": 1.0}
+
+    def terms(self, images: tf.Tensor, draws: Draws, training: bool) -> Tensors:
+        clean = self.canvas(images)
+        drawn = self.decode(self.encode(self.corrupt(clean, draws)))
+        return {"reconstruction": squared_error(clean, drawn)}
+
+    def diagnostics(self, images: tf.Tensor, draws: Draws) -> Tensors:
+        clean = self.canvas(images)
+        drawn = self.decode(self.encode(clean))
+        given, kept = (tf.reduce_mean(tf.math.reduce_variance(x, 0)) for x in (clean, drawn))
+        return {
+            "reconstruction_error": tf.reduce_mean(squared_error(clean, drawn)),
+            "reconstruction_spread": tf.sqrt(tf.math.divide_no_nan(kept, given)),
+        }
+
+    def pictures(self, images: tf.Tensor, draws: Draws) -> dict[str, list[tf.Tensor]]:
+        clean = self.canvas(images)
+        return {
+            "views": [255 * self.corrupt(clean, draws)],
+            "reconstructions": [255 * clean, 255 * self.decode(self.encode(clean))],
+        }
+
+
+@keras.saving.register_keras_serializable("tf_equivariant")
+class DAE(AE):
+    """The denoising autoencoder: it draws the image from a copy that went through dropout."""
+
+    settings_class = DAESettings
+    settings: DAESettings
+
+    def corrupt(self, canvases: tf.Tensor, draws: Draws) -> tf.Tensor:
+        keep = 1 - self.settings.dropout
+        return tf.where(draws.chance(keep, *self.canvas_shape), canvases / keep, 0.0)
+
+
+def squared_error(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
+    """Returns the sum of squared errors [N] between two tensors [N, ...]."""
+    return tf.reduce_sum(tf.square(flatten(first - second)), 1)
+
+
+def flatten(values: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(values, [-1, math.prod(values.shape[1:])])

@@ -1,0 +1,51 @@
+"""The settings and presets of the plain and the denoising autoencoder."""
+
+from pydantic import PositiveInt
+
+from tf_equivariant.recipes.recipe import Preset, Recipe
+from tf_equivariant.settings import ModelSettings, TrainingSettings, option, setting_group
+
+
+@setting_group
+class AESettings(ModelSettings):
+    """The fully connected autoencoder. The defaults are the AEAE paper's."""
+
+    hidden_sizes: tuple[PositiveInt, ...] = option(
+        (500, 500, 2000), "the encoder's layers; the decoder mirrors them", min_length=1
+    )
+    code_size: PositiveInt = option(15, "values in the code")
+    padding: int = option(2, "black pixels added on each side", ge=0)
+
+    def search_space(self) -> dict[str, str]:
+        return {"code_size": "8:32"}
+
+
+@setting_group
+class DAESettings(AESettings):
+    """The denoising autoencoder."""
+
+    dropout: float = option(0.2, "chance that an input value is dropped", ge=0, lt=1)
+
+    def search_space(self) -> dict[str, str]:
+        return super().search_space() | {"dropout": "0.05:0.5"}
+
+
+def paper_preset(model: AESettings) -> Preset:
+    return Preset(
+        model,
+        TrainingSettings(batch_size=256, holdout=0),
+        lambda images, epoch: (100 if images > 10_000 else 500) * epoch,
+    )
+
+
+def _presets(model: AESettings) -> dict[str, Preset]:
+    fast = Preset(
+        model,
+        TrainingSettings(batch_size=256),
+        lambda images, epoch: min(max(25 * epoch, 3_000), 50_000),
+    )
+    return {"fast": fast, "paper": paper_preset(model)}
+
+
+AE = Recipe("ae", "tf_equivariant.recipes.autoencoder.model:AE", _presets(AESettings()))
+DAE = Recipe("dae", "tf_equivariant.recipes.autoencoder.model:DAE", _presets(DAESettings()))

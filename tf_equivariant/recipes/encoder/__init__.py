@@ -1,0 +1,1 @@
+"""What the methods that pool a backbone's maps share."""

@@ -1,0 +1,110 @@
+"""What the methods with a backbone share: the features, and the crops that they train on."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_equivariant.backbones import make_backbone
+from tf_equivariant.description import Traits
+from tf_equivariant.draws import Draws
+from tf_equivariant.errors import UserError, choose
+from tf_equivariant.geometry import to_pixels, warp
+from tf_equivariant.geometry.sampling import draw_crops
+from tf_equivariant.layers.feature_whitening import FeatureWhitening
+from tf_equivariant.layers.pooling import pool_to_grid
+from tf_equivariant.recipes.encoder.recipe import EncoderSettings
+from tf_equivariant.recipes.method import Method, Tensors
+
+# Below this side, images are too small to shrink any further for a training view.
+_LEAST_VIEW = 16
+
+
+class ConvolutionalMethod(Method):
+    """The backbone sees the **window**: the image without its margin."""
+
+    settings: EncoderSettings
+
+    def create_layers(self) -> None:
+        settings = self.settings
+        if min(self.window_size) < 4:
+            raise UserError(
+                f"--margin {settings.margin} leaves too little of {self.width}×{self.height} "
+                "images; give a smaller one, or a larger --image-size"
+            )
+        self.backbone = make_backbone(
+            settings.backbone,
+            settings.last_block,
+            sync_batch_norm=settings.sync_batch_norm,
+            dtype=self.dtype_policy,
+            name="backbone",
+        )
+        self.backbone.check_size(*self.view_size)
+        maps = self.backbone(keras.Input((*self.window_size, self.channels)))
+        for name in settings.feature_layers:
+            choose(maps, name, "feature layer")
+        self.last_layer = list(maps)[-1]
+        self.last_width = maps[self.last_layer].shape[-1]
+        if settings.whiten_features:
+            width = sum(maps[name].shape[-1] for name in settings.feature_layers)
+            self.whitening = FeatureWhitening(width * settings.feature_grid**2, name="whitening")
+
+    @property
+    def window_size(self) -> tuple[int, int]:
+        return self.height - 2 * self.settings.margin, self.width - 2 * self.settings.margin
+
+    @property
+    def view_size(self) -> tuple[int, int]:
+        height, width = (
+            max(round(side * self.settings.view_scale), min(side, _LEAST_VIEW))
+            for side in self.window_size
+        )
+        return height, width
+
+    @property
+    def compares_examples(self) -> bool:
+        return self.settings.sync_batch_norm
+
+    def call(self, images: tf.Tensor) -> tf.Tensor:
+        features = self._pooled(images)
+        if self.settings.mirror_features and self.settings.flip:
+            features = (features + self._pooled(tf.reverse(images, [2]))) / 2
+        return self.whitening(features) if self.whitening else features
+
+    def _pooled(self, images: tf.Tensor) -> tf.Tensor:
+        maps, grid = self.feature_maps(images), self.settings.feature_grid
+        return tf.concat(
+            [pool_to_grid(maps[name], grid) for name in self.settings.feature_layers], 1
+        )
+
+    def feature_maps(self, images: tf.Tensor) -> Tensors:
+        if margin := self.settings.margin:
+            images = images[:, margin:-margin, margin:-margin]
+        return self.backbone(images, training=False)
+
+    def adapt(self, images: Any) -> None:
+        """Fits the backbone to views of `images`, which are smoother than the images are."""
+        crops = self.draw_crops(Draws(len(images), self.seed))
+        self.backbone.adapt(self.view(tf.cast(images, tf.float32), crops))
+
+    def traits(self) -> Traits:
+        settings = self.settings
+        return Traits(
+            settings.feature_layers, None, settings.backbone, settings.margin, settings.flip
+        )
+
+    def draw_crops(self, draws: Draws) -> tf.Tensor:
+        """Returns unit-frame matrices [N, 3, 3] from the image to a random crop."""
+        settings, (height, width) = self.settings, self.window_size
+        # A view that could not shrink takes a larger crop, or it would be blurrier than any image.
+        side = min(height, width)
+        growth = max(min(side, _LEAST_VIEW) / (side * settings.view_scale), 1) ** 2
+        least = min(growth * settings.crop_area, 1.0)
+        areas = least, max(least, min(growth * settings.largest_crop, 1.0))
+        crops = draw_crops(draws, self.window_size, areas, settings.crop_shift, settings.flip)
+        return crops * [self.width / width, self.height / height, 1]
+
+    def view(self, images: tf.Tensor, unit: tf.Tensor) -> tf.Tensor:
+        """Returns views [N, *view_size, C] of float32 images, through unit-frame matrices."""
+        fill = "reflect" if self.settings.fill == "reflect" else "constant"
+        return warp(images, to_pixels(unit, self.image_size, self.view_size), self.view_size, fill)

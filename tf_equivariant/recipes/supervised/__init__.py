@@ -1,0 +1,1 @@
+"""The backbones trained on labels, as a bound for the other methods."""

@@ -1,0 +1,42 @@
+"""The supervised bound's settings and presets."""
+
+from tf_equivariant.recipes.encoder.recipe import (
+    ALEXNET,
+    NIN,
+    EncoderSettings,
+    cifar_preset,
+    fast_preset,
+    imagenet_preset,
+)
+from tf_equivariant.recipes.recipe import Recipe
+from tf_equivariant.settings import option, setting_group
+
+
+@setting_group
+class SupervisedSettings(EncoderSettings):
+    """The classifier that bounds what a backbone can learn."""
+
+    classes: int | None = option(None, "by default as many as the data has", ge=2)
+
+
+# The papers quote this bound from others, with no recipe; these are usual ones.
+SUPERVISED = Recipe(
+    "supervised",
+    "tf_equivariant.recipes.supervised.model:Supervised",
+    {
+        "fast": fast_preset(SupervisedSettings(backbone="quick")),
+        "paper": cifar_preset(
+            SupervisedSettings(**NIN, last_block="block3"),
+            200,
+            optimizer="nesterov",
+            learning_rate=0.1,
+        ),
+        "imagenet": imagenet_preset(
+            SupervisedSettings(**ALEXNET),
+            90,
+            batch_size=256,
+            optimizer="nesterov",
+            learning_rate=0.05,
+        ),
+    },
+)

@@ -1,0 +1,84 @@
+"""What follows the last step: the whitening, the export and the closing score."""
+
+from pathlib import Path
+from typing import Any
+
+from tf_equivariant.artifacts.export import export_model
+from tf_equivariant.recipes.method import Method
+from tf_equivariant.storage import read_json, write_json
+from tf_equivariant.training.building import build_model
+from tf_equivariant.training.checkpoints import named_variables, save_checkpoint
+from tf_equivariant.training.run import Run
+from tf_equivariant.training.run_folder import Record, RunFolder, default_folders
+from tf_equivariant.training.snapshot import Snapshot
+
+# The closing score uses a sample, so that it takes seconds on any data.
+_SCORE_VOTERS = 10_000
+_WHITENING_SAMPLE = 3_000
+
+
+def finish(
+    run: Run, snapshot: Snapshot, metrics: dict[str, float], collapsed: bool
+) -> dict[str, Any]:
+    """Exports and scores the model; returns what it writes to `summary.json`."""
+    position, path = run.position, run.folder.summary_file
+    snapshot.take()
+    if _whiten(run, snapshot):
+        variables = run.variables | named_variables(snapshot.model)
+        save_checkpoint(run.folder.checkpoints, position, variables)
+    export = _export(snapshot.model, run.record, position.step, run.export_dir)
+    # A finished run that is started again trains no step, and keeps its last losses.
+    earlier = read_json(path).get("metrics", {}) if run.resumed_from_step and path.exists() else {}
+    scores, scored_on = _scores(run, snapshot)
+    summary = {
+        "steps": position.step,
+        "resumed_from_step": run.resumed_from_step,
+        "seconds": position.seconds,
+        "examples_per_second": position.examples_per_second,
+        "metrics": {**earlier, **metrics, **scores},
+        "scored_on": scored_on,
+        "collapsed": collapsed,
+        "export": str(export.resolve()),
+    }
+    write_json(path, summary)
+    return summary
+
+
+def export_run(run: Path, export_dir: Path | None = None) -> Path:
+    """Exports a run's newest checkpoint, finished or not; returns the version's path."""
+    folder = RunFolder(run)
+    record, checkpoint = folder.record(), folder.checkpoint()
+    model = build_model(record.config, record.image)
+    checkpoint.restore(named_variables(model))
+    destination = export_dir or default_folders(record.config)[1]
+    return _export(model, record, checkpoint.position.step, destination)
+
+
+def _export(model: Method, record: Record, step: int, folder: Path) -> Path:
+    return export_model(model, record.config, record.image, step, folder, record.class_names)
+
+
+def _whiten(run: Run, snapshot: Snapshot) -> bool:
+    """Adapts the snapshot's whitening if that is still to do; returns whether it was."""
+    whitening = snapshot.model.whitening
+    if not whitening or whitening.adapted:
+        return False
+    whitening.adapt(snapshot.encode(run.plan.training.sample(_WHITENING_SAMPLE)))
+    return True
+
+
+def _scores(run: Run, snapshot: Snapshot) -> tuple[dict[str, float], str | None]:
+    """Returns kNN accuracy, trained and untrained, and a phrase for what it was scored on.
+
+    Not on the test split: people choose between runs by this figure.
+    """
+    watched, others = run.plan.watched()
+    voters, queries = others.labelled_sample(_SCORE_VOTERS), watched.labelled_sample(len(watched))
+    if not len(voters) or not len(queries):
+        return {}, None
+    scores = {"knn": snapshot.knn(voters, queries)}
+    snapshot.rewind()
+    _whiten(run, snapshot)
+    scores["knn_untrained"] = snapshot.knn(voters, queries)
+    kind = "held-out" if len(run.plan.held_out) else "training"
+    return scores, f"{len(queries):,} {kind} images, against {len(voters):,} others"

@@ -1,0 +1,70 @@
+"""Refuses a batch that the machine cannot hold, before any image is decoded."""
+
+import math
+
+import numpy as np
+import tensorflow as tf
+
+from tf_equivariant.data.dataset import ImageFormat
+from tf_equivariant.errors import UserError
+from tf_equivariant.hardware import dtype_policy, free_memory
+from tf_equivariant.recipes.method import Method
+from tf_equivariant.settings import Config
+from tf_equivariant.training.building import build_model
+
+# A batch of no more pixels than the default's is not worth the seconds that tracing takes.
+_SAFE_PIXELS = 128 * 64 * 64
+# Kernels' scratch space, copies in their own layouts, and ops that run side by side.
+_OVERHEAD = 1.5
+# These give another name to their input's memory.
+_VIEWS = {"Reshape", "Identity", "ReadVariableOp", "Squeeze", "ExpandDims", "StopGradient"}
+
+
+def check_memory(config: Config, image: ImageFormat, batch_size: int) -> None:
+    """`batch_size` is this machine's share. A GPU that runs out says so itself."""
+    small = batch_size * image.height * image.width <= _SAFE_PIXELS
+    if small or tf.config.get_visible_devices("GPU"):
+        return
+    if config.flat().get("classes", 2) is None:
+        config = config.replace(classes=2)
+    model = build_model(config, image, dtype_policy(config.training.precision))
+    # The weights, their gradients, the optimiser's two slots, and two copies that are scored.
+    fixed = 6 * 4 * model.count_params()
+    each, free = step_bytes(model, batch_size) / batch_size, free_memory()
+    if (needed := fixed + each * batch_size) <= free:
+        return
+    fits = int(0.8 * (free - fixed) / each) * config.training.batch_size // batch_size
+    advice = f"--batch-size {2 ** int(math.log2(fits))} or " if fits >= 2 else ""
+    raise UserError(
+        f"a step on {batch_size} images of {image.width}×{image.height} needs about "
+        f"{needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free; "
+        f"give {advice}a smaller --image-size"
+    )
+
+
+def step_bytes(model: Method, batch_size: int) -> float:
+    """Estimates a step's peak, from the tensors that are alive at once in its graph."""
+
+    @tf.function(autograph=False)
+    def gradients(images: tf.Tensor) -> list[tf.Tensor]:
+        with tf.GradientTape() as tape:
+            loss = model.objective((images, tf.zeros(batch_size)), tf.constant(0))["loss"]
+        return tape.gradient(loss, model.trainable_weights)
+
+    spec = tf.TensorSpec([batch_size, *model.image_size, model.channels], tf.uint8)
+    operations = gradients.get_concrete_function(spec).graph.get_operations()
+    home: dict[str, str] = {}
+    sizes, last_use = {}, dict[str, int]()
+    for step, operation in enumerate(operations):
+        last_use |= {home[tensor.name]: step for tensor in operation.inputs}
+        for tensor in operation.outputs:
+            if operation.type in _VIEWS:
+                home[tensor.name] = home[operation.inputs[0].name]
+            else:
+                home[tensor.name], last_use[tensor.name] = tensor.name, step
+                sizes[tensor.name] = step, (tensor.shape.num_elements() or 0) * tensor.dtype.size
+    changes = np.zeros(len(operations) + 1)
+    for name, (step, size) in sizes.items():
+        changes[step] += size
+        changes[last_use[name] + 1] -= size
+    return _OVERHEAD * float(changes.cumsum().max())

@@ -1,0 +1,136 @@
+"""Opens a run: its data, its model, and the step that it starts from on every worker."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from tf_equivariant.data.dataset import ImageFormat
+from tf_equivariant.data.loading import select
+from tf_equivariant.errors import UserError
+from tf_equivariant.hardware import dtype_policy
+from tf_equivariant.recipes.method import Method, Tensors
+from tf_equivariant.settings import Config
+from tf_equivariant.training.building import build_model
+from tf_equivariant.training.checkpoints import (
+    Position,
+    has_trained,
+    named_variables,
+    save_checkpoint,
+)
+from tf_equivariant.training.inheritance import inherit, inherited_format, with_backbone_of
+from tf_equivariant.training.labelled import fit_to_labels
+from tf_equivariant.training.memory import check_memory
+from tf_equivariant.training.optimizers import make_optimizer
+from tf_equivariant.training.plan import Plan, make_plan
+from tf_equivariant.training.run_folder import Record, RunFolder, binding_settings, default_folders
+from tf_equivariant.training.step import make_update
+from tf_equivariant.training.workers import Workers
+
+
+@dataclasses.dataclass
+class Run:
+    """A run in this process. Only the chief touches files."""
+
+    record: Record
+    folder: RunFolder
+    export_dir: Path
+    workers: Workers
+    plan: Plan
+    model: Method
+    optimizer: keras.Optimizer
+    update: Callable[[Any], Tensors]
+    position: Position = dataclasses.field(default_factory=Position)
+    resumed_from_step: int = 0
+
+    @property
+    def config(self) -> Config:
+        return self.record.config
+
+    @property
+    def variables(self) -> dict[str, keras.Variable]:
+        return named_variables(self.model, self.optimizer)
+
+    def save(self) -> None:
+        save_checkpoint(self.folder.checkpoints, self.position, self.variables)
+
+
+@contextmanager
+def open_run(config: Config) -> Iterator[Run]:
+    """Yields a new or resumed run, ready for its next step. The chief holds the folder's lock."""
+    run = _prepare(config, Workers(config.run))
+    with ExitStack() as stack:
+        if run.workers.is_chief:
+            stack.enter_context(run.folder.locked())
+            # Before the hours of training, not after them.
+            run.export_dir.mkdir(parents=True, exist_ok=True)
+            _start(run)
+        if run.workers.count > 1:
+            _follow_the_chief(run)
+        run.resumed_from_step = run.position.step
+        yield run
+
+
+def _prepare(config: Config, workers: Workers) -> Run:
+    run_dir, export_dir = default_folders(config)
+    folder = RunFolder(run_dir)
+    config, image, file_splits = _precedent(config, folder)
+    if workers.is_chief:
+        folder.check_settings(config)
+    selection = select(config.data, image, file_splits)
+    if 0 not in (config.training.steps, config.training.epochs, config.training.minutes):
+        batch = min(config.training.batch_size, len(selection.rows)) // workers.count
+        check_memory(config, selection.format, batch)
+    config, dataset, fingerprint = fit_to_labels(config, selection.load())
+    plan = make_plan(config, dataset, workers.replicas)
+    with workers.together(), workers.strategy.scope():
+        model = build_model(config, dataset.format, dtype_policy(config.training.precision))
+        optimizer = make_optimizer(config.training, model.trainable_weights)
+    update = make_update(model, optimizer, config, workers.replicas)
+    classes = dataset.catalog.class_names if model.uses_labels else ()
+    record = Record(config, dataset.format, fingerprint, classes, file_splits)
+    return Run(record, folder, export_dir, workers, plan, model, optimizer, update)
+
+
+def _precedent(config: Config, folder: RunFolder) -> tuple[Config, ImageFormat | None, bool]:
+    """Returns the settings, format and `file_splits`, as an earlier run has decided them."""
+    origin = config.training.init_from
+    if has_trained(folder.checkpoints):
+        begun = folder.stored()
+        return with_backbone_of(config, begun) if origin else config, begun.image, begun.file_splits
+    if not origin:
+        return config, None, True
+    other = RunFolder(Path(origin)).stored()
+    return with_backbone_of(config, other), inherited_format(config.data, other.image), True
+
+
+def _start(run: Run) -> None:
+    run.folder.check_settings(run.config)
+    if checkpoint := run.folder.begin(run.record):
+        checkpoint.restore(run.variables)
+        run.position = checkpoint.position
+        return
+    if run.plan.steps != 0:
+        run.model.adapt(run.plan.training.sample(run.record.image.batch_size).read(slice(None)))
+    if origin := run.config.training.init_from:
+        inherit(run.model, Path(origin))
+
+
+def _follow_the_chief(run: Run) -> None:
+    """Checks that this worker has the chief's run, and takes its place and its variables."""
+    facts = repr((binding_settings(run.config), run.record.data_fingerprint)).encode()
+    mine = np.frombuffer(hashlib.sha256(facts).digest(), np.uint8).astype(np.int64)
+    place = np.array([run.position.step, run.position.seconds], np.float64)
+    chiefs, place = run.workers.from_chief([mine, place])
+    if (chiefs != mine).any():
+        raise UserError("this worker's settings or images differ from the chief's; make them equal")
+    run.position = dataclasses.replace(run.position, step=int(place[0]), seconds=place[1])
+    variables = list(run.variables.values())
+    values = run.workers.from_chief([variable.numpy() for variable in variables])
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value)
