@@ -2,25 +2,15 @@
 
 from collections.abc import Sequence
 
-from tf_equivariant.commands import align, feature_verbs, model_verbs, scoring_verbs
+from tf_equivariant.commands import align, feature_verbs, label_verbs, model_verbs, scoring_verbs
 from tf_equivariant.commands.console import Parser, console, show
 
 # A verb declares its arguments on a parser, and returns the function that runs it. That function
 # does its own imports, so that --help answers at once.
 VERBS = {
-    "inspect": model_verbs.inspect,
-    "embed": model_verbs.embed,
-    "evaluate": feature_verbs.evaluate,
-    "cluster": feature_verbs.cluster,
-    "assign": feature_verbs.assign,
-    "search": feature_verbs.search,
-    "duplicates": feature_verbs.duplicates,
-    "classify": feature_verbs.classify,
-    "align": align.align,
-    "probe": scoring_verbs.probe,
-    "equivariance": scoring_verbs.equivariance,
-    "export": model_verbs.export,
-    "serving-config": model_verbs.serving_config,
+    declare.__name__.replace("_", "-"): declare
+    for group in (model_verbs, feature_verbs, label_verbs, align, scoring_verbs)
+    for declare in group.VERBS
 }
 
 

@@ -44,3 +44,6 @@ def _lines(found: dict[str, Any]) -> list[str]:
     rows = [", ".join(f"{entry:.8g}" for entry in row) for row in found["matrix"]]
     verdict = f"Confident ({found['confidence']:.2f}). From the source's pixels to the target's:"
     return [verdict, f"[[{rows[0]}],", f" [{rows[1]}],", f" [{rows[2]}]]"]
+
+
+VERBS = (align,)

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from tf_equivariant.commands.console import MODEL_HELP, Outcome, Run, start_tensorflow
 
-_FEATURES_HELP = "an .npz file from `embed`"
+FEATURES_HELP = "an .npz file from `embed`"
 _MOVED_HELP = "where the images are, if they have moved since `embed`"
 
 
 def evaluate(parser: ArgumentParser) -> Run:
     """Score features against their labels."""
     parser.add_argument("protocol", help="knn, linear, svm, kmeans or spectral")
-    parser.add_argument("features", help=_FEATURES_HELP)
+    parser.add_argument("features", help=FEATURES_HELP)
     parser.add_argument("--dimensions", type=int, help="use only this many leading dimensions")
     parser.add_argument(
         "--repeats", type=int, help="seeds to average [5 to cluster, 1 to classify]"
@@ -44,7 +44,7 @@ def evaluate(parser: ArgumentParser) -> Run:
 
 def cluster(parser: ArgumentParser) -> Run:
     """Group images, and write a table and a report."""
-    parser.add_argument("features", help=_FEATURES_HELP)
+    parser.add_argument("features", help=FEATURES_HELP)
     parser.add_argument("--clusters", default="auto", metavar="K", help="a number, or auto [auto]")
     parser.add_argument("--out", type=Path, required=True, help="a folder")
     parser.add_argument(
@@ -90,7 +90,7 @@ def assign(parser: ArgumentParser) -> Run:
 
 def search(parser: ArgumentParser) -> Run:
     """Find the stored images nearest to some others."""
-    parser.add_argument("features", help=_FEATURES_HELP)
+    parser.add_argument("features", help=FEATURES_HELP)
     parser.add_argument("model", help=MODEL_HELP)
     parser.add_argument("images", nargs="+", metavar="image")
     parser.add_argument("--count", type=int, default=10, help="neighbours for each image [10]")
@@ -122,7 +122,7 @@ def search(parser: ArgumentParser) -> Run:
 
 def duplicates(parser: ArgumentParser) -> Run:
     """List groups of near-duplicates."""
-    parser.add_argument("features", help=_FEATURES_HELP)
+    parser.add_argument("features", help=FEATURES_HELP)
     parser.add_argument("--threshold", type=float, default=0.8, help="the least similarity [0.8]")
     parser.add_argument("--sheet", type=Path, metavar="NAME.png", help="draw the first 50 groups")
     parser.add_argument("--data", help=_MOVED_HELP)
@@ -147,22 +147,4 @@ def duplicates(parser: ArgumentParser) -> Run:
     return run
 
 
-def classify(parser: ArgumentParser) -> Run:
-    """Predict a label for each image that has none."""
-    parser.add_argument("features", help=_FEATURES_HELP)
-    parser.add_argument(
-        "--labels", help="a table of file name and label; by default the features' own"
-    )
-    parser.add_argument("--out", required=True, help="NAME.csv")
-
-    def run(arguments: Namespace) -> Outcome:
-        from tf_equivariant import classify
-
-        done = classify(arguments.features, arguments.out, labels=arguments.labels)
-        count, accuracy = sum(done["predicted"].values()), done["cross_validated_accuracy"]
-        lines = [f"Wrote {count:,} predictions, from {done['labelled']:,} labels, to {done['out']}"]
-        if accuracy is not None:
-            lines.append(f"Cross-validated accuracy on the labelled images: {accuracy:.1%}")
-        return done, lines
-
-    return run
+VERBS = (evaluate, cluster, assign, search, duplicates)

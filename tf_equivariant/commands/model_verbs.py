@@ -108,3 +108,6 @@ def _counts(counts: Mapping[str, int], most: int = 12) -> str:
     shown = [f"{name} ({count:,})" for name, count in list(counts.items())[:most]]
     more = [f"and {len(counts) - most:,} more"] if len(counts) > most else []
     return ", ".join(shown + more) or "none"
+
+
+VERBS = (inspect, embed, export, serving_config)

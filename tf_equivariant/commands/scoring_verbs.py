@@ -109,3 +109,6 @@ def _inputs(arguments: Namespace) -> tuple["Model", "Dataset"]:
 
     model = load(arguments.model)
     return model, load_dataset(settings, model.manifest.image)
+
+
+VERBS = (probe, equivariance)
