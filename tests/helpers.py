@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw
-from scipy.ndimage import gaussian_filter
+from scipy.ndimage import gaussian_filter, map_coordinates
 
 from tf_equivariant import commands
 from tf_equivariant.commands import train, tune
@@ -87,6 +87,22 @@ def texture(height, width, seed=0):
     return (
         (128 + 35 * levels[..., None] / levels.std() * [1, 0.9, 0.8]).clip(0, 255).astype(np.uint8)
     )
+
+
+def filmed(scene, matrix, size):
+    """Returns a float frame of the middle of [H, W, C]; `matrix` takes it to the unmoved frame."""
+    rows, columns = np.indices(size)
+    x, y, depth = np.tensordot(matrix, [columns, rows, np.ones(size)], 1)
+    places = [y / depth + scene.shape[0] // 4, x / depth + scene.shape[1] // 5]
+    planes = np.float64(scene).transpose(2, 0, 1)
+    return np.dstack([map_coordinates(plane, places, mode="mirror") for plane in planes])
+
+
+def corner_gap(found, true, size):
+    """Returns how far apart two matrices put a corner of an image, at most."""
+    corners = np.array([[0, 0, 1], [1, 0, 1], [1, 1, 1], [0, 1, 1]]) * [size[1], size[0], 1]
+    first, second = (corners @ np.transpose(matrix) for matrix in (found, true))
+    return np.abs(first[:, :2] / first[:, 2:] - second[:, :2] / second[:, 2:]).max()
 
 
 def pictures(count, height, width, channels=3):

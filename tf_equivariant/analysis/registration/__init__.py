@@ -1,0 +1,1 @@
+"""Registering stacks. Nothing here imports TensorFlow unless a model is given."""

@@ -1,0 +1,64 @@
+"""The kinds of motion, as float64 pixel matrices [3, 3]. Sizes are (height, width)."""
+
+import math
+
+import numpy as np
+
+Size = tuple[int, ...]
+
+# Each entry of a matrix alone.
+_A, _B, _X, _C, _D, _Y, _P, _Q, _ = np.eye(9).reshape(9, 3, 3)
+# Each motion's generators [K, 3, 3]: its matrices are the exponentials of their sums.
+MOTIONS = {
+    "translation": np.array([_X, _Y]),
+    "rigid": np.array([_X, _Y, _B - _C]),
+    "similarity": np.array([_X, _Y, _B - _C, _A + _D]),
+    "affine": np.array([_X, _Y, _A, _B, _C, _D]),
+    "homography": np.array([_X, _Y, _A, _B, _C, _D, _P, _Q]),
+}
+
+
+def similarity(shift: np.ndarray, degrees: float = 0.0, zoom: float = 1.0) -> np.ndarray:
+    """Returns the matrix that turns anticlockwise and zooms about the origin, and then shifts."""
+    cosine, sine = zoom * math.cos(math.radians(degrees)), zoom * math.sin(math.radians(degrees))
+    return np.array([[cosine, sine, shift[0]], [-sine, cosine, shift[1]], [0, 0, 1]])
+
+
+def centre(size: Size) -> np.ndarray:
+    """Returns the (x, y) of an image's centre."""
+    return (np.array([size[1], size[0]]) - 1) / 2
+
+
+def moved(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Returns where (x, y) points [..., 2] go."""
+    placed = points @ matrix[:, :2].T + matrix[:, 2]
+    return placed[..., :2] / placed[..., 2:]
+
+
+def turn_and_zoom(matrix: np.ndarray, point: np.ndarray) -> tuple[float, float]:
+    """Returns the anticlockwise degrees and the factor of length by which it acts near a point."""
+    depth = matrix[2, :2] @ point + matrix[2, 2]
+    (a, b), (c, d) = (matrix[:2, :2] - np.outer(moved(matrix, point), matrix[2, :2])) / depth
+    return math.degrees(math.atan2(b - c, a + d)), math.sqrt(abs(a * d - b * c))
+
+
+def constrained(matrix: np.ndarray, motion: str, source: Size, target: Size) -> np.ndarray:
+    """Returns the matrix of that motion which is nearest to `matrix` where two images overlap."""
+    if motion == "homography":
+        return matrix / matrix[2, 2]
+    starts = np.indices((17, 17)).reshape(2, -1).T / 8 * centre(source)
+    ends = moved(matrix, starts)
+    inside = (np.abs(ends - centre(target)) <= centre(target)).all(1)
+    if inside.sum() > 17:  # Fewer might lie on one line.
+        starts, ends = starts[inside], ends[inside]
+    start, end = starts.mean(0), ends.mean(0)
+    nearest = np.eye(3)
+    if motion == "affine":
+        nearest[:2, :2] = np.linalg.lstsq(starts - start, ends - end)[0].T
+    elif motion != "translation":
+        before, after = (starts - start) @ [1, -1j], (ends - end) @ [1, -1j]
+        factor = np.vdot(before, after) / np.vdot(before, before)
+        zoom = abs(factor) if motion == "similarity" else 1.0
+        nearest = similarity(np.zeros(2), float(np.angle(factor, deg=True)), zoom)
+    nearest[:2, 2] = end - nearest[:2, :2] @ start
+    return nearest
