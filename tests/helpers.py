@@ -106,7 +106,12 @@ def corner_gap(found, true, size):
 
 
 def pictures(count, height, width, channels=3):
-    return np.stack([picture(height, width, seed)[..., :channels] for seed in range(count)])
+    def one(seed):
+        return np.dstack(
+            [picture(height, width, seed + 1_000 * n) for n in range(-(-channels // 3))]
+        )
+
+    return np.stack([one(seed)[..., :channels] for seed in range(count)])
 
 
 def save(path, pixels, *args, **options):

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from tf_equivariant.artifacts.embedding import embed
     from tf_equivariant.artifacts.model import Model, load
     from tf_equivariant.commands.train import main as trainer_main
-    from tf_equivariant.data.images import load_image
+    from tf_equivariant.data.images import load_image, read_frames
     from tf_equivariant.evaluation.protocols import evaluate
     from tf_equivariant.training.trainer import train_model as train
 
@@ -29,6 +29,7 @@ _HOMES = {
     "evaluate": "evaluation.protocols:evaluate",
     "load": "artifacts.model:load",
     "load_image": "data.images:load_image",
+    "read_frames": "data.images:read_frames",
     "train": "training.trainer:train_model",
     "trainer_main": "commands.train:main",
 }
@@ -45,6 +46,7 @@ __all__ = [
     "evaluate",
     "load",
     "load_image",
+    "read_frames",
     "train",
     "trainer_main",
 ]

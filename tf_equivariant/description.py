@@ -62,3 +62,5 @@ class Description(Traits):
 
 # The one signature that a client must know beforehand: it gives the description of the others.
 MANIFEST_SIGNATURE = Signature({"query": "string"}, {"manifest": "string"})
+# Before a signature's name, this makes that of its twin for images that are prepared already.
+PREPARED = "prepared_"

@@ -1,4 +1,4 @@
-"""Tiling images into one picture."""
+"""Showing images of any channels, and tiling them into one picture."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,19 +6,35 @@ from typing import Any
 import numpy as np
 
 
+def composite(levels: np.ndarray) -> np.ndarray:
+    """Shows levels [..., C] in 0–255 as uint8 RGB [..., 3].
+
+    One channel is grey, two are magenta and green, and more run from red through green to blue.
+    """
+    channels = levels.shape[-1]
+    if channels <= 3:
+        levels = levels[..., [[0, 0, 0], [0, 1, 0], [0, 1, 2]][channels - 1]]
+    else:
+        weights = (1 - np.abs(np.linspace(0, 2, channels)[:, None] - np.arange(3))).clip(0)
+        # The root of the mean square, so that a stain alone in its place stays bright.
+        levels = np.sqrt(np.square(levels, dtype=np.float32) @ np.float32(weights / weights.sum(0)))
+    levels = levels if levels.dtype == np.uint8 else levels.round().clip(0, 255)
+    return np.ascontiguousarray(levels, np.uint8)
+
+
 def grid(rows: Sequence[Any], least_side: int = 0) -> np.ndarray:
     """Tiles rows of images, each [N, h, w, C] in 0–255, with white gaps; returns uint8 RGB.
 
     Smaller rows are centred in their cells, and small cells are enlarged to `least_side` or more.
     """
-    rows = [np.asarray(row) for row in rows]
+    rows = [composite(np.asarray(row)) for row in rows]
     height, width = np.max([row.shape[1:3] for row in rows], axis=0)
     zoom = max(-(-least_side // min(height, width)), 1)
     cells = np.full(
         (len(rows), zoom * height + 2, len(rows[0]), zoom * width + 2, 3), 255, np.uint8
     )
     for cell, row in zip(cells, rows, strict=True):
-        tiles = row.round().clip(0, 255).repeat(zoom, 1).repeat(zoom, 2).swapaxes(0, 1)
+        tiles = row.repeat(zoom, 1).repeat(zoom, 2).swapaxes(0, 1)
         top, left = (cell.shape[0] - tiles.shape[0]) // 2, (cell.shape[2] - tiles.shape[2]) // 2
         cell[top : top + tiles.shape[0], :, left : left + tiles.shape[2]] = tiles
     return cells.reshape(cells.shape[0] * cells.shape[1], -1, 3)

@@ -7,13 +7,21 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar, dataclass_transform
 
-from pydantic import BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+)
 from pydantic.dataclasses import dataclass
 
 from tf_equivariant.errors import UserError, choose
 
 T = TypeVar("T")
 BUDGETS = ("epochs", "steps", "minutes")
+MOST_CHANNELS = 64
 
 
 @dataclass_transform()
@@ -39,7 +47,7 @@ def _square(size: Any) -> Any:
 
 Side = Annotated[int, Field(ge=4, le=1024)]
 Size = Annotated[tuple[Side, Side], BeforeValidator(_square)]
-Channels = Annotated[Literal[1, 3], BeforeValidator(lambda n: int(n) if n in ("1", "3") else n)]
+Frames = Literal["first", "each", "mean", "max"]
 
 
 @setting_group
@@ -47,7 +55,7 @@ class DataSettings:
     """Which images, and how they are read."""
 
     data: str = option(
-        "digits", "digits, an image folder, an .npz file, a folder of IDX files or a TFDS name"
+        "digits", "digits, an image folder, a stack, an .npz file, IDX files or a TFDS name"
     )
     split: str = option("train", "train, test, validation or all")
     data_dir: str | None = option(None, "where TFDS keeps its data sets")
@@ -56,15 +64,38 @@ class DataSettings:
     image_size: Size | None = option(
         None, "SIDE, or HEIGHT WIDTH, in pixels; by default the images' own, up to 64"
     )
-    centre_crop: bool = option(False, "cut images to that shape, instead of stretching them")
-    channels: Channels | None = option(None, "1 or 3; by default 1 if the images are grey")
-    intensity_range: tuple[float, float] | None = option(
-        None, "BLACK WHITE for images of more than 8 bits, such as 0 4095"
+    centre_crop: bool = option(False, "the same as --fit crop")
+    channels: int | None = option(
+        None, "by default the data's, and 1 if pictures are grey", ge=1, le=MOST_CHANNELS
     )
+    intensity_range: tuple[float, float] | None = option(
+        None, "BLACK WHITE for images of more than 8 bits, such as 0 4095; by default fitted"
+    )
+    fit: Literal["stretch", "crop", "pad"] | None = option(
+        None,
+        "how images meet that shape: stretch (the default), crop, or pad with their background",
+    )
+    keep_size: bool = option(False, "pad, with one scale for all, so that small things stay small")
+    zoom: float = option(1.0, "keep only the middle: 3 keeps a third of each side", ge=1, le=1_000)
+    pick_channels: tuple[NonNegativeInt, ...] | None = option(
+        None, "use only these, counted from 0", min_length=1, max_length=MOST_CHANNELS
+    )
+    colour: bool | None = option(
+        None, "whether the channels are colours, not stains or bands; by default as the files say"
+    )
+    frames: Frames | None = option(
+        None, "what a stack is: its first frame, each frame, their mean or their max"
+    )
+    intensity_curve: Literal["linear", "asinh"] | None = option(
+        None, "asinh brings out what is faint in deep data, as astronomers do"
+    )
+    no_data: float | None = option(None, "the value of a missing pixel in deep data, beside NaN")
 
     def __post_init__(self) -> None:
         if self.intensity_range and self.intensity_range[0] >= self.intensity_range[1]:
             raise ValueError("--intensity-range takes black first, then a higher white")
+        if self.keep_size and self.fit not in (None, "pad"):
+            raise ValueError(f"--keep-size pads, so it cannot go with --fit {self.fit}")
 
 
 @setting_group

@@ -16,7 +16,7 @@ def test_a_few_labels_predict_the_rest():
     assert (done["labelled"], done["cross_validated_accuracy"]) == (6, 1)
     found = [(row["id"], row["label"].lstrip("'")) for row in read_csv("rest.csv")]
     assert found == [(f"{row}.png", NAMES[Y[row]]) for row in range(6, 30)]
-    assert "other than" in refusal(
+    assert "one of the inputs" in refusal(
         "classify", "f.npz", "--labels", "labels.csv", "--out", "labels.csv"
     )
 

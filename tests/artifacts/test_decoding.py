@@ -7,9 +7,11 @@ import tensorflow as tf
 from PIL import Image
 
 from tests.helpers import picture, relative_error, save
-from tf_equivariant import embed, load, load_image
+from tf_equivariant import embed, load
 from tf_equivariant.artifacts.decoding import decode_files
-from tf_equivariant.data.dataset import ImageFormat
+from tf_equivariant.data.format import ImageFormat
+from tf_equivariant.data.images import read_levels
+from tf_equivariant.data.intensity import Intensity
 
 FORMS = {
     "jpg": ["RGB", "L", "CMYK"],
@@ -48,19 +50,36 @@ def files(tmp_path_factory):
     return sorted(folder.iterdir())
 
 
-@pytest.mark.parametrize("image", [ImageFormat(20, 24, 3), ImageFormat(9, 9, 1, (100, 50_000))])
+@pytest.mark.parametrize(
+    "image",
+    [
+        ImageFormat(20, 24, 3),
+        ImageFormat(9, 9, 1, (100, 50_000)),
+        ImageFormat(
+            9,
+            9,
+            3,
+            pad=True,
+            zoom=1.5,
+            intensity=Intensity((100,), (9e3,), (5,)),
+            background=(9, 99, 199),
+        ),
+    ],
+)
 def test_pixels_equal_load_images(files, image):
     decode = tf.function(lambda file: decode_files(file[None], image))
     errors = {}
     for path in files:
-        wanted = image.conform(load_image(path, image.intensity_range)[None]).astype(int)
+        wanted = image.conform(read_levels(path, image)[None]).astype(float)
         try:
             errors[path.name] = np.abs(
                 decode(tf.constant(path.read_bytes())).numpy() - wanted
             ).max()
         except tf.errors.OpError as error:
             errors[path.name] = error.message[-150:]
-    assert not {name: error for name, error in errors.items() if error != 0}
+    assert not {
+        name: error for name, error in errors.items() if error != pytest.approx(0, abs=0.01)
+    }
 
 
 def test_one_request_of_mixed_files_gives_embeds_features(files, export):

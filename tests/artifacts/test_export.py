@@ -13,7 +13,7 @@ from tests.helpers import picture, pictures, python, relative_error, save, textu
 from tf_equivariant import UserError, load
 from tf_equivariant.artifacts.export import export_model
 from tf_equivariant.artifacts.warmup import WARMUP
-from tf_equivariant.data.dataset import ImageFormat
+from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.loading import load_dataset
 from tf_equivariant.geometry import affine_matrices, transform_points
 from tf_equivariant.recipes import RECIPES
@@ -23,7 +23,7 @@ from tf_equivariant.training.checkpoints import named_variables
 from tf_equivariant.training.run_folder import RunFolder
 from tf_equivariant.training.trainer import train
 
-SIGNATURES = {"serving_default", "encode_bytes", "feature_maps", "manifest"}
+SIGNATURES = {"serving_default", "encode_bytes", "encode_values", "feature_maps", "manifest"}
 OWN_SIGNATURES = {
     "aetv1": {"decode_transformation"},
     "aetv2": {"decode_transformation"},
@@ -130,7 +130,7 @@ def test_versions_count_up_and_only_whole_finite_models_appear(tmp_path, monkeyp
 
     assert [export(0), export(0), export(1)] == ["1", "1", "2"]
     assert load(folder).manifest == load(folder / "2").manifest != load(folder / "1").manifest
-    monkeypatch.setattr("tf_equivariant.artifacts.export.write_warmup", lambda *_: 1 / 0)
+    monkeypatch.setattr("tf_equivariant.artifacts.saving.write_warmup", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         export(1)
     with pytest.raises(UserError, match="not finite"):

@@ -7,7 +7,7 @@ import pytest
 from tests.helpers import picture, save
 from tf_equivariant import UserError, load_image
 from tf_equivariant.data import cache, folder
-from tf_equivariant.data.dataset import ImageFormat
+from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.loading import load_dataset
 from tf_equivariant.settings import DataSettings
 
@@ -23,8 +23,13 @@ def load(**settings):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    names, decode = [], folder.decode
-    monkeypatch.setattr(folder, "decode", lambda *a: names.append(a[0].name) or decode(*a))
+    names, whole = [], folder.ImageFolder._of_files
+
+    def spy(self, files, image):
+        names.extend(files)
+        return whole(self, files, image)
+
+    monkeypatch.setattr(folder.ImageFolder, "_of_files", spy)
     return names
 
 
@@ -37,6 +42,12 @@ def decoded(monkeypatch):
         (["car/a.png", "train/b.png"], ["car", "train"], None),
         (["Train/cat/a.png", "val/dog/b.png"], ["cat", "dog"], ["train", "validation"]),
         (["test/a.png", "train/b.png"], None, ["test", "train"]),
+        (
+            ["train/x/images/a.png", "train/y/images/b.png", "val/images/c.png"],
+            ["x", "y", ""],
+            ["train", "train", "validation"],
+        ),
+        (["train/images/a.png", "train/text/b.png"], ["images", "text"], ["train", "train"]),
         (["a.png", "train/x/b.png", "train/y/c.png"], ["", "x", "y"], ["other", "train", "train"]),
         (
             ["new/a.png", "train/x/b.png", "train/y/c.png"],
@@ -103,17 +114,18 @@ def test_a_closed_folder_is_named_and_skipped(monkeypatch):
 
 def test_default_format():
     save("photos/a.jpg", np.dstack([picture(300, 200)[..., 0]] * 3))
-    assert load().format == ImageFormat(64, 64, 1)
+    assert load().format.shape == (64, 64, 1)
     save("photos/b.jpg", picture(100, 200))
-    assert load().format == ImageFormat(64, 64, 3)
+    assert load().format.shape == (64, 64, 3)
 
 
 def test_twelve_bits_in_a_sixteen_bit_file(caplog):
     save("photos/a.png", np.linspace(0, 4_095, 64).astype(np.uint16).reshape(8, 8))
     assert load(intensity_range=(0, 4_095)).read([0]).max() == 255 and not caplog.text
+    assert load().read([0]).max() == 255 and not caplog.text
     for _ in "decoded", "from the cache":
         caplog.clear()
-        load()
+        load_dataset(DataSettings("photos"), ImageFormat(8, 8, 1))
         assert "--intensity-range" in caplog.text
 
 

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from tests.helpers import picture, save, shared
 from tf_equivariant import UserError, load_image
-from tf_equivariant.data import images
+from tf_equivariant.data.readers import pillow
 
 COLOUR = picture()
 GREY = COLOUR[..., 0]
@@ -121,9 +121,9 @@ def test_an_oversized_image_is_refused_from_its_header(side):
 def test_heic_without_its_extra_names_the_extra(monkeypatch):
     pillow_heif.register_heif_opener()
     path = save("phone.heic", COLOUR)
-    others = tuple(name for name in images._formats() if name != "HEIF")
+    others = tuple(name for name in pillow._formats() if name != "HEIF")
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
-    monkeypatch.setattr(images, "_formats", lambda: others)
+    monkeypatch.setattr(pillow, "_formats", lambda: others)
     with pytest.raises(UserError, match=r"\[heic\]"):
         load_image(path)
 

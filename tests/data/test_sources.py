@@ -12,8 +12,8 @@ import tensorflow_datasets as tfds
 from tests.helpers import pictures, save, shared
 from tf_equivariant import UserError
 from tf_equivariant.data.arrays import Digits, IdxFolder, NpzFile
-from tf_equivariant.data.dataset import ImageFormat
 from tf_equivariant.data.folder import ImageFolder
+from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.loading import SOURCES, load_dataset, source_kind
 from tf_equivariant.data.tfds import Tfds
 from tf_equivariant.data.usps import Usps
@@ -74,7 +74,7 @@ def test_contract(kind):
         found = zip(map(bytes, dataset.read(slice(None))), dataset.catalog.labels, strict=True)
         assert dict(found) == dict(zip(map(bytes, IMAGES[rows]), LABELS[rows], strict=True))
     assert sorted(dataset.catalog.splits) == ["test"] * 2 + ["train"] * 4
-    assert len(set(dataset.catalog.ids)) == 6 and dataset.format == ImageFormat(16, 16, 1)
+    assert len(set(dataset.catalog.ids)) == 6 and dataset.format.shape == (16, 16, 1)
     assert load(**place, image_size=(8, 12), channels=3).read([0]).shape == (1, 8, 12, 3)
     with pytest.raises(UserError, match="no 'validation' split"):
         load(**place, split="validation")
@@ -108,9 +108,6 @@ def test_npz_as_people_save_it(arrays):
 @pytest.mark.parametrize(
     ("arrays", "cause"),
     [
-        ({"x_train": IMAGES / 127.5 - 1}, "--intensity-range"),
-        ({"x_train": IMAGES / 16}, "--intensity-range"),
-        ({"x_train": IMAGES * np.nan}, "NaN"),
         ({"x_train": IMAGES.reshape(6, -1)}, r"shape \[6, 256\]"),
         ({"x_train": IMAGES[:0]}, "no images"),
         ({"x_train": IMAGES, "y_train": LABELS[:5]}, "one label each"),
@@ -122,6 +119,21 @@ def test_npz_as_people_save_it(arrays):
 def test_an_ambiguous_npz_names_the_cause(arrays, cause):
     with pytest.raises(UserError, match=cause):
         load(**as_npz(**arrays))
+
+
+@pytest.mark.parametrize("images", [IMAGES / 127.5 - 1, IMAGES / 16])
+def test_an_npz_in_other_units_is_fitted_but_an_8_bit_model_asks_for_its_range(images):
+    place = as_npz(images=images)
+    assert np.corrcoef(load(**place).read(slice(None)).ravel(), IMAGES.ravel())[0, 1] > 0.999
+    with pytest.raises(UserError, match="--intensity-range"):
+        load_dataset(DataSettings(**place), ImageFormat(16, 16, 1))
+
+
+@pytest.mark.parametrize("channels", [2, 5, 12, 16, 40])
+def test_an_npz_of_many_channels_first_or_last(channels):
+    images = np.random.default_rng(0).integers(0, 256, (4, 16, 16, channels), np.uint8)
+    for saved in [images] if channels == 16 else [images, images.transpose(0, 3, 1, 2)]:
+        np.testing.assert_array_equal(load(**as_npz(images=saved)).read(slice(None)), images)
 
 
 def test_keys_that_are_not_read_are_named(caplog):

@@ -10,7 +10,7 @@ from skimage.transform import ProjectiveTransform
 from tests.helpers import pictures, refusal, result
 from tf_equivariant import load
 from tf_equivariant.artifacts.model import Model
-from tf_equivariant.data.dataset import ImageFormat
+from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.loading import load_dataset
 from tf_equivariant.evaluation.decoding import measure_decoding
 from tf_equivariant.evaluation.equivariance import measure_equivariance

@@ -6,7 +6,7 @@ import pytest
 from tests.helpers import pictures, refusal, result
 from tf_equivariant import load
 from tf_equivariant.artifacts.model import Model
-from tf_equivariant.data.dataset import ImageFormat
+from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.loading import load_dataset
 from tf_equivariant.evaluation.frozen import FrozenLayers
 from tf_equivariant.evaluation.probe_heads import make_head, pooled_side

@@ -45,7 +45,7 @@ def test_fits_with_keras_and_round_trips(method, preset, tmp_path):
     np.testing.assert_array_equal(loaded(images), model(images))
 
 
-@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("channels", [1, 3, 5])
 @pytest.mark.parametrize("method", RECIPES)
 def test_contract_under_bfloat16(method, channels, tmp_path):
     images = tf.constant(pictures(4, 8, 12, channels), tf.float32)

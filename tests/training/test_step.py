@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 from tests.helpers import SHALLOW, pictures, refusal, relative_error, tiny
-from tf_equivariant.data.dataset import ImageFormat
+from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.training.building import build_model
 from tf_equivariant.training.optimizers import make_optimizer
 from tf_equivariant.training.step import make_update, uses_xla

@@ -41,7 +41,8 @@ def in_process(method, name, **changes):
 def assert_same_weights(first, second):
     one, other = (latest_checkpoint(Path(run, "checkpoints")) for run in (first, second))
     assert one.position.step == other.position.step
-    for name in one.arrays:
+    # Only a whole run fits the whitening.
+    for name in (name for name in one.arrays if not name.startswith("model/whitening/")):
         np.testing.assert_allclose(one.arrays[name], other.arrays[name], 0, 1e-5, err_msg=name)
 
 

@@ -10,7 +10,9 @@ from tqdm import tqdm
 
 from tf_equivariant.artifacts.model import Model, loaded
 from tf_equivariant.data.folder import ImageFolder
-from tf_equivariant.data.images import IntensityRange, UnreadableImage, load_image
+from tf_equivariant.data.images import load_image
+from tf_equivariant.data.intensity import IntensityRange
+from tf_equivariant.data.readers import UnreadableImage
 from tf_equivariant.errors import UserError
 from tf_equivariant.geometry.views import View, shrink_for
 from tf_equivariant.geometry.warping import luma, to_uint8, warp

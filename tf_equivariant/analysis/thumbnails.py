@@ -9,12 +9,12 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from tf_equivariant.artifacts.features import Features
-from tf_equivariant.data.folder import ImageFolder
-from tf_equivariant.data.images import load_image
+from tf_equivariant.data.folder import ImageFolder, folder_of
+from tf_equivariant.data.images import load_image, read_picture
 from tf_equivariant.data.loading import load_dataset, source_kind
 from tf_equivariant.errors import UserError
 from tf_equivariant.paths import Guard, PathLike, as_path
-from tf_equivariant.pictures import grid
+from tf_equivariant.pictures import composite, grid
 from tf_equivariant.settings import DataSettings
 from tf_equivariant.storage import check_picture_name, write_picture
 
@@ -32,6 +32,10 @@ def _thumbnail(pixels: np.ndarray) -> np.ndarray:
     return np.asarray(ImageOps.pad(picture, (SIDE, SIDE), color="white"))
 
 
+def _picture(name: PathLike, features: Features) -> np.ndarray:
+    return read_picture(name, features.image) if features.image else load_image(name)
+
+
 def thumbnails(
     features: Features, rows: Iterable[int], data: PathLike | None
 ) -> dict[int, np.ndarray]:
@@ -43,15 +47,16 @@ def thumbnails(
         source_kind(settings.data)
     with suppress(UserError):
         if settings and source_kind(settings.data) is ImageFolder:
-            limits = features.image.intensity_range if features.image else None
             for name, row in wanted.items():
                 with suppress(UserError):
-                    found[row] = _thumbnail(load_image(Path(settings.data, name), limits))
+                    found[row] = _thumbnail(_picture(folder_of(settings.data) / name, features))
         elif settings:
             dataset = load_dataset(settings, features.image)
             for index, name in enumerate(dataset.catalog.ids):
                 if name in wanted:
-                    found[wanted[name]] = _thumbnail(dataset.read(slice(index, index + 1))[0])
+                    found[wanted[name]] = _thumbnail(
+                        composite(dataset.read(slice(index, index + 1))[0])
+                    )
     if missing := len(wanted) - len(found):
         logger.warning("%d pictures were not found; give --data to say where they are", missing)
     return found
@@ -71,10 +76,9 @@ def write_contact_sheet(
 ) -> None:
     """Draws a line for each group of rows. With query files, each line starts with one."""
     found = thumbnails(features, {row for rows in groups for row in rows}, data)
-    limits = features.image.intensity_range if features.image else None
     blank = np.full((SIDE, SIDE, 3), 255, np.uint8)
     lines = [[found.get(row, blank) for row in rows] for rows in groups]
     for line, query in zip(lines, queries, strict=False):
-        line[:0] = [_thumbnail(load_image(query, limits)), blank]
+        line[:0] = [_thumbnail(_picture(query, features)), blank]
     longest = max(map(len, lines))
     write_picture(path, grid([line + [blank] * (longest - len(line)) for line in lines]))

@@ -4,22 +4,31 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tf_equivariant.data.dataset import ImageFormat
-from tf_equivariant.data.images import PIXEL_LIMIT
-from tf_equivariant.geometry.warping import conform, to_uint8
+from tf_equivariant.data.fitting import fit
+from tf_equivariant.data.format import ImageFormat
+from tf_equivariant.data.readers.stack import PIXEL_LIMIT
+from tf_equivariant.geometry.warping import to_uint8
 
 _APP1, _START_OF_SCAN, _ORIENTATION_TAG = 0xE1, 0xDA, 0x0112
 _EXTENSION, _GRAPHIC_CONTROL = 0x21, 0xF9
 
 
 def decode_files(files: tf.Tensor, image: ImageFormat) -> tf.Tensor:
-    """Turns JPEG, PNG, WebP, GIF and BMP files, string [N], into uint8 [N, *image.shape].
+    """Turns JPEG, PNG, WebP, GIF and BMP files, string [N], into prepared images [N, *image.shape].
 
     Anything else, and a file past the pixel limit, fails with `InvalidArgumentError`.
     """
 
     def one(content: tf.Tensor) -> tf.Tensor:
         file = _File(content)
+        if not image.intensity:
+            return shallow(file)
+        is_deep = file.has(0, b"\x89PNG") & (file.number(24, 1, True) == 16)
+        return tf.cond(
+            is_deep, lambda: fit(_deep_png(file, image)[None], image)[0], lambda: shallow(file)
+        )
+
+    def shallow(file: _File) -> tf.Tensor:
         readers: list[tuple[tf.Tensor, Callable[[], tf.Tensor]]] = [
             (file.has(0, b"\xff\xd8"), lambda: _jpeg(file)),
             (file.has(0, b"\x89PNG"), lambda: _png(file, image)),
@@ -31,12 +40,14 @@ def decode_files(files: tf.Tensor, image: ImageFormat) -> tf.Tensor:
         message = "image_bytes must be JPEG, PNG, WebP, GIF or BMP"
         with tf.control_dependencies([tf.Assert(tf.reduce_any(known), [message])]):
             branch = tf.argmax(tf.cast(known, tf.int32), output_type=tf.int32)
-        pixels = tf.switch_case(branch, [read for _, read in readers])
-        pixels = tf.ensure_shape(pixels, [None, None, 3])
-        return conform(pixels[None], image.shape[:2], image.channels, image.centre_crop)[0]
+        pixels = tf.ensure_shape(
+            tf.switch_case(branch, [read for _, read in readers]), [None, None, 3]
+        )
+        pixels = tf.gather(pixels, image.picked, axis=2) if image.picked else pixels
+        return fit(pixels[None], image)[0]
 
     # Few at a time: each holds a full-size picture.
-    spec = tf.TensorSpec(image.shape, tf.uint8)
+    spec = tf.TensorSpec(image.shape, image.dtype)
     return tf.map_fn(one, files, fn_output_signature=spec, parallel_iterations=4)
 
 
@@ -127,6 +138,16 @@ def _png(file: _File, image: ImageFormat) -> tf.Tensor:
 
     depth = file.number(24, 1, True)
     return _on_white(tf.cond(depth == 16, deep, shallow))
+
+
+def _deep_png(file: _File, image: ImageFormat) -> tf.Tensor:
+    """Returns float32 levels [H, W, C], through the model's own range."""
+    assert image.intensity
+    content = file.within_limit(file.number(20, 4, True), file.number(16, 4, True))
+    values = tf.cast(tf.io.decode_png(content, channels=4, dtype=tf.uint16), tf.float32)
+    colours = tf.gather(values, image.picked, axis=2) if image.picked else values[..., :3]
+    levels = image.intensity.levels(colours, image.fill(colours.shape[2]), tf)
+    return 255 - (255 - levels) * (tf.round(values[..., 3:] / 257) / 255)
 
 
 def _webp(file: _File) -> tf.Tensor:

@@ -13,11 +13,11 @@ from tf_equivariant.artifacts.features import write_features
 from tf_equivariant.artifacts.model import Model, loaded
 from tf_equivariant.artifacts.projector import MOST_POINTS, check_projector, write_projector
 from tf_equivariant.data.dataset import Dataset
-from tf_equivariant.data.images import IntensityRange
+from tf_equivariant.data.intensity import IntensityRange
 from tf_equivariant.data.loading import load_dataset
 from tf_equivariant.errors import UserError
 from tf_equivariant.paths import Guard, PathLike, as_path
-from tf_equivariant.settings import DataSettings, checked
+from tf_equivariant.settings import DataSettings, Frames, checked
 from tf_equivariant.storage import write_csv
 
 
@@ -30,6 +30,7 @@ def embed(
     labels: PathLike | None = None,
     data_dir: PathLike | None = None,
     intensity_range: IntensityRange = None,
+    frames: Frames | None = None,
     strict: bool = False,
     projector: PathLike | None = None,
 ) -> dict[str, Any]:
@@ -43,6 +44,7 @@ def embed(
         labels: A table of file name and label.
         data_dir: Where TFDS keeps its data sets.
         intensity_range: Black and white in data of more than 8 bits; by default the model's.
+        frames: What a stack is: "first", "each", "mean" or "max"; by default as in training.
         strict: Whether an unreadable file is an error, not a warning.
         projector: A folder to fill for TensorBoard's projector.
 
@@ -60,7 +62,12 @@ def embed(
     if projector is not None:
         check_projector(as_path(projector, "projector"), guard)
     model = loaded(model)
-    options = {"split": split, "strict": strict, "intensity_range": intensity_range}
+    options = {
+        "split": split,
+        "strict": strict,
+        "intensity_range": intensity_range,
+        "frames": frames,
+    }
     settings = checked(DataSettings, {**given, **options})
     dataset = load_dataset(settings, model.manifest.image)
 
@@ -89,5 +96,5 @@ def _encode(model: Model, dataset: Dataset) -> Iterator[np.ndarray]:
     """Yields features [n, D], in order."""
     with tqdm(desc="embedding", total=len(dataset), leave=False, disable=None) as bar:
         for batch in dataset.batches():
-            yield model.encode(batch)
+            yield model.encode_prepared(batch)
             bar.update(len(batch))

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tf_equivariant.data.dataset import Catalog, Dataset, ImageFormat
+from tf_equivariant.data.dataset import Catalog, Dataset
+from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.labels import as_text, encode_labels, label_column
 from tf_equivariant.errors import UserError
 from tf_equivariant.paths import PathLike, as_path, real

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tf_equivariant.artifacts.version1 import describe_version1
-from tf_equivariant.data.dataset import ImageFormat
+from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.description import Description
 from tf_equivariant.errors import UserError
 from tf_equivariant.storage import FORMAT_VERSIONS, check_version, parsed, read_json

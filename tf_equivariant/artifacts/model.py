@@ -1,16 +1,18 @@
 """A trained model, in a folder or behind TF Serving. NumPy in, NumPy out."""
 
-import dataclasses
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tf_equivariant.artifacts import remote
 from tf_equivariant.artifacts.manifest import Manifest, find_version, read_manifest
-from tf_equivariant.data.dataset import ImageFormat
-from tf_equivariant.data.images import load_image
+from tf_equivariant.data.format import ImageFormat
+from tf_equivariant.data.frames import array_frame
+from tf_equivariant.data.images import read_levels
+from tf_equivariant.description import PREPARED
 from tf_equivariant.errors import UserError
 from tf_equivariant.paths import PathLike, as_path
 
@@ -21,21 +23,29 @@ Images = np.ndarray | Sequence[np.ndarray | PathLike]
 class Model:
     """Made by `load`.
 
-    Images are uint8 [N, H, W, C] or [N, H, W], of any size, grey or RGB; or a list of such
-    images or of files. Batching is done for you. `manifest.description` says what it can do.
+    Images are [N, H, W, C] or [N, H, W], of any size; or a list of such images or of files. They
+    are uint8 levels, or for a model of deep data the files' own values. A model of pictures takes
+    grey or RGB. Batching is done for you. `manifest.description` says what it can do, and
+    `location` is the folder of its version, unless it is served.
     """
 
-    def __init__(self, manifest: Manifest, call: Callable[[str, Arrays], Arrays]) -> None:
+    def __init__(
+        self,
+        manifest: Manifest,
+        call: Callable[[str, Arrays], Arrays],
+        location: Path | None = None,
+    ) -> None:
         self.manifest = manifest
+        self.location = location
         self._call = call
 
     def encode(self, images: Images) -> np.ndarray:
         """Returns float32 features [N, D]."""
-        return self.run("serving_default", images=self._conformed(images))["features"]
+        return self.encode_prepared(self.prepare(images))
 
     def feature_maps(self, images: Images) -> Arrays:
         """Returns each named layer's activations [N, ...]. AEAE's include "content" and "pose"."""
-        return self.run("feature_maps", images=self._conformed(images))
+        return self.run_prepared("feature_maps", images=self.prepare(images))
 
     def decode_transformation(self, source: Images, target: Images) -> Arrays:
         """Returns "matrix" [N, 3, 3], from source to target pixels.
@@ -78,9 +88,19 @@ class Model:
         ]
         return {name: np.concatenate([part[name] for part in parts]) for name in sorted(parts[0])}
 
-    def _conformed(self, images: Images) -> np.ndarray:
-        image = self.manifest.image
-        return np.concatenate([image.conform(batch) for batch in self._batches(images)])
+    def prepare(self, images: Images) -> np.ndarray:
+        """Returns the images as the network sees them: levels in 0–255, of the model's shape."""
+        return np.concatenate([self.manifest.image.conform(b) for b in self._batches(images)])
+
+    def encode_prepared(self, images: np.ndarray) -> np.ndarray:
+        """`encode`, for what `prepare` returns."""
+        return self.run_prepared("serving_default", images=images)["features"]
+
+    def run_prepared(self, signature: str, images: np.ndarray, **others: np.ndarray) -> Arrays:
+        """`run`, for what `prepare` returns."""
+        if PREPARED + signature in self.manifest.signatures:
+            signature, images = PREPARED + signature, images.astype(np.float32, copy=False)
+        return self.run(signature, images=images, **others)
 
     def _at_own_size(self, images: Images) -> np.ndarray:
         batches = list(self._batches(images))
@@ -88,20 +108,24 @@ class Model:
         if len(sizes) > 1:
             raise UserError(f"these images must have one size; got {sorted(sizes)}")
         height, width = sizes.pop()
-        image = dataclasses.replace(self.manifest.image, height=height, width=width)
-        return np.concatenate([image.conform(batch) for batch in batches])
+        own = ImageFormat(height, width, self.manifest.image.channels)
+        return np.concatenate([own.conform(b.round().astype(np.uint8)) for b in batches])
 
     def _batches(self, images: Images) -> Iterator[np.ndarray]:
         if isinstance(images, str | Mapping) or not isinstance(images, Sized) or not len(images):
             raise UserError("give a batch or a list that has at least one image")
+        own = self.manifest.image
         if not isinstance(images, list | tuple):
-            images = _checked(np.asarray(images), self.manifest.image)
-            yield from np.array_split(images, -(-len(images) // self.manifest.image.batch_size))
+            images = _checked(np.asarray(images), own)
+            yield from (
+                _levels(b, own) for b in np.array_split(images, -(-len(images) // own.batch_size))
+            )
             return
         for image in images:
             if isinstance(image, str | os.PathLike):
-                image = load_image(image, self.manifest.image.intensity_range)
-            yield _checked(np.atleast_3d(image)[None], self.manifest.image)
+                yield read_levels(image, own)[None]
+            else:
+                yield _levels(_checked(np.atleast_3d(image)[None], own), own)
 
 
 def _typed(name: str, values: Any, kind: str) -> np.ndarray:
@@ -115,20 +139,22 @@ def _typed(name: str, values: Any, kind: str) -> np.ndarray:
 
 
 def _checked(images: np.ndarray, own: ImageFormat) -> np.ndarray:
-    given = f"{images.dtype} {list(images.shape)}"
+    given, channels = f"{images.dtype} {list(images.shape)}", [own.bands] if own.bands else [1, 3]
     # One image [H, W, C] would otherwise pass for H grey images of width C.
     if images.ndim == 3 and (images.shape[-1] > 4 or images.shape[1:] == own.shape[:2]):
         images = images[..., None]
-    if (
-        images.dtype != np.uint8
-        or images.ndim != 4
-        or images.shape[-1] not in (1, 3)
-        or not images.size
-    ):
-        raise UserError(
-            f"images must be uint8 [N, H, W, 1 or 3], not {given}; one image is [image]"
-        )
+    typed = images.dtype == np.uint8 or (own.intensity and images.dtype.kind in "iuf")
+    if not typed or images.ndim != 4 or images.shape[-1] not in channels or not images.size:
+        kind = "numbers" if own.intensity else "uint8"
+        wanted = f"{kind} [N, H, W, {' or '.join(map(str, channels))}]"
+        raise UserError(f"images must be {wanted}, not {given}; one image is [image]")
     return images
+
+
+def _levels(images: np.ndarray, own: ImageFormat) -> np.ndarray:
+    # One above another, since levels do not depend on the image.
+    levels = array_frame(images.reshape(-1, *images.shape[2:])).levels(own)
+    return levels.reshape(*images.shape[:3], -1)
 
 
 def load(location: PathLike, timeout: float = 60.0) -> Model:
@@ -155,7 +181,7 @@ def load(location: PathLike, timeout: float = 60.0) -> Model:
         outputs = saved.signatures[signature](**{k: tf.constant(v) for k, v in inputs.items()})
         return {name: tensor.numpy() for name, tensor in outputs.items()}
 
-    return Model(manifest, call)
+    return Model(manifest, call, version)
 
 
 def loaded(model: Model | PathLike) -> Model:

@@ -8,6 +8,7 @@ from PIL import Image
 
 from tf_equivariant.data.dataset import Dataset
 from tf_equivariant.paths import OUR_PICTURE, Guard
+from tf_equivariant.pictures import composite
 from tf_equivariant.storage import staged, write_picture
 
 # The projector runs in the browser, and its sprite may have 8,192 pixels a side.
@@ -46,7 +47,7 @@ def write_projector(folder: Path, features: np.ndarray, dataset: Dataset) -> Non
     across, side = math.ceil(math.sqrt(len(dataset))), min(_THUMBNAIL, dataset.format.width)
     sprite = Image.new("RGB", (across * side, across * side))
     for index, pixels in enumerate(image for batch in dataset.batches() for image in batch):
-        tile = Image.fromarray(pixels.squeeze()).resize((side, side))
+        tile = Image.fromarray(composite(pixels)).resize((side, side))
         sprite.paste(tile, (index % across * side, index // across * side))
     write_picture(folder / _SPRITE, np.asarray(sprite))
 

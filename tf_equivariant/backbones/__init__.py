@@ -41,11 +41,20 @@ def register_backbone(name: str, kind: type[Backbone]) -> None:
         raise ValueError(f"there is a backbone called {name!r} already")
 
 
-def make_backbone(kind: str, last_block: str | None = None, **kwargs: Any) -> Backbone:
-    """Returns a new backbone, by any name that `--backbone` takes. `kwargs` are `Backbone`'s."""
+def make_backbone(
+    kind: str, last_block: str | None = None, *, channels: int = 3, **kwargs: Any
+) -> Backbone:
+    """Returns a new backbone, by any name that `--backbone` takes.
+
+    `channels` is the images', for one that is built before it sees any. `kwargs` are `Backbone`'s.
+    """
     choose({**BACKBONES, **APPLICATIONS}, kind, "backbone")
     if kind in BACKBONES and issubclass(BACKBONES[kind], ConvolutionalBackbone):
         return BACKBONES[kind](last_block=last_block, **kwargs)
     if last_block:
         raise UserError(f"{kind} cannot be cut short; give --last-block none")
-    return BACKBONES[kind](**kwargs) if kind in BACKBONES else Application(kind, **kwargs)
+    return (
+        BACKBONES[kind](**kwargs)
+        if kind in BACKBONES
+        else Application(kind, channels=channels, **kwargs)
+    )

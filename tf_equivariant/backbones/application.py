@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from tf_equivariant.backbones.backbone import Backbone
+from tf_equivariant.backbones.convolutional import centred
 from tf_equivariant.errors import choose
 
 APPLICATIONS = {
@@ -30,20 +31,32 @@ class Application(Backbone):
     Args:
         application: A name in `keras.applications`, such as "ResNet50".
         sync_batch_norm: Whether statistics cover the global batch, not each replica's share.
+        channels: The images'. Grey counts as three; other numbers get a stem of their own.
     """
 
-    def __init__(self, application: str, sync_batch_norm: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self, application: str, sync_batch_norm: bool = False, channels: int = 3, **kwargs: Any
+    ) -> None:
         super().__init__(sync_batch_norm, **kwargs)
         self.application = application
         self.least_side = _LEAST_SIDES.get(application, 32)
         make = choose(APPLICATIONS, application, "application")
         self._preprocess = inspect.getmodule(make).preprocess_input  # type: ignore[union-attr]
+        self.channels, options = 3 if channels == 1 else channels, {}
+        if self.channels != 3:
+            # Their own preprocessing holds the means of three colours.
+            self._preprocess = centred
+            options = dict.fromkeys(
+                {"include_preprocessing"} & {*inspect.signature(make).parameters}, False
+            )
 
         # These models take no dtype argument.
         usual = keras.config.dtype_policy()
         keras.config.set_dtype_policy(self.dtype_policy)
         try:
-            whole = make(include_top=False, weights=None, input_shape=(None, None, 3))
+            whole = make(
+                include_top=False, weights=None, input_shape=(None, None, self.channels), **options
+            )
         finally:
             keras.config.set_dtype_policy(usual)
         for layer in whole.layers:
@@ -63,14 +76,16 @@ class Application(Backbone):
         return dict(zip(_STRIDES, maps, strict=True))
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "application": self.application}
+        return {**super().get_config(), "application": self.application, "channels": self.channels}
 
 
 def _last_map_at_each_stride(model: keras.Model) -> list[keras.KerasTensor]:
     borders = keras.layers.ZeroPadding2D | keras.layers.Cropping2D
     maps = [each.output for each in model.layers[1:] if not isinstance(each, borders)]
     maps = [each for each in maps if len(each.shape) == 4]
-    sized = keras.Model(model.input, maps)(keras.Input((_SURVEY_SIDE, _SURVEY_SIDE, 3)))
+    sized = keras.Model(model.input, maps)(
+        keras.Input((_SURVEY_SIDE, _SURVEY_SIDE, model.input.shape[3]))
+    )
     strides = (2 ** round(math.log2(_SURVEY_SIDE / each.shape[1])) for each in sized)
     last = dict(zip(strides, maps, strict=True))
     return [last[stride] for stride in _STRIDES.values()]

@@ -12,12 +12,14 @@ from tf_equivariant.settings import Config, DataSettings, flag
 from tf_equivariant.storage import read_json
 
 EVERY_SPLIT = DataSettings(split="all")
-DATA_HELP = "an image folder, an .npz file, a folder of IDX files, a TFDS name, or digits"
+DATA_HELP = "an image folder, a stack, an .npz file, a folder of IDX files, a TFDS name, or digits"
 # What a run's config.json holds beside its settings.
 _RECORDED = {"format_version", "image", "data_fingerprint", "class_names", "file_splits"}
 
 
-def add_settings(parser: Any, settings: Any, only: Collection[str] | None = None) -> None:
+def add_settings(
+    parser: Any, settings: Any, only: Collection[str] | None = None, listed: bool = True
+) -> None:
     """Adds a flag for each field. A flag that is not given stays out of the parsed arguments."""
     for name, field in type(settings).__pydantic_fields__.items():
         if only is not None and name not in only:
@@ -32,9 +34,15 @@ def add_settings(parser: Any, settings: Any, only: Collection[str] | None = None
         parser.add_argument(
             flag(name),
             default=argparse.SUPPRESS,
-            help=text.replace("%", "%%"),
-            **({"action": argparse.BooleanOptionalAction} if isinstance(value, bool) else kind),
+            help=text.replace("%", "%%") if listed else argparse.SUPPRESS,
+            **(
+                {"action": argparse.BooleanOptionalAction} if _is_switch(field.annotation) else kind
+            ),
         )
+
+
+def _is_switch(kind: Any) -> bool:
+    return kind in (bool, bool | None)
 
 
 def _is_list(kind: Any) -> bool:

@@ -4,11 +4,13 @@ import dataclasses
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from tf_equivariant.commands.console import MODEL_HELP, Outcome, Run, start_tensorflow
 from tf_equivariant.commands.flags import DATA_HELP, EVERY_SPLIT, add_settings, given_settings
 from tf_equivariant.paths import OUR_PICTURE, Guard
 from tf_equivariant.recipes import RECIPES, preset_config
+from tf_equivariant.settings import TrainingSettings
 from tf_equivariant.storage import check_picture_name
 
 _PICTURE = Path("inspect.png")
@@ -16,12 +18,20 @@ _PICTURE = Path("inspect.png")
 
 def inspect(parser: ArgumentParser) -> Run:
     """Count and check images, and draw what training does to them."""
-    names = dataclasses.asdict(EVERY_SPLIT).keys()
+    names = {*dataclasses.asdict(EVERY_SPLIT)}
     parser.add_argument("data", help=DATA_HELP)
     parser.add_argument("--method", default="aetv2", help=f"{', '.join(RECIPES)} [aetv2]")
     parser.add_argument("--preset", default="fast", help="[fast]")
     parser.add_argument("--out", type=Path, help="the picture [inspect.png]")
     add_settings(parser, EVERY_SPLIT, names - {"data"})
+    parser.epilog = "It also takes --seed and the method's own flags, such as --crop-area."
+    for recipe in RECIPES.values():
+        for group in recipe.presets["fast"].model, recipe.presets["fast"].training:
+            wanted = (
+                {"seed"} if isinstance(group, TrainingSettings) else {*dataclasses.asdict(group)}
+            )
+            add_settings(parser, group, wanted - names, listed=False)
+            names |= wanted
 
     def run(arguments: Namespace) -> Outcome:
         config = preset_config(arguments.method, arguments.preset)
@@ -33,22 +43,42 @@ def inspect(parser: ArgumentParser) -> Run:
         from tf_equivariant.training.inspection import inspect_data
 
         found = inspect_data(config, out)
-        height, width, channels = found["model_input"]
-        return found, [
-            f"Images: {found['images']:,} ({found['unlabelled']:,} unlabelled)",
-            *(f"{k.title()}: {_counts(found[k])}" for k in ("splits", "classes", "sizes", "modes")),
-            f"Model input: {width}×{height}, {'grey' if channels == 1 else 'colour'}",
-            f"Unusable files: {len(found['unusable'])}",
-            *(f"  {name}: {reason}" for name, reason in found["unusable"].items()),
-            f"Images (top row) and their training views: {found['picture']}",
-        ]
+        return found, _inspection_lines(found)
 
     return run
 
 
+def _inspection_lines(found: dict[str, Any]) -> list[str]:
+    image, counted = found["image"], ["splits", "classes", "sizes", "modes", "types", "axes"]
+    counted += ["frames"] * (found["frames"].keys() != {"1"})
+    channels, intensity = image["channels"], image["intensity"]
+    apart = channels > 1 and not image["colour"]
+    kind = f"{channels} channels" if apart else "grey" if channels == 1 else "colour"
+    lines = [
+        f"Images: {found['images']:,} ({found['unlabelled']:,} unlabelled)",
+        *(f"{name.title()}: {_counts(found[name])}" for name in counted),
+        f"Model input: {image['width']}×{image['height']}, {kind}",
+    ]
+    for place, (least, greatest) in enumerate(found["ranges"]):
+        number = image["picked"][place] if image["picked"] else place
+        lines.append(f"  Channel {number}: {least:g} to {greatest:g} in a sample")
+        if intensity:
+            black, white = (
+                intensity[end][place % len(intensity[end])] for end in ("black", "white")
+            )
+            lines[-1] += f"; black is {black:g} and white {white:g}"
+    rows = "their training views, and each channel" if apart else "and their training views"
+    return [
+        *lines,
+        f"Unusable files: {len(found['unusable'])}",
+        *(f"  {name}: {reason}" for name, reason in found["unusable"].items()),
+        f"Images (top row){', ' if apart else ' '}{rows}: {found['picture']}",
+    ]
+
+
 def embed(parser: ArgumentParser) -> Run:
     """Write the features of a set of images."""
-    names = ("split", "labels", "data_dir", "intensity_range", "strict")
+    names = ("split", "labels", "data_dir", "intensity_range", "frames", "strict")
     parser.add_argument("model", help=MODEL_HELP)
     parser.add_argument("--data", required=True, help=DATA_HELP)
     parser.add_argument("--out", required=True, help="NAME.npz, or NAME.csv")

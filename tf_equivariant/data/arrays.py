@@ -1,20 +1,24 @@
 """Data that is held in memory: the embedded digits, `.npz` files and IDX files."""
 
+import dataclasses
 import gzip
 import logging
 import re
 import zlib
 from abc import abstractmethod
-from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
-from tf_equivariant.data.dataset import Catalog, Dataset, ImageFormat, Survey
-from tf_equivariant.data.images import is_mask, to_levels
+from tf_equivariant.data.dataset import Catalog, Dataset, Survey
+from tf_equivariant.data.format import ImageFormat
+from tf_equivariant.data.frames import Frame, array_frame
+from tf_equivariant.data.intensity import IntensityRange, eight_bits, is_mask, type_white
 from tf_equivariant.data.labels import Label, encode_labels, label_column
-from tf_equivariant.data.source import Source
+from tf_equivariant.data.readers.stack import has_channels_last
+from tf_equivariant.data.source import Source, spread
 from tf_equivariant.errors import UserError
 from tf_equivariant.settings import DataSettings
 from tf_equivariant.storage import read_arrays
@@ -24,39 +28,61 @@ logger = logging.getLogger(__name__)
 # Images and labels by split; data that has no splits goes under "".
 Parts = dict[str, tuple[np.ndarray, np.ndarray | None]]
 
+# Values up to 16 or so could be anything. Above that, they can be 8-bit levels.
+_LEAST_WHITE = 32
+
 
 class ArraySource(Source):
-    def __init__(self, settings: DataSettings) -> None:
-        super().__init__(settings)
-        try:
-            self.images, self.catalog, self.survey = self._join(self.parts())
-        except UserError as error:
-            prefix = "" if Path(settings.data).name in str(error) else f"{settings.data}: "
-            raise UserError(f"{prefix}{error}") from error
+    def __init__(self, settings: DataSettings, channels: int | None = None) -> None:
+        super().__init__(settings, channels)
+        with self._naming():
+            self.images, self.catalog = self._join(self.parts())
 
     @abstractmethod
     def parts(self) -> Parts: ...
 
-    def specimens(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        return (self.images[row] for row in rows[:: max(len(rows) // 32, 1)])
+    @contextmanager
+    def _naming(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            data = self.settings.data
+            raise UserError(
+                f"{'' if Path(data).name in str(error) else f'{data}: '}{error}"
+            ) from error
+
+    def specimens(self, rows: np.ndarray, count: int) -> Iterator[Frame]:
+        return (array_frame(self.images[row]) for row in spread(rows, count))
 
     def load(self, rows: np.ndarray, image_format: ImageFormat) -> Dataset:
-        chunks = np.array_split(rows, -(-len(rows) // 256))
-        images = np.concatenate([image_format.conform(self.images[chunk]) for chunk in chunks])
-        self.survey.sizes = Counter({self.images.shape[1:3]: len(images)})
-        self.survey.modes = Counter({"L" if self.images.shape[-1] == 1 else "RGB": len(images)})
-        catalog, places = self.catalog.take(rows), np.arange(len(images))
-        return Dataset(catalog, image_format, images.__getitem__, places, self.survey)
+        count, (height, width, channels) = len(rows), self.images.shape[1:]
+        chunks = np.array_split(rows, min(-(-count * height * width * channels // 2**21), count))
+        reading = image_format
+        if not (reading.intensity or reading.intensity_range) and _may_be_levels(self.images):
+            reading = dataclasses.replace(reading, intensity_range=(0, 255))
 
-    def _join(self, parts: Parts) -> tuple[np.ndarray, Catalog, Survey]:
+        def prepared(chunk: np.ndarray) -> np.ndarray:
+            # One above another, since levels do not depend on the image.
+            levels = array_frame(self.images[chunk].reshape(-1, width, channels)).levels(reading)
+            return reading.pack(image_format.conform(levels.reshape(len(chunk), height, width, -1)))
+
+        with self._naming():
+            images = np.concatenate([prepared(chunk) for chunk in chunks])
+        survey = Survey()
+        survey.count("", array_frame(self.images[0]).form(image_format), count)
+        return Dataset(
+            self.catalog.take(rows), image_format, images.__getitem__, np.arange(count), survey
+        )
+
+    def _join(self, parts: Parts) -> tuple[np.ndarray, Catalog]:
         parts = {split: part for split, part in parts.items() if part[0].size}
         if not parts:
             raise UserError("it holds no images")
-        images = [_channels_last(x) for x, _ in parts.values()]
+        images = [_channels_last(x, self.channels) for x, _ in parts.values()]
         if len({(x.shape[1:], x.dtype.kind == "f") for x in images}) > 1:
             found = " and ".join(f"{x.dtype} {list(x.shape[1:])}" for x in images)
             raise UserError(f"its splits must have images of one shape and type, not {found}")
-        pixels, peak = self._to_uint8(np.concatenate(images))
+        pixels = _plainest(np.concatenate(images), self.settings.intensity_range)
 
         ids, splits = [], []
         values: list[Label] = []
@@ -65,35 +91,41 @@ class ArraySource(Source):
             splits += [split] * len(x)
             values += [None] * len(x) if y is None else label_column(y, len(x))
         named = None if "" in parts else np.array(splits, object)
-        catalog = Catalog(np.array(ids, object), *encode_labels(values), named)
-        return pixels, catalog, Survey(peak=peak)
-
-    def _to_uint8(self, values: np.ndarray) -> tuple[np.ndarray, float | None]:
-        limits = self.settings.intensity_range
-        if values.dtype == np.uint8 and not is_mask(values, limits):
-            return values, float(values.max())
-        if values.dtype.kind not in "biuf":
-            raise UserError(f"images must be numbers, not {values.dtype}")
-        if values.dtype == bool:
-            limits = limits or (0, 1)
-        # Floats up to 16 or so could be anything. Above that, they are 8-bit levels.
-        least_white = 32 if values.dtype.kind == "f" else 0
-        if values.dtype != np.uint16 and values.min() >= 0 and least_white <= values.max() <= 255:
-            limits = limits or (0, 255)
-        levels = to_levels(values, limits)
-        return levels.round().astype(np.uint8), float(levels.max())
+        return pixels, Catalog(np.array(ids, object), *encode_labels(values), named)
 
 
-def _channels_last(images: np.ndarray) -> np.ndarray:
+def _plainest(values: np.ndarray, limits: IntensityRange) -> np.ndarray:
+    """Returns uint8 if the values are 8-bit levels in another type, and otherwise the values."""
+    if values.dtype.kind not in "biuf":
+        raise UserError(f"images must be numbers, not {values.dtype}")
+    if values.dtype == bool or (values.dtype == np.uint8 and is_mask(values, limits)):
+        return eight_bits(values, limits or (0, 1), 1)
+    if limits or values.dtype == np.uint8:
+        return values
+    white = 255 if _may_be_levels(values) else type_white(values.dtype)
+    if not 0 <= values.min() <= values.max() <= white:
+        return values
+    levels = values[:: max(len(values) // 256, 1)] * np.float32(255 / white)
+    whole = np.abs(levels - levels.round()).max() < 1e-3 and levels.max() >= _LEAST_WHITE
+    return eight_bits(values, None, white) if whole else values
+
+
+def _may_be_levels(values: np.ndarray) -> bool:
+    least = _LEAST_WHITE if values.dtype.kind == "f" else 0
+    return values.dtype != np.uint16 and values.min() >= 0 and least <= values.max() <= 255
+
+
+def _channels_last(images: np.ndarray, channels: int | None) -> np.ndarray:
     shape = images.shape
     if images.ndim == 3:
         images = images[..., None]
-    elif images.ndim == 4 and shape[1] in (1, 3):
-        images = images.transpose(0, 2, 3, 1)
-    if images.ndim != 4 or images.shape[3] not in (1, 3) or min(images.shape[1:3]) < 4:
+    elif images.ndim == 4 and (shape[1] in (1, 3) or not has_channels_last(shape[1:], channels)):
+        # Of three like sides, the last is the channels.
+        images = images if len(set(shape[1:])) == 1 else images.transpose(0, 2, 3, 1)
+    if images.ndim != 4 or min(images.shape[1:3]) < 4:
         raise UserError(
             f"an array of shape {list(shape)} is not a set of images; save [N, H, W], "
-            "[N, H, W, C] or [N, C, H, W], with C of 1 or 3 and sides of at least 4"
+            "[N, H, W, C] or [N, C, H, W], with sides of at least 4"
         )
     return images
 
@@ -134,7 +166,7 @@ class NpzFile(ArraySource):
     def parts(self) -> Parts:
         path = Path(self.settings.data)
         if path.suffix.lower() != ".npz":
-            raise UserError(f"{path} is not an .npz file; for image files, give their folder")
+            raise UserError(f"{path} is not an .npz file, a stack or an image")
         arrays = {key.lower(): array for key, array in read_arrays(path).items()}
         parts = {split: (arrays[x], arrays.get(y)) for split, x, y in self._KEYS if x in arrays}
         if not parts and len(arrays) == 1:

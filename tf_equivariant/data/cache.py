@@ -1,5 +1,6 @@
 """The on-disk store of decoded images."""
 
+import dataclasses
 import functools
 import hashlib
 import logging
@@ -15,24 +16,24 @@ import numpy as np
 import platformdirs
 from tqdm import tqdm
 
-from tf_equivariant.data.dataset import UNLABELLED, Catalog, Dataset, ImageFormat, Survey
+from tf_equivariant.data.dataset import UNLABELLED, Catalog, Dataset, Survey
+from tf_equivariant.data.format import ImageFormat
+from tf_equivariant.data.frames import Form
 from tf_equivariant.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 # Raise this when the reader's results change, and every image is decoded anew.
-_VERSION = 2
+_VERSION = 3
 _MISSING = -1
 _COMMIT_BYTES = 4_000_000
+_FORM = ", ".join(Form._fields)
 
 
 class Record(NamedTuple):
-    """One decoded image, or the reason why there is none. Sizes are those in the file."""
+    """One prepared image, or the reason why there is none."""
 
-    height: int = 0
-    width: int = 0
-    mode: str = ""
-    peak: float | None = None
+    form: Form | None = None
     label: int = UNLABELLED
     fault: str | None = None
     pixels: bytes = b""
@@ -53,6 +54,9 @@ class ImageCache:
 
     def __init__(self, source: Path | str, image_format: ImageFormat) -> None:
         self.format = image_format
+        # Measured on a sample, it may change as files are added; and here it shows nowhere.
+        if not (image_format.pad or image_format.intensity):
+            image_format = dataclasses.replace(image_format, background=())
         digest = hashlib.sha256(ascii((_VERSION, str(source), image_format)).encode()).hexdigest()
         cache_folder().mkdir(parents=True, exist_ok=True)
         path = cache_folder() / f"images-{digest[:16]}.sqlite"
@@ -60,7 +64,7 @@ class ImageCache:
         self.db = sqlite3.connect(path, timeout=600, check_same_thread=False)
         # The pixels come last, so that reading the rest does not walk over them.
         self.db.execute(
-            f"CREATE TABLE IF NOT EXISTS images (key UNIQUE, checksum, {', '.join(Record._fields)})"
+            f"CREATE TABLE IF NOT EXISTS images (key UNIQUE, checksum, {_FORM}, label, pixels)"
         )
 
     def dataset(
@@ -80,15 +84,10 @@ class ImageCache:
         survey = Survey()
 
         def look_up(index: int, digest: bytes) -> None:
-            query = f"SELECT rowid, {', '.join(Record._fields[:-1])} FROM images WHERE key = ?"
-            if not (found := self.db.execute(query, [digest]).fetchone()):
-                return
-            record = Record(*found[1:])
-            rows[index], labels[index] = found[0], record.label
-            survey.sizes[record.height, record.width] += 1
-            survey.modes[record.mode] += 1
-            if record.peak is not None:
-                survey.peak = max(survey.peak or 0.0, record.peak)
+            query = f"SELECT rowid, label, {_FORM} FROM images WHERE key = ?"
+            if found := self.db.execute(query, [digest]).fetchone():
+                rows[index], labels[index] = found[:2]
+                survey.count(catalog.ids[index], Form(*found[2:]))
 
         digests = np.empty(len(catalog), "V16")
         for index in range(len(catalog)):
@@ -97,13 +96,19 @@ class ImageCache:
 
         missing = np.flatnonzero(rows == _MISSING)
         records = tqdm(decode(missing), "decoding", len(missing), leave=False, disable=None)
-        insert = f"INSERT OR IGNORE INTO images VALUES (?, ?{', ?' * len(Record._fields)})"
+        insert = f"INSERT OR IGNORE INTO images VALUES (?, ?, ?, ?{', ?' * len(Form._fields)})"
         for chunk in self._chunks(zip(missing, records, strict=True)):
             # Faults are not stored: a permission or an extra can mend one with no change of file.
             survey.unusable |= {catalog.ids[i]: record.fault for i, record in chunk if record.fault}
             good = [(i, digests[i].tobytes(), record) for i, record in chunk if not record.fault]
             with self.db:
-                self.db.executemany(insert, [(d, zlib.crc32(r.pixels), *r) for _, d, r in good])
+                self.db.executemany(
+                    insert,
+                    [
+                        (d, zlib.crc32(r.pixels), *(r.form or ()), r.label, r.pixels)
+                        for _, d, r in good
+                    ],
+                )
             for index, digest, _ in good:
                 look_up(index, digest)
 
@@ -117,7 +122,7 @@ class ImageCache:
         return dataset, labels[usable]
 
     def _read(self, decode_again: Callable[[int], bytes], rows: np.ndarray) -> np.ndarray:
-        """Returns uint8 [n, H, W, C], and mends any row that fails its checksum."""
+        """Returns packed images [n, H, W, C], and mends any row that fails its checksum."""
         query = "SELECT rowid, checksum, CAST(pixels AS BLOB) FROM images WHERE rowid = ?"
         with self.lock, self.db:
             # In one transaction, since locking the file costs more than reading a small image.
@@ -127,7 +132,8 @@ class ImageCache:
             pixels if zlib.crc32(pixels) == checksum else self._mend(row, checksum, decode_again)
             for row, checksum, pixels in found
         ]
-        return np.frombuffer(b"".join(blobs), np.uint8).reshape(-1, *self.format.shape)
+        dtype = np.uint16 if self.format.intensity else np.uint8
+        return np.frombuffer(b"".join(blobs), dtype).reshape(-1, *self.format.shape)
 
     def _mend(self, row: int, checksum: int, decode_again: Callable[[int], bytes]) -> bytes:
         if zlib.crc32(pixels := decode_again(row)) != checksum:
@@ -142,7 +148,9 @@ class ImageCache:
         chunk, size = [], 0
         for index, record in records:
             chunk.append((index, record))
-            size += len(record.pixels) + record.height * record.width // 50
+            size += len(record.pixels) + (
+                record.form.height * record.form.width // 50 if record.form else 0
+            )
             if size > _COMMIT_BYTES:
                 yield chunk
                 chunk, size = [], 0

@@ -1,7 +1,6 @@
 """A set of images, ready for a model."""
 
 import dataclasses
-import functools
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -9,51 +8,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from tf_equivariant.data.images import IntensityRange
+from tf_equivariant.data.format import ImageFormat
+from tf_equivariant.data.frames import Form
 from tf_equivariant.errors import UserError
 
 UNLABELLED = -1
-
-
-@dataclasses.dataclass(frozen=True)
-class ImageFormat:
-    """What a model takes, and how files are read for it."""
-
-    height: int
-    width: int
-    channels: int
-    intensity_range: IntensityRange = None
-    centre_crop: bool = False
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        return self.height, self.width, self.channels
-
-    @property
-    def batch_size(self) -> int:
-        """Images to encode at once, so that memory does not depend on their size."""
-        return int(np.clip(2**17 // (self.height * self.width), 8, 512))
-
-    def conform(self, images: np.ndarray) -> np.ndarray:
-        """Brings uint8 [N, H, W, 1 or 3] to this shape, as the export does."""
-        if images.shape[1:] == self.shape:
-            return images
-        return _conformer(self, images.shape[-1])(images).numpy()
-
-
-@functools.cache
-def _conformer(image: ImageFormat, given_channels: int) -> Callable[[np.ndarray], Any]:
-    # Imported here, so that work on feature files does not wait for TensorFlow.
-    import tensorflow as tf
-
-    from tf_equivariant.geometry.warping import conform
-
-    @tf.function(input_signature=[tf.TensorSpec([None, None, None, given_channels], tf.uint8)])
-    def on_cpu(images: tf.Tensor) -> tf.Tensor:
-        with tf.device("CPU"):
-            return conform(images, image.shape[:2], image.channels, image.centre_crop)
-
-    return on_cpu
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,10 +69,21 @@ class Catalog:
 class Survey:
     """What reading the images found."""
 
-    sizes: Counter[tuple[int, int]] = dataclasses.field(default_factory=Counter)  # (H, W)
-    modes: Counter[str] = dataclasses.field(default_factory=Counter)
+    forms: Counter[Form] = dataclasses.field(default_factory=Counter)
     unusable: dict[str, str] = dataclasses.field(default_factory=dict)  # id: reason
-    peak: float | None = None  # the brightest level, 0–255, among images that were scaled
+    examples: dict[str, str] = dataclasses.field(default_factory=dict)  # note: an id that has it
+
+    def count(self, name: str, form: Form, times: int = 1) -> None:
+        self.forms[form] += times
+        if form.note:
+            self.examples.setdefault(form.note, name)
+
+    def tally(self, fact: Callable[[Form], Any]) -> dict[Any, int]:
+        """Returns how many images have each value of a fact, the commonest first."""
+        counts = Counter[Any]()
+        for form, count in self.forms.items():
+            counts[fact(form)] += count
+        return dict(counts.most_common())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,8 +100,8 @@ class Dataset:
         return len(self.rows)
 
     def read(self, indices: np.ndarray | slice) -> np.ndarray:
-        """Returns uint8 [n, H, W, C]."""
-        return self.store(self.rows[indices])
+        """Returns prepared images [n, H, W, C]: levels in 0–255, uint8 or, if deep, float32."""
+        return self.format.unpack(self.store(self.rows[indices]))
 
     def batches(self) -> Iterator[np.ndarray]:
         """Yields every image, in order."""
@@ -156,5 +126,5 @@ class Dataset:
         for name in self.catalog.ids:
             digest.update(ascii(name).encode())
         for batch in self.sample(1_000).batches():
-            digest.update(batch.tobytes())
+            digest.update(self.format.pack(batch).tobytes())
         return digest.hexdigest()[:16]

@@ -1,5 +1,8 @@
-"""Folders of image files: flat, nested, by class or by split."""
+"""Image files: a folder of them, flat, nested, by class or by split; or one stack."""
 
+import dataclasses
+import functools
+import itertools
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,122 +12,110 @@ from pathlib import Path
 import numpy as np
 
 from tf_equivariant.data.cache import ImageCache, Record
-from tf_equivariant.data.dataset import Catalog, Dataset, ImageFormat
-from tf_equivariant.data.images import UnreadableImage, decode, is_image, load_image
-from tf_equivariant.data.labels import SPLIT_NAMES, encode_labels
-from tf_equivariant.data.source import Source
+from tf_equivariant.data.dataset import Dataset
+from tf_equivariant.data.format import ImageFormat
+from tf_equivariant.data.frames import Frame, frame_of, whole_stack
+from tf_equivariant.data.layout import catalog_of, image_files
+from tf_equivariant.data.readers import UnreadableImage, is_image, open_stack, reading
+from tf_equivariant.data.records import prepare
+from tf_equivariant.data.source import Source, spread
 from tf_equivariant.errors import UserError
 from tf_equivariant.paths import real
 from tf_equivariant.settings import DataSettings
 
-_HIDDEN = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "Thumbs.db"}
 _MOST_THREADS = 8
 # Files are handed out in groups, so that small images share one call of the resizer.
 _GROUP = 32
-_SMALL = 128 * 128
+_WHOLE = -1
 
 
 class ImageFolder(Source):
-    def __init__(self, settings: DataSettings) -> None:
-        super().__init__(settings)
-        self.root = real(settings.data)
-        ids = list(_walk(self.root, "", frozenset()))
-        if not ids:
+    """A row is a file; or one frame of it, if `frames` is "each" and it has several."""
+
+    def __init__(self, settings: DataSettings, channels: int | None = None) -> None:
+        super().__init__(settings, channels)
+        self.root, self.frames = folder_of(settings.data), settings.frames
+        if Path(settings.data).is_dir():
+            files = image_files(self.root)
+        else:
+            files, self.frames = [Path(settings.data).name], self.frames or "each"
+        if not files:
             raise UserError(f"there are no images in {settings.data}, or in any folder below it")
-        self.catalog = _catalog(ids)
+        self.catalog = catalog_of(files)
+        self.files, self.numbers = self.catalog.ids, np.full(len(files), _WHOLE)
+        if self.frames == "each":
+            self._list_frames()
 
     @staticmethod
     def matches(data: str) -> bool:
-        return Path(data).is_dir()
+        return Path(data).is_dir() or (Path(data).is_file() and is_image(data))
 
-    def specimens(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        for name in self.catalog.ids[rows[:: max(len(rows) // 32, 1)]]:
+    def _list_frames(self) -> None:
+        counts = np.ones(len(self.files), int)
+        for row, name in enumerate(self.files):
+            with suppress(UnreadableImage), open_stack(self.root / name, self.channels) as stack:
+                counts[row] = stack.count
+        rows = np.repeat(np.arange(len(counts)), counts)
+        self.files = self.files[rows]
+        self.numbers = np.concatenate([np.arange(n) if n > 1 else [_WHOLE] for n in counts])
+        pairs = zip(self.files, self.numbers, strict=True)
+        ids = np.array([name if n == _WHOLE else f"{name}#{n}" for name, n in pairs], object)
+        self.catalog = dataclasses.replace(self.catalog.take(rows), ids=ids)
+
+    def specimens(self, rows: np.ndarray, count: int) -> Iterator[Frame]:
+        for name, same in itertools.groupby(spread(rows, count), lambda row: str(self.files[row])):
             with suppress(UnreadableImage):
-                yield load_image(self.root / name, self.settings.intensity_range)
+                if (numbers := self.numbers[list(same)])[0] == _WHOLE:
+                    yield self._whole(name, self.settings.no_data)
+                    continue
+                with open_stack(self.root / name, self.channels) as stack, reading(name):
+                    yield from (frame_of(stack, number) for number in numbers)
 
     def load(self, rows: np.ndarray, image_format: ImageFormat) -> Dataset:
-        catalog = self.catalog.take(rows)
-        ids = catalog.ids
+        catalog, files, numbers = self.catalog.take(rows), self.files[rows], self.numbers[rows]
 
         def key(index: int) -> str:
             try:
-                stat = (self.root / ids[index]).stat()
+                stat = (self.root / files[index]).stat()
             except OSError:
                 return ""  # Decoding will say why.
-            return f"{ids[index]} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+            times = f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+            return f"{files[index]} {numbers[index]} {times}"
 
         def records(indices: np.ndarray) -> Iterator[Record]:
-            threads = min(os.cpu_count() or 1, _MOST_THREADS)
-            stride = _GROUP * threads
-            with ThreadPoolExecutor(threads) as pool:
-                for start in range(0, len(indices), stride):
-                    groups = np.array_split(ids[indices[start : start + stride]], threads)
-                    for group in pool.map(lambda names: self._decode(names, image_format), groups):
-                        yield from group
+            stacks = np.where(numbers[indices] == _WHOLE, None, files[indices])
+            for name, places in itertools.groupby(range(len(indices)), stacks.__getitem__):
+                run = indices[list(places)]
+                if name is None:
+                    yield from self._of_files(files[run], image_format)
+                else:
+                    yield from self._of_stack(str(name), numbers[run], image_format)
 
         return ImageCache(self.root, image_format).dataset(catalog, key, records)[0]
 
-    def _decode(self, names: np.ndarray, image_format: ImageFormat) -> list[Record]:
-        records: list[Record] = []
-        waiting: dict[tuple[int, ...], dict[int, np.ndarray]] = {}
-        for name in names:
-            try:
-                pixels, mode, peak = decode(self.root / name, image_format.intensity_range)
-            except UnreadableImage as error:
-                records.append(Record(fault=error.reason))
-                continue
-            records.append(Record(pixels.shape[0], pixels.shape[1], mode, peak))
-            if pixels.shape[0] * pixels.shape[1] > _SMALL:
-                pixels = image_format.conform(pixels[None])[0]
-            waiting.setdefault(pixels.shape, {})[len(records) - 1] = pixels
-        for alike in waiting.values():
-            conformed = image_format.conform(np.stack(list(alike.values())))
-            for index, pixels in zip(alike, conformed, strict=True):
-                records[index] = records[index]._replace(pixels=pixels.tobytes())
-        return records
+    def _whole(self, name: str, no_data: float | None) -> Frame:
+        with open_stack(self.root / name, self.channels) as stack, reading(name):
+            return whole_stack(stack, self.frames, no_data)
+
+    def _of_files(self, names: np.ndarray, image: ImageFormat) -> Iterator[Record]:
+        def group(some: np.ndarray) -> list[Record]:
+            return prepare((functools.partial(self._whole, n, image.no_data) for n in some), image)
+
+        threads = min(os.cpu_count() or 1, _MOST_THREADS)
+        with ThreadPoolExecutor(threads) as pool:
+            for start in range(0, len(names), stride := _GROUP * threads):
+                for records in pool.map(
+                    group, np.array_split(names[start : start + stride], threads)
+                ):
+                    yield from records
+
+    def _of_stack(self, name: str, numbers: np.ndarray, image: ImageFormat) -> Iterator[Record]:
+        with open_stack(self.root / name, self.channels) as stack:
+            for start in range(0, len(numbers), _GROUP):
+                some = numbers[start : start + _GROUP]
+                yield from prepare((functools.partial(frame_of, stack, n) for n in some), image)
 
 
-def _walk(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[str]:
-    """Yields images' relative paths, in order. It follows links, but not round in circles."""
-    if (place := real(folder)) in ancestors:
-        return
-    with os.scandir(folder) as entries:
-        found = sorted(filter(None, map(_listed, entries)))
-    for name, is_folder in found:
-        if name.startswith(".") or name in _HIDDEN:
-            continue
-        if is_folder:
-            try:
-                yield from _walk(folder / name, f"{prefix}{name}/", ancestors | {place})
-            except PermissionError:
-                yield prefix + name  # To be named among the unusable, as a file would be.
-        elif is_image(f"{folder}/{name}"):
-            yield prefix + name
-
-
-def _listed(entry: os.DirEntry[str]) -> tuple[str, bool] | None:
-    """Returns its name and whether it is a folder; or None for a pipe or device, which blocks."""
-    if entry.is_symlink() and not Path(entry).exists():
-        return entry.name, False  # It dangles or loops, and will be reported.
-    return (entry.name, entry.is_dir()) if entry.is_file() or entry.is_dir() else None
-
-
-def _catalog(ids: list[str]) -> Catalog:
-    """Takes splits from the top folders if they are named so, and classes from the next level."""
-    shared: dict[str, str] = {}
-
-    def folder(name: str, depth: int) -> str:
-        parts = name.split("/")[:-1]
-        return shared.setdefault(parts[depth], parts[depth]) if depth < len(parts) else ""
-
-    tops = [folder(name, 0) for name in ids]
-    split_of = {top: SPLIT_NAMES.get(top.lower(), top or "other") for top in set(tops)}
-    named = [top for top in split_of if top.lower() in SPLIT_NAMES]
-    nested = {top for top, name in zip(tops, ids, strict=True) if folder(name, 1)}
-    # One such name among folders like it is a class: trains, beside cars and buses.
-    by_split = len(named) > 1 or (bool(named) and {*named} in (set(tops) - {""}, nested))
-    classes = [folder(name, 1) for name in ids] if by_split else tops
-    several = len(set(classes) - {""}) > 1
-    labels = encode_labels([name or None for name in classes] if several else [])
-    splits = np.array([split_of[top] for top in tops], object) if by_split else None
-    return Catalog(np.array(ids, object), *labels, splits)
+def folder_of(data: str) -> Path:
+    """Returns the folder that ids are relative to."""
+    return real(data if Path(data).is_dir() else Path(data).parent)

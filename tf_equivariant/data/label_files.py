@@ -4,13 +4,14 @@ import dataclasses
 import logging
 import re
 import unicodedata
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 
 from tf_equivariant.data.dataset import Catalog
 from tf_equivariant.data.labels import SPLIT_NAMES, Label, encode_labels
-from tf_equivariant.data.names import Names
+from tf_equivariant.data.names import Names, file_and_frame
 from tf_equivariant.data.tables import LABEL_HEADINGS, Table, read_table, read_text
 from tf_equivariant.errors import UserError
 
@@ -28,15 +29,22 @@ def may_have_splits(path: Path) -> bool:
 
 def with_label_file(catalog: Catalog, path: Path, splits: bool = True) -> Catalog:
     """Returns the catalog with the file's labels in place of its own, and any `splits` too."""
-    names = Names(catalog.ids)
+    stacks = defaultdict(list)
+    for row, (file, number) in enumerate(map(file_and_frame, catalog.ids)):
+        if number is not None:
+            stacks[file].append(row)
+    # A stack's own name stands for all its frames.
+    names = Names(np.array([*catalog.ids, *stacks], object))
+    members = dict(enumerate(stacks.values(), len(catalog)))
     table = read_table(path, names)
     split_column = _split_column(table)
     given = _labels(table, split_column, path)
-    found = _images(table, names, given, path)
+    named = _images(table, names, given, path)
+    found = [(line, row) for line, name in named.items() for row in members.get(name, [name])]
 
     values: list[Label] = [None] * len(catalog)
     spellings: dict[str, str] = {}
-    for line, row in found.items():
+    for line, row in found:
         if not (label := given[line]):
             continue
         if values[row] not in (None, label):
@@ -57,7 +65,7 @@ def with_label_file(catalog: Catalog, path: Path, splits: bool = True) -> Catalo
 
     parts = np.full(len(catalog), "train", object) if catalog.splits is None else catalog.splits
     parts = parts.copy()
-    for line, row in found.items():
+    for line, row in found:
         parts[row] = SPLIT_NAMES.get(table.body[line][split_column].casefold(), parts[row])
     return dataclasses.replace(catalog, splits=parts)
 

@@ -8,8 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from tf_equivariant.data.arrays import Digits, IdxFolder, NpzFile
-from tf_equivariant.data.dataset import Catalog, Dataset, ImageFormat
+from tf_equivariant.data.choosing import calibrated_like, choose_format, like
+from tf_equivariant.data.dataset import Catalog, Dataset
+from tf_equivariant.data.findings import report
 from tf_equivariant.data.folder import ImageFolder
+from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.label_files import may_have_splits, with_label_file
 from tf_equivariant.data.source import Source
 from tf_equivariant.data.tfds import Tfds
@@ -20,12 +23,7 @@ from tf_equivariant.settings import DataSettings
 logger = logging.getLogger(__name__)
 
 # The first that matches is used, so a folder wins over a TFDS name.
-SOURCES: tuple[type[Source], ...] = (Digits, NpzFile, IdxFolder, ImageFolder, Tfds)
-
-_LARGEST_DEFAULT = 64
-_MOST_NAMED = 20
-# Just above the brightest level that 14-bit data reaches in a 16-bit file.
-_SLIVER = 65
+SOURCES: tuple[type[Source], ...] = (Digits, IdxFolder, ImageFolder, NpzFile, Tfds)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,9 +39,9 @@ class Selection:
     def load(self) -> Dataset:
         """Reads the images, and warns of what is amiss."""
         settings, dataset = self.source.settings, self.source.load(self.rows, self.format)
-        _report(dataset, settings)
-        modes = dataset.survey.modes
-        if self.guessed_channels and self.format.channels == 1 and modes["L"] and modes["RGB"]:
+        report(dataset, settings)
+        modes = dataset.survey.tally(lambda form: form.mode)
+        if self.guessed_channels and self.format.channels == 1 and {"L", "RGB"} <= modes.keys():
             logger.warning("a sample is grey, so all are read as grey; --channels 3 keeps colour")
         catalog = dataset.catalog
         if self.labelled is not None:
@@ -55,22 +53,53 @@ class Selection:
 
 
 def select(
-    settings: DataSettings, image_format: ImageFormat | None = None, file_splits: bool = True
+    settings: DataSettings,
+    image_format: ImageFormat | None = None,
+    file_splits: bool = True,
+    precedent: ImageFormat | None = None,
+    usual_channels: int | None = None,
 ) -> Selection:
     """Finds the images, to be read in the given format or in one that suits them.
 
-    With `file_splits`, a split column in the label file overrides the data's own splits.
+    Args:
+        settings: Which images. With a format, only its intensity range and frames say how.
+        image_format: A model's.
+        file_splits: Whether a split column in the label file overrides the data's own splits.
+        precedent: Another run's format, which decides what the settings leave open.
+        usual_channels: The preset's. They hold for pictures, and give way to the data's bands.
     """
+    asked = None if settings.channels == usual_channels else settings.channels
     if image_format:
-        limits = settings.intensity_range or image_format.intensity_range
-        settings = dataclasses.replace(settings, intensity_range=limits)
-        image_format = dataclasses.replace(image_format, intensity_range=limits)
-    source, labelled = source_kind(settings.data)(settings), None
+        image_format = _overridden(image_format, settings)
+        limits, frames = image_format.intensity_range, image_format.frames
+        settings = dataclasses.replace(settings, intensity_range=limits, frames=frames)
+        source = _open(settings, image_format.bands)
+    elif precedent:
+        source = _open(like(settings, precedent), asked or precedent.bands)
+    else:
+        source = _open(settings, asked)
+    labelled = None
     if file_splits and settings.labels and may_have_splits(Path(settings.labels)):
         labelled = with_label_file(source.catalog, Path(settings.labels))
     rows = (source.catalog if labelled is None else labelled).in_split(settings.split)
-    guessed = not (image_format or settings.channels)
-    return Selection(source, rows, image_format or _choose_format(source, rows), guessed, labelled)
+    if image_format:
+        return Selection(source, rows, image_format, False, labelled)
+    chosen = choose_format(source, rows)
+    chosen = calibrated_like(chosen, precedent, settings) if precedent else chosen
+    return Selection(source, rows, chosen, not source.settings.channels, labelled)
+
+
+def _open(settings: DataSettings, channels: int | None) -> Source:
+    return source_kind(settings.data)(settings, channels)
+
+
+def _overridden(image: ImageFormat, settings: DataSettings) -> ImageFormat:
+    if limits := settings.intensity_range:
+        intensity = image.intensity
+        if intensity and limits != image.intensity_range:
+            intensity = intensity.between(*limits)
+        image = dataclasses.replace(image, intensity_range=limits, intensity=intensity)
+    return dataclasses.replace(image, frames=settings.frames or image.frames)
 
 
 def load_dataset(settings: DataSettings, image_format: ImageFormat | None = None) -> Dataset:
@@ -88,38 +117,9 @@ def data_name(data: str) -> str:
     """Returns a short name for the data, fit to be part of a folder's name."""
     path = Path(data)
     name = data if Tfds.matches(data) and not path.exists() else real(path).name
-    name = name.removesuffix(".npz")
+    name = (
+        re.sub(r"\.(np[yz]|mrcs?|tiff?|fits)$", "", name)
+        if path.is_file()
+        else name.removesuffix(".npz")
+    )
     return re.sub(r"[^\w.-]+", "_", name)
-
-
-def _choose_format(source: Source, rows: np.ndarray) -> ImageFormat:
-    settings, sizes, colour = source.settings, [], False
-    for image in source.specimens(rows):
-        sizes.append(image.shape[:2])
-        # Grey pictures saved as colour JPEG stray by a level or two.
-        colour = colour or bool(np.ptp(image[:: max(len(image) // 64, 1)], axis=-1).max() > 2)
-    if len(set(sizes)) == 1 and max(sizes[0]) <= _LARGEST_DEFAULT:
-        height, width = sizes[0]
-    else:
-        height = width = int(min(np.median(sizes or [(0, 0)]), _LARGEST_DEFAULT))
-    height, width = settings.image_size or (max(height, 4), max(width, 4))
-    channels = settings.channels or (3 if colour else 1)
-    return ImageFormat(height, width, channels, settings.intensity_range, settings.centre_crop)
-
-
-def _report(dataset: Dataset, settings: DataSettings) -> None:
-    unusable = [f"{name}: {reason}" for name, reason in dataset.survey.unusable.items()]
-    if unusable and (settings.strict or not len(dataset)):
-        raise UserError(f"cannot read {len(unusable)} files in {settings.data}; {unusable[0]}")
-    for line in unusable[:_MOST_NAMED]:
-        logger.warning("skipped %s", line)
-    if unusable:
-        total = len(unusable) + len(dataset)
-        more = "; `tf-equivariant inspect` names them all" if len(unusable) > _MOST_NAMED else ""
-        logger.warning("skipped %d of %d files%s", len(unusable), total, more)
-    if dataset.survey.peak is not None and dataset.survey.peak < _SLIVER:
-        logger.warning(
-            "the brightest value is only %.1f%% of white, so the images come out nearly black; "
-            "give --intensity-range, such as 0 4095 for 12 bits or 0 1 for masks",
-            dataset.survey.peak / 2.55,
-        )

@@ -1,6 +1,7 @@
 """Finds images by what people type for them."""
 
 import posixpath
+import re
 import unicodedata
 from collections import defaultdict
 
@@ -42,10 +43,17 @@ class Names:
         return parts[-depth - 1].strip(".") if len(parts) > depth else ""
 
 
+def file_and_frame(name: str) -> tuple[str, int | None]:
+    """Splits an id of the form FILE#INDEX. Any other is all file."""
+    found = re.fullmatch(r"(?s)(.+)#([0-9]+)", name)
+    return (found[1], int(found[2])) if found else (name, None)
+
+
 def _tails(name: str) -> list[str]:
     parts = unicodedata.normalize("NFC", name).casefold().replace("\\", "/").split("/")
     return ["/".join(parts[start:]) for start in range(len(parts))]
 
 
 def _stem(name: str) -> str:
-    return posixpath.splitext(name)[0]
+    file, number = file_and_frame(name)
+    return posixpath.splitext(file)[0] + ("" if number is None else f"#{number}")

@@ -5,17 +5,22 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tf_equivariant.data.dataset import Catalog, Dataset, ImageFormat
+from tf_equivariant.data.dataset import Catalog, Dataset
+from tf_equivariant.data.format import ImageFormat
+from tf_equivariant.data.frames import Frame
 from tf_equivariant.settings import DataSettings
 
 
 class Source(ABC):
-    """The data that `settings.data` names. `catalog` lists every image of every split."""
+    """The data that `settings.data` names. `catalog` lists every image of every split.
+
+    `channels` is how many its images are expected to have, which decides what unnamed axes are.
+    """
 
     catalog: Catalog
 
-    def __init__(self, settings: DataSettings) -> None:
-        self.settings = settings
+    def __init__(self, settings: DataSettings, channels: int | None = None) -> None:
+        self.settings, self.channels = settings, channels
 
     @staticmethod
     @abstractmethod
@@ -23,9 +28,14 @@ class Source(ABC):
         """Whether `--data` names this kind of source."""
 
     @abstractmethod
-    def specimens(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        """Yields some of these rows' images at their own size, uint8 [H, W, 1 or 3]."""
+    def specimens(self, rows: np.ndarray, count: int) -> Iterator[Frame]:
+        """Yields about `count` of these rows' images, as they are stored; the same each time."""
 
     @abstractmethod
     def load(self, rows: np.ndarray, image_format: ImageFormat) -> Dataset:
         """Returns those of the rows, which rise, that are usable."""
+
+
+def spread(rows: np.ndarray, count: int) -> np.ndarray:
+    """Returns about `count` of the rows, from first to last."""
+    return rows[:: max(len(rows) // count, 1)]

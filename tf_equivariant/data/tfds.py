@@ -13,8 +13,10 @@ import numpy as np
 import requests
 
 from tf_equivariant.data.cache import ImageCache, Record
-from tf_equivariant.data.dataset import UNLABELLED, Catalog, Dataset, ImageFormat
-from tf_equivariant.data.images import is_mask, to_levels
+from tf_equivariant.data.dataset import UNLABELLED, Catalog, Dataset
+from tf_equivariant.data.format import ImageFormat
+from tf_equivariant.data.frames import Frame, array_frame
+from tf_equivariant.data.intensity import eight_bits, is_mask
 from tf_equivariant.data.source import Source
 from tf_equivariant.errors import UserError
 from tf_equivariant.paths import real
@@ -29,10 +31,10 @@ _PROBE_SECONDS = 5
 class Tfds(Source):
     """Imports of TFDS are inside the methods, since other data should not wait for them."""
 
-    def __init__(self, settings: DataSettings) -> None:
+    def __init__(self, settings: DataSettings, channels: int | None = None) -> None:
         import tensorflow_datasets as tfds
 
-        super().__init__(settings)
+        super().__init__(settings, channels)
         self.builder = _prepared(settings)
         info = self.builder.info
         features = info.features
@@ -65,8 +67,8 @@ class Tfds(Source):
     def matches(data: str) -> bool:
         return bool(_NAME.fullmatch(data))
 
-    def specimens(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        return map(self._pixels, self._examples(rows[:32]))
+    def specimens(self, rows: np.ndarray, count: int) -> Iterator[Frame]:
+        return map(self._frame, self._examples(rows[:count]))
 
     def load(self, rows: np.ndarray, image_format: ImageFormat) -> Dataset:
         folder, catalog = self.builder.data_path, self.catalog.take(rows)
@@ -74,15 +76,13 @@ class Tfds(Source):
 
         def records(indices: np.ndarray) -> Iterator[Record]:
             for example in self._examples(rows[indices]):
-                pixels = self._pixels(example)
-                height, width, channels = pixels.shape
+                frame, label = self._frame(example), int(example.get(self.label_key, UNLABELLED))
+                try:
+                    prepared = image_format.conform(frame.levels(image_format)[None])
+                except UserError as error:
+                    raise UserError(f"{self.settings.data}: {error}") from error
                 yield Record(
-                    height,
-                    width,
-                    "L" if channels == 1 else "RGB",
-                    peak=float(pixels.max()),
-                    label=int(example.get(self.label_key, UNLABELLED)),
-                    pixels=image_format.conform(pixels[None]).tobytes(),
+                    frame.form(image_format), label, None, image_format.pack(prepared).tobytes()
                 )
 
         def key(index: int) -> str:
@@ -106,20 +106,18 @@ class Tfds(Source):
             if not len(indices):
                 continue
             if self.builder.info.file_format == tfds.core.FileFormat.ARRAY_RECORD:
-                records = self.builder.as_data_source(split, decoders=wanted)
+                records = self.builder.as_data_source(split)
                 yield from (records[index] for index in indices.tolist())
             else:
                 stream = self.builder.as_dataset(split, read_config=config, decoders=wanted)
                 kept = np.isin(np.arange(indices[-1] + 1), indices)
                 yield from itertools.compress(stream.take(len(kept)).as_numpy_iterator(), kept)
 
-    def _pixels(self, example: dict[str | None, np.ndarray]) -> np.ndarray:
-        pixels = example[self.image_key]
-        if pixels.shape[-1] not in (1, 3):
-            raise UserError(f"{self.settings.data} has {pixels.shape[-1]} channels, not 1 or 3")
-        if pixels.dtype == np.uint8 and not self.is_mask:
-            return pixels
-        return to_levels(pixels, self.settings.intensity_range).round().astype(np.uint8)
+    def _frame(self, example: dict[str | None, np.ndarray]) -> Frame:
+        values = example[self.image_key]
+        if self.is_mask and values.dtype == np.uint8:
+            values = eight_bits(values, self.settings.intensity_range, 1)
+        return array_frame(values)
 
 
 def _prepared(settings: DataSettings) -> Any:

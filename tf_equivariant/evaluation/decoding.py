@@ -47,7 +47,8 @@ def measure_decoding(model: Model, dataset: Dataset, out: Path) -> dict[str, Any
             ],
         }
         for name, (source, target) in pairs.items():
-            matrices = model.decode_transformation(source, target)["matrix"]
+            pair = {"source": _levels(source), "target": _levels(target)}
+            matrices = model.run("decode_transformation", **pair)["matrix"]
             predicted[name].append(to_unit(matrices, size).numpy())
             if not start:
                 rows += [source, target, warp(source, matrices, fill_value=GREY)]
@@ -61,6 +62,10 @@ def measure_decoding(model: Model, dataset: Dataset, out: Path) -> dict[str, Any
     write_picture(out / "pairs.png", grid([row[:_PICTURED] for row in rows], least_side=64))
     write_json(out / "equivariance.json", report)
     return report
+
+
+def _levels(images: Any) -> np.ndarray:
+    return np.round(images).astype(np.uint8)
 
 
 def _draw(count: int, scale_range: float, corner_shift: float) -> tuple[np.ndarray, np.ndarray]:

@@ -28,12 +28,12 @@ def measure_equivariance(model: Model, dataset: Dataset, out: Path) -> dict[str,
     trained = model.manifest.description.ranges
     ranges = [trained[name] for name in PARAMETER_NAMES]
     images = dataset.read(slice(None))
-    codes = model.encode(images)
+    codes = model.encode_prepared(images)
 
     def respond(changes: np.ndarray) -> tuple[np.ndarray, float]:
         """Returns the mean change of the pose [5], and the error, for σ = identity + changes."""
         parameters = np.broadcast_to(changes + IDENTITY, (len(images), 5)).astype(np.float32)
-        moved = model.run("encode_transformed", images=images, parameters=parameters)["features"]
+        moved = model.run_prepared("encode_transformed", images, parameters=parameters)["features"]
         difference = moved - codes
         pose = difference[:, -5:].mean(0)
         difference[:, -5:] -= changes / CODE_UNITS
@@ -87,7 +87,8 @@ def _sweeps(model: Model, images: np.ndarray) -> Figure:
     titles = [*(label.split()[0] for label in _AXES), "All five"]
     panels = figure.subplots(1, 6, sharey=True)
     for axes, title, units in zip(panels, titles, [*np.eye(5), np.ones(5)], strict=True):
-        rows = [model.transform(images, step * units * CODE_UNITS + IDENTITY) for step in _SWEEP]
+        moves = [np.tile(step * units * CODE_UNITS + IDENTITY, (len(images), 1)) for step in _SWEEP]
+        rows = [model.run_prepared("transform", images, parameters=m)["images"] for m in moves]
         picture = grid([images, *rows])
         axes.imshow(picture)
         centres = (np.arange(len(rows) + 1) + 0.5) * len(picture) / (len(rows) + 1)

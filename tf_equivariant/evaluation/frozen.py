@@ -37,11 +37,11 @@ class FrozenLayers:
         self.shapes = {name: maps.shape[1:] for name, maps in blank.items()}
 
     def plain(self, images: np.ndarray) -> Arrays:
-        """Returns each layer, float32 [N, ...], for uint8 images [N, H, W, C]."""
+        """Returns each layer, float32 [N, ...], for prepared images [N, H, W, C]."""
         parts = []
         size = self.model.manifest.image.batch_size
         for start in range(0, len(images), size):
-            maps = self.model.feature_maps(images[start : start + size])
+            maps = self.model.run_prepared("feature_maps", images[start : start + size])
             parts.append([self._pool(choose(maps, name, "layer")) for name in self.layers])
         return dict(zip(self.layers, map(np.concatenate, zip(*parts, strict=True)), strict=True))
 

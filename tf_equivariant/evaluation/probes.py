@@ -66,7 +66,7 @@ def probe(model: Model, dataset: Dataset, settings: ProbeSettings) -> dict[str, 
 
 def _default_layers(model: Model, protocol: str) -> list[str]:
     """The paper's choices for its backbones, and the like for others."""
-    maps = model.feature_maps(np.zeros((1, *model.manifest.image.shape), np.uint8))
+    maps = model.run_prepared("feature_maps", np.zeros((1, *model.manifest.image.shape), np.uint8))
     spatial = sorted(name for name in maps if maps[name].ndim == 4 and not name.startswith("fc"))
     if protocol == "linear" or not spatial:
         return spatial or sorted(maps)
@@ -138,7 +138,7 @@ class _Probes:
                     for layer, voter in self.voters.items()
                 } | dict(zip(self.heads, probabilities(maps), strict=True))
                 if classifies:
-                    own = model.run("class_probabilities", images=crop)["probabilities"]
+                    own = model.run_prepared("class_probabilities", crop)["probabilities"]
                     found["model", "own"] = own
                 votes = {key: votes.get(key, 0) + np.asarray(each) for key, each in found.items()}
             labels = np.asarray(test.catalog.labels)[start : start + size]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_equivariant.geometry.coordinates import Size
@@ -19,7 +20,7 @@ def warp(
     matrices: Any,
     size: Size = None,
     fill: str = "constant",
-    fill_value: float = 0.0,
+    fill_value: Any = 0.0,
     *,
     differentiable: bool = False,
 ) -> tf.Tensor:
@@ -30,7 +31,7 @@ def warp(
         matrices: [N, 3, 3], or [3, 3] for all, from source pixels to target pixels.
         size: The result's (height, width); by default the images'.
         fill: What lies beyond the image: "constant", "reflect", "nearest" or "wrap".
-        fill_value: The constant, in the images' units.
+        fill_value: The constant, in the images' units: one number, or one for each channel.
         differentiable: Whether to sample by gathers, which give exact gradients to the images
             and the matrices. TensorFlow's own op is faster, but gives none to the matrices. It
             has no XLA kernel, so a function that XLA compiles always gets the gathers.
@@ -47,18 +48,24 @@ def warp(
     # The op maps output to input, and takes the last entry to be 1.
     inverses = tf.cast(inverse_coefficients(tf.reshape(matrices, [-1, 3, 3])), tf.float32)
     sides = tf.unstack(tf.shape(images)[1:3] if size is None else size, 2)
-    levels = tf.cast(images, tf.float32)
+    levels, colour = tf.cast(images, tf.float32), None
+    if np.ndim(fill_value) and np.ptp(fill_value):
+        # The op has one constant for all channels.
+        colour, fill_value = np.array(fill_value, np.float32), 0.0
+        levels -= colour
+    fill_value = float(np.max(fill_value))
     if differentiable or inside_xla():
-        warped = _gather(levels, inverses, sides, fill, float(fill_value))
+        warped = _gather(levels, inverses, sides, fill, fill_value)
     else:
         warped = tf.raw_ops.ImageProjectiveTransformV3(
             images=levels,
             transforms=inverses,
             output_shape=sides,
-            fill_value=float(fill_value),
+            fill_value=fill_value,
             interpolation="BILINEAR",
             fill_mode=fill.upper(),
         )
+    warped = warped if colour is None else warped + colour
     known = images.shape[1:3] if size is None else (None, None) if tf.is_tensor(size) else size
     known = [None if tf.is_tensor(side) else side for side in known]
     warped.set_shape([images.shape[0], *known, images.shape[3]])
@@ -82,36 +89,28 @@ def _gather(
     return tf.reshape(values, [tf.shape(images)[0], *size, tf.shape(images)[3]])
 
 
-def conform(images: tf.Tensor, size: Size, channels: int, centre_crop: bool = False) -> tf.Tensor:
-    """Brings uint8 [N, H, W, 1 or 3] to uint8 [N, height, width, channels].
-
-    The whole image is kept, stretched if need be; or with `centre_crop`, its largest central part
-    of the right shape. The training cache and the export both call this, so a model sees the same
-    pixels in both.
-    """
-    if centre_crop:
-        given = tf.shape(images)[1:3]
-        kept = tf.maximum(tf.minimum(given, tf.reverse(given, [0]) * size // size[::-1]), 1)
-        start, end = (given - kept) // 2, (given + kept) // 2
-        images = images[:, start[0] : end[0], start[1] : end[1]]
-    resized = resize(images, size)
-    if images.shape[-1] != channels:
-        resized = luma(resized) if channels == 1 else tf.tile(resized, [1, 1, 1, 3])
-    return to_uint8(tf.ensure_shape(resized, [None, *size, channels]))
-
-
 def resize(images: tf.Tensor, size: Size) -> tf.Tensor:
     """Stretches [N, H, W, C] to float32 [N, height, width, C], with antialiasing."""
-    return tf.cond(
+    if not tf.is_tensor(size) and images.shape[1:3] == size:
+        return tf.cast(images, tf.float32)
+    resized = tf.cond(
         tf.reduce_all(tf.shape(images)[1:3] == size),
         lambda: tf.cast(images, tf.float32),
         lambda: tf.image.resize(images, size, antialias=True),
     )
+    known = (None, None) if tf.is_tensor(size) else [None if tf.is_tensor(x) else x for x in size]
+    resized.set_shape([images.shape[0], *known, images.shape[3]])
+    return resized
 
 
 def luma(images: tf.Tensor) -> tf.Tensor:
     """Returns the ITU-R 601 grey [..., 1] of float32 RGB [..., 3]."""
     return tf.reduce_sum(images * _LUMA, -1, keepdims=True)
+
+
+def grey(images: tf.Tensor) -> tf.Tensor:
+    """Returns one channel [..., 1] for float32 [..., C]: the luma of three, or else the mean."""
+    return luma(images) if images.shape[-1] == 3 else tf.reduce_mean(images, -1, keepdims=True)
 
 
 def to_uint8(levels: tf.Tensor) -> tf.Tensor:

@@ -37,3 +37,12 @@ def jitter_colour(images: tf.Tensor, draws: Draws, strength: float) -> tf.Tensor
     mixed = tf.reshape(images, [count, -1, channels]) @ mix
     flat = tf.reshape(mixed, [count, 1, -1]) + brightness * (1 - contrast) * mean
     return tf.reshape(tf.clip_by_value(flat, 0.0, 255.0), [count, *images.shape[1:]])
+
+
+def jitter_bands(images: tf.Tensor, draws: Draws, strength: float) -> tf.Tensor:
+    """Gives each channel of float32 [N, H, W, C], in 0–255, a gain of 1 ± `strength` / 4.
+
+    Stains and bands are never mixed, and change little, since their brightness is a measurement.
+    """
+    gains = 1 + strength / 4 * draws.uniform(1, 1, images.shape[-1], low=-1.0)
+    return tf.minimum(images * gains, 255.0)

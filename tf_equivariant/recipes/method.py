@@ -7,12 +7,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import keras
+import numpy as np
 import tensorflow as tf
 
+from tf_equivariant.data.fitting import fit, fitting_matrix
+from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.description import Traits
 from tf_equivariant.draws import Draws
-from tf_equivariant.geometry.warping import conform
+from tf_equivariant.layers.colour import jitter_bands, jitter_colour
 from tf_equivariant.layers.feature_whitening import FeatureWhitening
+from tf_equivariant.settings import MOST_CHANNELS
+from tf_equivariant.storage import parsed
 
 Tensors = dict[str, tf.Tensor]
 
@@ -28,10 +33,12 @@ class Method(keras.Model):
     trainer fills in.
 
     Args:
-        image_shape: (H, W, C), with C of 1 or 3.
+        image_shape: (H, W, C), with C of 1 to 64.
         settings: The method's settings, or a mapping of some of them.
         seed: Decides the transformations drawn in training.
         centre_crop: Whether the export cuts other shapes to this one, instead of stretching them.
+        reading: More of the export's `image` entry, such as `{"colour": False}` for three
+            stains, or `{"background": [255]}`.
     """
 
     settings_class: ClassVar[type]
@@ -44,17 +51,23 @@ class Method(keras.Model):
         seed: int = 0,
         *,
         centre_crop: bool = False,
+        reading: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**{**kwargs, "autocast": False})
-        if len(image_shape) != 3 or image_shape[2] not in (1, 3):
-            raise ValueError(f"image_shape must be (H, W, 1 or 3); received {image_shape}")
+        if len(image_shape) != 3 or not 1 <= image_shape[2] <= MOST_CHANNELS:
+            raise ValueError(f"image_shape must be (H, W, 1 to 64); received {image_shape}")
         if settings is None or isinstance(settings, Mapping):
             settings = self.settings_class(**settings or {})
         self.height, self.width, self.channels = map(int, image_shape)
         self.settings = settings
         self.seed = seed
-        self.centre_crop = centre_crop
+        facts = {"height": self.height, "width": self.width, "channels": self.channels}
+        if self.channels not in (1, 3):
+            facts |= {"bands": self.channels, "colour": False}
+        self.image = parsed(
+            ImageFormat, {**facts, "centre_crop": centre_crop, **(reading or {})}, "reading"
+        )
         # A method that has one ends with it, and the trainer adapts it after the last step.
         self.whitening: FeatureWhitening | None = None
         self.create_layers()
@@ -104,6 +117,7 @@ class Method(keras.Model):
         """Returns the export's signatures that only this method has.
 
         Their arguments are `images`, `source` and `target` (uint8, any size) or `parameters`.
+        Pass `images` through `resize`.
         """
         return {}
 
@@ -119,9 +133,36 @@ class Method(keras.Model):
     def image_size(self) -> tuple[int, int]:
         return self.height, self.width
 
+    @property
+    def centre_crop(self) -> bool:
+        return self.image.centre_crop
+
+    @property
+    def colour(self) -> bool:
+        """Whether the channels are red, green and blue."""
+        return self.image.is_rgb
+
+    @property
+    def background(self) -> np.ndarray:
+        """The level of the images' own background, float32 [C]."""
+        return self.image.fill()
+
+    def jitter(self, images: tf.Tensor, draws: Draws, strength: float) -> tf.Tensor:
+        """Changes the colours of float32 pictures at random; or of stains and bands, the gains."""
+        change = jitter_colour if self.colour or self.channels == 1 else jitter_bands
+        return change(images, draws, strength)
+
     def resize(self, images: tf.Tensor) -> tf.Tensor:
-        """Brings uint8 images of any size to the model's."""
-        return conform(images, self.image_size, self.channels, self.centre_crop)
+        """Brings a signature's `images` to the model's shape. Float32 ones are there already."""
+        if images.dtype == tf.float32:
+            return tf.cast(images, self.image.dtype)
+        return fit(images, self.image)
+
+    def resizing_matrix(self, images: tf.Tensor) -> tf.Tensor:
+        """Returns what `resize` does to the pixels of `images`, as float32 [3, 3]."""
+        if images.dtype == tf.float32:
+            return tf.eye(3)
+        return fitting_matrix(tf.shape(images)[1:3], self.image)
 
     def objective(self, batch: Any, step: tf.Tensor, training: bool = True) -> Tensors:
         """Returns the terms [N], and their weighted sum as "loss", with the draws of `step`.
@@ -169,7 +210,7 @@ class Method(keras.Model):
             "image_shape": [*self.image_size, self.channels],
             "settings": dataclasses.asdict(self.settings),
             "seed": self.seed,
-            "centre_crop": self.centre_crop,
+            "reading": self.image.particulars(),
         }
 
     def named_weights(self) -> dict[str, keras.Variable]:

@@ -2,7 +2,7 @@
 
 import keras
 
-from tf_equivariant.data.dataset import ImageFormat
+from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.recipes import find_recipe
 from tf_equivariant.recipes.method import Method
 from tf_equivariant.settings import Config
@@ -16,5 +16,5 @@ def build_model(config: Config, image: ImageFormat, policy: str = "float32") -> 
     """Returns the untrained model; its weights depend on the seed alone."""
     keras.utils.set_random_seed(config.training.seed)
     return model_class(config)(
-        image.shape, config.model, config.training.seed, centre_crop=image.centre_crop, dtype=policy
+        image.shape, config.model, config.training.seed, reading=image.particulars(), dtype=policy
     )

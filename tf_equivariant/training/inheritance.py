@@ -1,15 +1,13 @@
 """`--init-from`: starting a run from another's weights."""
 
-import dataclasses
 import logging
 import math
 from pathlib import Path
 
-from tf_equivariant.data.dataset import ImageFormat
 from tf_equivariant.errors import UserError
 from tf_equivariant.recipes import find_preset
 from tf_equivariant.recipes.method import Method
-from tf_equivariant.settings import Config, DataSettings
+from tf_equivariant.settings import Config
 from tf_equivariant.training.checkpoints import named_variables
 from tf_equivariant.training.run_folder import RunFolder, Stored
 
@@ -18,15 +16,6 @@ logger = logging.getLogger(__name__)
 _BACKBONE = "backbone"
 # It belongs to the other run's last weights and its images, and is fitted again at the end.
 _NEVER = "whitening"
-
-
-def inherited_format(data: DataSettings, image: ImageFormat) -> ImageFormat:
-    """Returns the other run's format, apart from what `data` says."""
-    height, width = data.image_size or (image.height, image.width)
-    channels, crop = data.channels or image.channels, data.centre_crop or image.centre_crop
-    return dataclasses.replace(
-        image, height=height, width=width, channels=channels, centre_crop=crop
-    )
 
 
 def with_backbone_of(config: Config, origin: Stored) -> Config:

@@ -1,30 +1,39 @@
 """A look at the data before training."""
 
+import dataclasses
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from tf_equivariant.data.loading import load_dataset
+from tf_equivariant.data.findings import faintness, notes
+from tf_equivariant.data.loading import Selection, select
 from tf_equivariant.draws import Draws
+from tf_equivariant.errors import UserError
 from tf_equivariant.pictures import grid
+from tf_equivariant.recipes import find_preset
 from tf_equivariant.settings import Config
 from tf_equivariant.storage import write_picture
 from tf_equivariant.training.building import build_model
 from tf_equivariant.training.labelled import fit_to_labels
 
-_PICTURED = 10
+_PICTURED, _RANGED, _MOST_CHANNELS_SHOWN = 10, 64, 16
 
 
 def inspect_data(config: Config, picture: Path) -> dict[str, Any]:
-    """Returns counts, and draws some images above the views that the preset makes of them."""
-    dataset = load_dataset(config.data)
-    catalog, survey = dataset.catalog, dataset.survey
+    """Returns counts, and draws some images above the preset's views of them, and their bands."""
+    usual = find_preset(config.method, config.preset).data.channels
+    selection = select(config.data, usual_channels=usual)
+    dataset = selection.load()
+    catalog, survey, image = dataset.catalog, dataset.survey, dataset.format
     images = tf.cast(dataset.sample(_PICTURED).read(slice(None)), tf.float32)
     config = fit_to_labels(config, dataset)[0]
-    views = build_model(config, dataset.format).pictures(images, Draws(len(images)))["views"]
-    write_picture(picture, grid([images, *views], least_side=96))
+    views = build_model(config, image).pictures(images, Draws(len(images), config.training.seed))
+    apart = not image.is_rgb and image.channels > 1
+    bands = tf.split(images, image.channels, 3)[:_MOST_CHANNELS_SHOWN] if apart else []
+    write_picture(picture, grid([images, *views["views"], *bands], least_side=96))
 
     columns = catalog.columns()
     return {
@@ -32,9 +41,32 @@ def inspect_data(config: Config, picture: Path) -> dict[str, Any]:
         "splits": dict(Counter(map(str, columns.get("split", ())))),
         "classes": dict(sorted(Counter(filter(None, columns.get("label", ()))).items())),
         "unlabelled": len(dataset) - len(catalog.labelled()),
-        "sizes": {f"{width}×{height}": n for (height, width), n in survey.sizes.most_common()},
-        "modes": dict(survey.modes.most_common()),
+        "sizes": survey.tally(lambda form: f"{form.width}×{form.height}"),
+        "modes": survey.tally(lambda form: form.mode),
+        "channels": survey.tally(lambda form: str(form.channels)),
+        "axes": survey.tally(lambda form: form.axes),
+        "types": survey.tally(lambda form: form.dtype),
+        "frames": survey.tally(lambda form: str(form.frames)),
+        "ranges": _ranges(selection),
         "unusable": survey.unusable,
-        "model_input": list(dataset.format.shape),
+        "warnings": [*notes(dataset), *filter(None, [faintness(dataset)])],
+        "model_input": list(image.shape),
+        "image": dataclasses.asdict(image),
         "picture": str(picture),
     }
+
+
+def _ranges(selection: Selection) -> list[list[float]]:
+    """Returns the least and the greatest value of each channel that is read, over a sample."""
+    image, found = selection.format, []
+    for frame in selection.source.specimens(selection.rows, _RANGED):
+        try:
+            values = np.ma.masked_invalid(frame.chosen(image.bands, image.picked).astype(float))
+        except UserError:
+            continue
+        values = values.reshape(-1, values.shape[2] if image.channels > 1 else 1)
+        found += [x * np.ones(image.channels) for x in (values.min(0), values.max(0))]
+    if not found:
+        return []
+    extremes = np.ma.vstack(found)
+    return np.ma.column_stack([extremes.min(0), extremes.max(0)]).filled(0).tolist()

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from tf_equivariant.data.dataset import ImageFormat
+from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.errors import UserError
 from tf_equivariant.hardware import dtype_policy, free_memory
 from tf_equivariant.recipes.method import Method
@@ -22,7 +22,7 @@ _VIEWS = {"Reshape", "Identity", "ReadVariableOp", "Squeeze", "ExpandDims", "Sto
 
 def check_memory(config: Config, image: ImageFormat, batch_size: int) -> None:
     """`batch_size` is this machine's share. A GPU that runs out says so itself."""
-    small = batch_size * image.height * image.width <= _SAFE_PIXELS
+    small = batch_size * image.height * image.width * -(-image.channels // 16) <= _SAFE_PIXELS
     if small or tf.config.get_visible_devices("GPU"):
         return
     if config.flat().get("classes", 2) is None:

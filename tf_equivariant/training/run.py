@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -10,12 +11,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from tf_equivariant.data.dataset import ImageFormat
-from tf_equivariant.data.loading import select
+from tf_equivariant.data.loading import Selection, select
 from tf_equivariant.errors import UserError
 from tf_equivariant.hardware import dtype_policy
+from tf_equivariant.recipes import find_preset
 from tf_equivariant.recipes.method import Method, Tensors
 from tf_equivariant.settings import Config
+from tf_equivariant.storage import parsed
 from tf_equivariant.training.building import build_model
 from tf_equivariant.training.checkpoints import (
     Position,
@@ -23,12 +25,18 @@ from tf_equivariant.training.checkpoints import (
     named_variables,
     save_checkpoint,
 )
-from tf_equivariant.training.inheritance import inherit, inherited_format, with_backbone_of
+from tf_equivariant.training.inheritance import inherit, with_backbone_of
 from tf_equivariant.training.labelled import fit_to_labels
 from tf_equivariant.training.memory import check_memory
 from tf_equivariant.training.optimizers import make_optimizer
 from tf_equivariant.training.plan import Plan, make_plan
-from tf_equivariant.training.run_folder import Record, RunFolder, binding_settings, default_folders
+from tf_equivariant.training.run_folder import (
+    Record,
+    RunFolder,
+    Stored,
+    binding_settings,
+    default_folders,
+)
 from tf_equivariant.training.step import make_update
 from tf_equivariant.training.workers import Workers
 
@@ -79,10 +87,7 @@ def open_run(config: Config) -> Iterator[Run]:
 def _prepare(config: Config, workers: Workers) -> Run:
     run_dir, export_dir = default_folders(config)
     folder = RunFolder(run_dir)
-    config, image, file_splits = _precedent(config, folder)
-    if workers.is_chief:
-        folder.check_settings(config)
-    selection = select(config.data, image, file_splits)
+    config, selection, file_splits = _select(config, folder, workers)
     if 0 not in (config.training.steps, config.training.epochs, config.training.minutes):
         batch = min(config.training.batch_size, len(selection.rows)) // workers.count
         check_memory(config, selection.format, batch)
@@ -97,16 +102,24 @@ def _prepare(config: Config, workers: Workers) -> Run:
     return Run(record, folder, export_dir, workers, plan, model, optimizer, update)
 
 
-def _precedent(config: Config, folder: RunFolder) -> tuple[Config, ImageFormat | None, bool]:
-    """Returns the settings, format and `file_splits`, as an earlier run has decided them."""
+def _select(config: Config, folder: RunFolder, workers: Workers) -> tuple[Config, Selection, bool]:
+    """Returns the settings, images and `file_splits`, as far as an earlier run has decided them."""
+    begun = folder.stored() if has_trained(folder.checkpoints) else None
     origin = config.training.init_from
-    if has_trained(folder.checkpoints):
-        begun = folder.stored()
-        return with_backbone_of(config, begun) if origin else config, begun.image, begun.file_splits
-    if not origin:
-        return config, None, True
-    other = RunFolder(Path(origin)).stored()
-    return with_backbone_of(config, other), inherited_format(config.data, other.image), True
+    other = (begun or RunFolder(Path(origin)).stored()) if origin else None
+    config = with_backbone_of(config, other) if other else config
+    if workers.is_chief:
+        folder.check_settings(config)
+    if workers.count > 1:
+        # Only the chief need have the run's folder, and a format that is fitted anew may differ.
+        stored = json.loads(
+            workers.text_from_chief(json.dumps(begun and dataclasses.asdict(begun)))
+        )
+        begun = stored and parsed(Stored, stored, "the chief's run")
+    if begun:
+        return config, select(config.data, begun.image, begun.file_splits), begun.file_splits
+    usual = find_preset(config.method, config.preset).data.channels
+    return config, select(config.data, None, True, other.image if other else None, usual), True
 
 
 def _start(run: Run) -> None:

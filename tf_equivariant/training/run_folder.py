@@ -9,7 +9,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from tf_equivariant.data.dataset import ImageFormat
+from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.loading import data_name
 from tf_equivariant.errors import UserError
 from tf_equivariant.paths import Guard

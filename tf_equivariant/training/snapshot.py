@@ -14,7 +14,7 @@ class Snapshot:
         self._live = run.model
         self.model = build_model(run.config, run.record.image)
         self._untrained = self.model.get_weights()
-        self.images = tf.TensorSpec([None, *run.record.image.shape], tf.uint8)
+        self.images = tf.TensorSpec([None, *run.record.image.shape], run.record.image.dtype)
         self._encode = tf.function(self.model.call, input_signature=[self.images], autograph=False)
 
     def take(self) -> None:

@@ -11,7 +11,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_equivariant.artifacts.model import load
+from tf_equivariant.artifacts.model import Model, load
+from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.errors import UserError, is_disk_full
 from tf_equivariant.evaluation.retrieval import retrieval_score
 from tf_equivariant.settings import BUDGETS, Config
@@ -60,11 +61,19 @@ class Trials:
         places = {"run_dir": str(folder), "export_dir": str(folder / "export")}
         return self.base.replace(**terms["settings"], **budget, **places)
 
+    def _retrieval(self, model: Model) -> float:
+        image = model.manifest.image
+        # A trial may have a size of its own.
+        stretch = ImageFormat(*image.shape).conform
+        return retrieval_score(
+            lambda x: model.encode_prepared(stretch(x)), self.held_out, image.colour
+        )
+
     def _run(self, folder: Path, terms: dict[str, Any]) -> dict[str, Any]:
         name = folder.name.removeprefix("trial-")
         try:
             summary = train(self._config(folder, terms)) or {}
-            scores = {"retrieval": retrieval_score(load(summary["export"]).encode, self.held_out)}
+            scores = {"retrieval": self._retrieval(load(summary["export"]))}
         except (UserError, tf.errors.OpError) as error:
             if is_disk_full(error):
                 raise

@@ -55,6 +55,11 @@ class Workers:
                 shared.append(self.strategy.reduce("SUM", mine, axis=None).numpy())
         return shared
 
+    def text_from_chief(self, text: str) -> str:
+        own = np.frombuffer(text.encode(), np.uint8).astype(np.int64)
+        (length,) = self.from_chief([np.array([len(own)])])
+        return self.from_chief([np.resize(own, length)])[0].astype(np.uint8).tobytes().decode()
+
     @contextmanager
     def together(self) -> Iterator[None]:
         """Surrounds work that needs every worker, so that a lost one cannot hang the rest."""

@@ -31,6 +31,7 @@ class AEAE(PaperAEAE):
         if settings.backbone:
             self.backbone = make_backbone(
                 settings.backbone,
+                channels=self.channels,
                 sync_batch_norm=settings.sync_batch_norm,
                 dtype=self.dtype_policy,
                 name="backbone",
@@ -103,10 +104,20 @@ class AEAE(PaperAEAE):
         """Adds a distorted copy, for the contrastive term."""
         settings, (views, parameters) = self.settings, super()._views(images, draws)
         if settings.contrastive_weight:
-            marked = scribble(views[0], draws, settings.stroke_chance)
-            bent = bend(marked, draws, settings.elastic * min(self.image_size))
-            moved = self._move(bent, self._draw(draws))
-            views.append(vary_brightness(moved, draws, settings.brightness_range))
+            ground = self.background / 255
+
+            def inked(canvases: tf.Tensor) -> tf.Tensor:
+                """Makes a light background dark, as the distortions expect; and back again."""
+                return (
+                    tf.where(ground > 0.5, 1 - canvases, canvases)
+                    if ground.max() > 0.5
+                    else canvases
+                )
+
+            marked = inked(scribble(inked(views[0]), draws, settings.stroke_chance))
+            bent = bend(marked - ground, draws, settings.elastic * min(self.image_size)) + ground
+            moved = inked(self._move(bent, self._draw(draws)))
+            views.append(inked(vary_brightness(moved, draws, settings.brightness_range)))
         return views, parameters
 
 

@@ -8,7 +8,7 @@ from tf_equivariant.description import Traits, Transformations
 from tf_equivariant.draws import Draws
 from tf_equivariant.geometry import affine_matrices, to_pixels, to_unit, warp
 from tf_equivariant.geometry.affine import CODE_UNITS, IDENTITY, PARAMETER_NAMES
-from tf_equivariant.geometry.warping import conform, to_uint8
+from tf_equivariant.geometry.warping import resize, to_uint8
 from tf_equivariant.recipes.aeae.recipe import PaperSettings
 from tf_equivariant.recipes.autoencoder.model import AE, squared_error
 from tf_equivariant.recipes.method import Tensors
@@ -77,7 +77,7 @@ class PaperAEAE(AE):
     def endpoints(self) -> dict[str, Callable[..., Tensors]]:
         def whole(images: tf.Tensor) -> tf.Tensor:
             # Never cropped, since the results span the images as given.
-            return self(conform(images, self.image_size, self.channels))
+            return self(to_uint8(resize(images, self.image_size)))
 
         def decode_transformation(source: tf.Tensor, target: tf.Tensor) -> Tensors:
             change = whole(target) - whole(source)
@@ -109,7 +109,8 @@ class PaperAEAE(AE):
         return draws.uniform(POSE, low=-1.0) * self.settings.ranges + IDENTITY
 
     def _move(self, canvases: tf.Tensor, parameters: tf.Tensor) -> tf.Tensor:
-        return warp(canvases, affine_matrices(parameters, self.canvas_shape[:2]))
+        matrices = affine_matrices(parameters, self.canvas_shape[:2])
+        return warp(canvases, matrices, fill_value=self.background / 255)
 
     def _shift(self, parameters: tf.Tensor) -> tf.Tensor:
         """t(σ), [N, code_size]: equation (10)."""

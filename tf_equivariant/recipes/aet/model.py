@@ -11,8 +11,7 @@ from tf_equivariant.draws import Draws
 from tf_equivariant.geometry import corner_error, geodesic_loss, to_pixels, warp
 from tf_equivariant.geometry.distances import corner_loss, matrix_loss
 from tf_equivariant.geometry.sampling import coefficient_deviations, draw_homographies
-from tf_equivariant.geometry.warping import GREY, conform
-from tf_equivariant.layers.colour import jitter_colour
+from tf_equivariant.geometry.warping import GREY, resize, to_uint8
 from tf_equivariant.layers.pooling import pool_to_grid
 from tf_equivariant.losses import contrastive_loss
 from tf_equivariant.recipes.aet.decoders import DECODERS
@@ -93,7 +92,7 @@ class AET(ConvolutionalMethod):
 
     def endpoints(self) -> dict[str, Callable[..., Tensors]]:
         def decode_transformation(source: tf.Tensor, target: tf.Tensor) -> Tensors:
-            views = (conform(images, self.view_size, self.channels) for images in (source, target))
+            views = (to_uint8(resize(images, self.view_size)) for images in (source, target))
             unit = self._predict(*views)
             return {"matrix": to_pixels(unit, tf.shape(source)[1:3], tf.shape(target)[1:3])}
 
@@ -112,13 +111,13 @@ class AET(ConvolutionalMethod):
         # Sampled from the whole image, the target has no outline that gives the answer away.
         target = (
             self.view(images, true @ crops)
-            if settings.fill == "reflect"
+            if settings.fill == "reflect" or self.image.pad
             else warp(source, to_pixels(true, self.view_size), fill_value=GREY)
         )
         views = [source, target]
         if settings.contrastive_weight:
             views += [self.view(images, self.draw_crops(draws)) for _ in range(settings.crops - 1)]
-        return [jitter_colour(each, draws, settings.colour_jitter) for each in views], true, turns
+        return [self.jitter(each, draws, settings.colour_jitter) for each in views], true, turns
 
     def _distance(self, true: tf.Tensor, predicted: tf.Tensor) -> tf.Tensor:
         settings = self.settings

@@ -15,7 +15,7 @@ from tf_equivariant.geometry import (
     to_pixels,
     transform_points,
 )
-from tf_equivariant.geometry.warping import GREY, luma, resize
+from tf_equivariant.geometry.warping import GREY, grey, resize
 from tf_equivariant.layers.pooling import pool_to_grid
 from tf_equivariant.recipes.aligner import matching
 from tf_equivariant.recipes.aligner.patch_pairs import draw_pairs
@@ -58,8 +58,7 @@ class Aligner(Method):
 
     def feature_maps(self, images: tf.Tensor) -> Tensors:
         side = self.settings.patch_size
-        grey = tf.ensure_shape(_grey(resize(images, (side, side))), [None, side, side, 1])
-        return self.backbone(_even_contrast(grey), training=False)
+        return self.backbone(_even_contrast(grey(resize(images, (side, side)))), training=False)
 
     def describe(self, grey: tf.Tensor, training: bool = False) -> tf.Tensor:
         """Returns unit descriptors [N, H/4, W/4, D] of [N, H, W, 1], with sides divisible by 8."""
@@ -102,7 +101,7 @@ class Aligner(Method):
         return {"matches_within_4_px": tf.reduce_mean(self._by_image(right, visible))}
 
     def pictures(self, images: tf.Tensor, draws: Draws) -> dict[str, list[tf.Tensor]]:
-        *views, _ = draw_pairs(_grey(images), draws, self.settings)
+        *views, _ = draw_pairs(grey(images), draws, self.settings)
         return {"views": [each[:: self.settings.pairs_per_image] for each in views]}
 
     def traits(self) -> Traits:
@@ -125,7 +124,7 @@ class Aligner(Method):
         self, images: tf.Tensor, draws: Draws, training: bool
     ) -> tuple[tf.Tensor, ...]:
         """Returns both descriptor maps, the matrices, each query's true place, and 1 if inside."""
-        *patches, true = draw_pairs(_grey(images), draws, self.settings)
+        *patches, true = draw_pairs(grey(images), draws, self.settings)
         source, target = tf.split(self.describe(tf.concat(patches, 0), training), 2)
         side = self.settings.patch_size // matching.STRIDE
         wanted = transform_points(to_pixels(true, (side, side)), matching.query_places(source))
@@ -143,10 +142,6 @@ class Aligner(Method):
         totals = (tf.reduce_sum(each, -1) for each in (values * counted, counted))
         means = tf.math.divide_no_nan(*totals)
         return tf.reduce_mean(tf.reshape(means, [-1, self.settings.pairs_per_image]), 1)
-
-
-def _grey(images: tf.Tensor) -> tf.Tensor:
-    return luma(images) if images.shape[-1] == 3 else images
 
 
 def _enlarged(maps: tf.Tensor, factor: int) -> tf.Tensor:

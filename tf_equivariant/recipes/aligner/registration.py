@@ -19,7 +19,7 @@ from tf_equivariant.geometry.views import (
     stretch,
     whole_view,
 )
-from tf_equivariant.geometry.warping import luma, resize
+from tf_equivariant.geometry.warping import grey, resize
 from tf_equivariant.recipes.aligner import matching
 from tf_equivariant.recipes.aligner.patch_pairs import TURN_STEP, ZOOM_STEP
 from tf_equivariant.recipes.aligner.recipe import AlignerSettings
@@ -71,7 +71,7 @@ def _working_copy(image: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     scale = tf.minimum(_FINEST_SIDE / mean_side(size), 1)
     smaller = tf.cast(tf.math.ceil(scale * tf.cast(size, tf.float64)), tf.int32)
     copy = resize(image[None], smaller)
-    return luma(copy) if image.shape[-1] == 3 else copy, stretch(size, smaller)
+    return grey(copy), stretch(size, smaller)
 
 
 def _guesses(settings: AlignerSettings, size_ratio: tf.Tensor) -> tf.Tensor:

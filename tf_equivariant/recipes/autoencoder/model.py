@@ -17,7 +17,7 @@ from tf_equivariant.recipes.method import Method, Tensors
 
 @keras.saving.register_keras_serializable("tf_equivariant")
 class AE(Method):
-    """The plain autoencoder. It works on the canvas: the padded image, scaled to [0, 1]."""
+    """The plain autoencoder, on a canvas in [0, 1]: the image, padded with its background."""
 
     settings_class = AESettings
     settings: AESettings
@@ -55,8 +55,10 @@ class AE(Method):
         return self.height + border, self.width + border, self.channels
 
     def canvas(self, images: tf.Tensor) -> tf.Tensor:
-        border = [self.settings.padding] * 2
-        return tf.pad(tf.cast(images, tf.float32) / 255, [[0, 0], border, border, [0, 0]])
+        border, ground = [self.settings.padding] * 2, self.background
+        return (
+            tf.pad(tf.cast(images, tf.float32) - ground, [[0, 0], border, border, [0, 0]]) + ground
+        ) / 255
 
     def describe(self, canvases: tf.Tensor, training: bool = False) -> tf.Tensor:
         """Returns what the encoder's dense layers see, [N, D]."""

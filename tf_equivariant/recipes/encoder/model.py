@@ -35,6 +35,7 @@ class ConvolutionalMethod(Method):
         self.backbone = make_backbone(
             settings.backbone,
             settings.last_block,
+            channels=self.channels,
             sync_batch_norm=settings.sync_batch_norm,
             dtype=self.dtype_policy,
             name="backbone",
@@ -106,5 +107,8 @@ class ConvolutionalMethod(Method):
 
     def view(self, images: tf.Tensor, unit: tf.Tensor) -> tf.Tensor:
         """Returns views [N, *view_size, C] of float32 images, through unit-frame matrices."""
+        matrices = to_pixels(unit, self.image_size, self.view_size)
+        if self.image.pad:
+            return warp(images, matrices, self.view_size, fill_value=self.background)
         fill = "reflect" if self.settings.fill == "reflect" else "constant"
-        return warp(images, to_pixels(unit, self.image_size, self.view_size), self.view_size, fill)
+        return warp(images, matrices, self.view_size, fill)

@@ -31,7 +31,9 @@ class EncoderSettings(ModelSettings):
     mirror_features: bool = option(False, "with --flip, average them over the mirror image too")
     whiten_features: bool = option(False, "after training, damp their strongest directions")
     margin: int = option(0, "pixels on each side that only a shifted crop sees", ge=0)
-    fill: Literal["reflect", "grey"] = option("reflect", "what a warp shows beyond the image")
+    fill: Literal["reflect", "grey"] = option(
+        "reflect", "what a warp shows beyond the image; with --fit pad, the background"
+    )
     view_scale: float = option(0.75, "a training view's side over the image's", ge=0.25, le=1)
     crop_area: float = option(0.3, "the least share of the image in a crop", gt=0, le=1)
     largest_crop: float = option(1.0, "and the largest share", gt=0, le=1)

@@ -6,7 +6,6 @@ import keras
 import tensorflow as tf
 
 from tf_equivariant.draws import Draws
-from tf_equivariant.layers.colour import jitter_colour
 from tf_equivariant.layers.pooling import pool_to_grid
 from tf_equivariant.recipes.encoder.model import ConvolutionalMethod
 from tf_equivariant.recipes.method import Tensors
@@ -52,7 +51,7 @@ class Supervised(ConvolutionalMethod):
 
     def _crops(self, images: tf.Tensor, draws: Draws) -> tf.Tensor:
         crops = self.view(images, self.draw_crops(draws))
-        return jitter_colour(crops, draws, self.settings.colour_jitter)
+        return self.jitter(crops, draws, self.settings.colour_jitter)
 
     def _logits(self, maps: Tensors) -> tf.Tensor:
         return self.classifier(pool_to_grid(maps[self.last_layer], 1))

@@ -1,0 +1,134 @@
+"""One image out of a file or an array, and its levels."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from tf_equivariant.data.format import ImageFormat
+from tf_equivariant.data.intensity import eight_bits, type_white
+from tf_equivariant.data.readers.stack import Refusal, Stack
+from tf_equivariant.settings import Frames
+
+
+class Form(NamedTuple):
+    """How an image is stored."""
+
+    height: int
+    width: int
+    channels: int
+    dtype: str
+    mode: str
+    axes: str
+    frames: int  # in its file
+    note: str  # what was left out of it
+
+
+@dataclasses.dataclass(frozen=True)
+class Frame:
+    values: np.ndarray  # [H, W, C] in the file's units, where higher is brighter; NaN if missing
+    stack: Stack  # what it came from
+    notes: tuple[str, ...] = ()
+
+    @property
+    def is_deep(self) -> bool:
+        return self.values.dtype != np.uint8
+
+    @property
+    def is_picture(self) -> bool:
+        """Whether all that it holds is grey or colour, and perhaps opacity."""
+        stack = self.stack
+        whole = stack.colours + stack.alpha == self.values.shape[2]
+        return whole and (stack.colours == 1 or stack.rgb)
+
+    def form(self, image: ImageFormat) -> Form:
+        """Returns its form, with a note of what reading it as `image` leaves out."""
+        stack, (height, width, channels) = self.stack, self.values.shape
+        notes = [*stack.notes, *self.notes]
+        if not image.bands and stack.colours + stack.alpha < channels:
+            notes.append(f"only {stack.colours} of its {channels} channels are read, as a picture")
+        mode = f"{channels} channels"
+        if self.is_picture:
+            mode = ("L" if stack.colours == 1 else "RGB") + "A" * stack.alpha
+        facts = stack.dtype.name, stack.mode or mode, stack.axes, stack.count
+        return Form(height, width, channels, *facts, "; ".join(notes))
+
+    def levels(self, image: ImageFormat) -> np.ndarray:
+        """Returns [H, W, C] in 0–255: float32 for deep values and a deep format, or else uint8.
+
+        A picture keeps its own 1 or 3 channels, and its transparency is laid on white.
+        """
+        values = self.chosen(image.bands, image.picked)
+        if not self.is_deep:
+            levels = values
+        elif image.intensity:
+            levels = image.intensity.levels(values.astype(np.float32), image.fill(values.shape[2]))
+        else:
+            levels = eight_bits(values, image.intensity_range, type_white(self.stack.dtype))
+        if image.bands or not self.stack.alpha:
+            return levels
+        opacity = self.values[..., -1:]
+        if self.is_deep:
+            opacity = eight_bits(opacity, (0, type_white(self.stack.dtype)), 0)
+        if levels.dtype != np.uint8:
+            return 255 - (255 - levels) * (opacity / np.float32(255))
+        return 255 - (((255 - levels).astype(np.uint16) * opacity + 127) // 255).astype(np.uint8)
+
+    def chosen(self, bands: int | None, picked: tuple[int, ...]) -> np.ndarray:
+        """Returns the values of the channels that a model takes."""
+        channels = self.values.shape[2]
+        if bands and channels != bands:
+            raise Refusal(f"it has {_channels(channels)}, and the model takes files of {bands}")
+        if bands:
+            return self.values[..., picked] if picked else self.values
+        if not self.stack.colours:
+            raise Refusal(f"it has {_channels(channels)}, which are not a grey or RGB picture")
+        return self.values[..., : self.stack.colours]
+
+
+def _channels(count: int) -> str:
+    return f"{count} channel{'s' * (count > 1)}"
+
+
+def frame_of(stack: Stack, number: int = 0) -> Frame:
+    values = stack.frame(number)
+    missing = None
+    if stack.no_data is not None and values.dtype not in (np.uint8, bool):
+        with np.errstate(over="ignore"):
+            missing = values == (np.float32 if values.dtype == np.float32 else float)(stack.no_data)
+    if values.dtype == bool and not stack.shown:
+        values = values * np.uint8(255)
+    values = stack.shown(values) if stack.shown else values
+    if missing is not None and missing.any():
+        values = np.where(missing, np.float32("nan"), values)
+    return Frame(values, stack)
+
+
+def whole_stack(stack: Stack, frames: Frames | None, no_data: float | None = None) -> Frame:
+    """Returns the one image that stands for a stack. It is read a frame at a time."""
+    first = frame_of(stack)
+    if stack.count == 1 or frames == "first":
+        return first
+    if frames not in ("mean", "max"):
+        hint = ", or --channels if they are channels" if stack.unsure else ""
+        note = f"only the first of its frames is read; give --frames each, mean or max{hint}"
+        return dataclasses.replace(first, notes=(note,))
+    total, counts = np.full(stack.shape[:2] + first.values.shape[2:], np.nan), np.zeros(1)
+    for number in range(stack.count):
+        values = (frame_of(stack, number) if number else first).values
+        known = np.isfinite(values) & (values != no_data if first.is_deep else True)
+        counts = counts + known
+        merged = np.fmax(total, values) if frames == "max" else np.nan_to_num(total) + values
+        total = np.where(known, merged, total)
+    total = total / counts.clip(1) if frames == "mean" else total
+    return Frame(
+        total.astype(np.float32) if first.is_deep else total.round().astype(np.uint8), stack
+    )
+
+
+def array_frame(values: np.ndarray) -> Frame:
+    """Takes [H, W, C] with no file. Three channels are colours only if they have 8 bits."""
+    height, width, channels = values.shape
+    colours, rgb = channels if channels in (1, 3) else 0, channels == 3 and values.dtype == np.uint8
+    shape = height, width, channels
+    return frame_of(Stack(1, shape, values.dtype, "YXC", lambda _: values, None, colours, rgb))

@@ -1,0 +1,116 @@
+"""Everyday pictures, through Pillow."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+
+from tf_equivariant.data.readers.stack import (
+    PIXEL_LIMIT,
+    TOO_MANY_PIXELS,
+    Refusal,
+    Stack,
+    needs_extra,
+    upright,
+)
+
+_HEIC_SUFFIXES = (".heic", ".heif", ".hif")
+_HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftypmif1", b"ftypmsf1")
+# Pillow recognises these, but they are video or data, and it cannot decode them.
+_NOT_STILL = {"BUFR", "GRIB", "HDF5", "MPEG"}
+# Pillow hands PostScript, which is a program, to Ghostscript.
+_NOT_SAFE = {"EPS"}
+# Their further images are previews, depth maps and layers.
+_NOT_STACKS = {"MPO", "PSD", "HEIF"}
+_DEEP_MODES = {"I": np.int32, "F": np.float32}
+_PNG_DEPTH = 24  # the place of that byte
+
+
+@contextmanager
+def open_picture(path: Path) -> Iterator[Stack]:
+    # Not by its path: Pillow would map the file, and scramble a turned TIFF.
+    with path.open("rb") as file, _open(file) as image:
+        if image.width * image.height > PIXEL_LIMIT:
+            raise Refusal(TOO_MANY_PIXELS)
+        yield _stack(path, image)
+
+
+def _stack(path: Path, image: ImageFile.ImageFile) -> Stack:
+    mode, alpha = image.mode, image.has_transparency_data
+    grey = Image.getmodebase(mode) == "L" and mode not in ("P", "PA")
+    dtype = np.dtype(np.uint16 if mode.startswith("I;16") else _DEEP_MODES.get(mode, np.uint8))
+    # Pillow has no 16-bit colour, and ignores a grey PNG's transparent level.
+    depth = _png_depth(path) if image.format == "PNG" else 0
+    by_libpng = bool(depth) and (depth == 16 or (alpha and mode in ("1", "L")))
+    if depth == 16:
+        dtype, grey = np.dtype(np.uint16), grey or image.tile[0].args == "LA;16B"
+    count = 1 if image.format in _NOT_STACKS else getattr(image, "n_frames", 1)
+    # Pillow turns a TIFF itself. `exif_transpose` would write the tags back, and fail on odd ones.
+    orientation = 1 if image.format == "TIFF" else image.getexif().get(ExifTags.Base.Orientation)
+
+    def frame(number: int) -> np.ndarray:
+        if by_libpng and not number:
+            import imagecodecs
+
+            values = imagecodecs.png_decode(path.read_bytes())
+        else:
+            if count > 1:
+                image.seek(number)
+            wanted = ("L" if grey else "RGB") + "A" * alpha
+            values = np.asarray(image if dtype != np.uint8 else image.convert(wanted))
+        return np.array(upright(np.atleast_3d(values), orientation), dtype, order="C")
+
+    width, height = image.size[::-1] if orientation in (5, 6, 7, 8) else image.size
+    colours = 1 if grey else 3
+    axes = "T" * (count > 1) + "YX" + "S" * (colours + alpha > 1)
+    mode += ";16" if depth == 16 and ";" not in mode else ""
+    shape = height, width, colours + alpha
+    return Stack(count, shape, dtype, axes, frame, None, colours, not grey, alpha, mode)
+
+
+def _png_depth(path: Path) -> int:
+    with path.open("rb") as file:
+        return file.read(_PNG_DEPTH + 1)[-1]
+
+
+def _open(file: IO[bytes]) -> ImageFile.ImageFile:
+    try:
+        return Image.open(file, formats=_formats())
+    except Image.DecompressionBombError as error:
+        raise Refusal(TOO_MANY_PIXELS) from error
+    except UnidentifiedImageError as error:
+        file.seek(0)
+        if not (head := file.read(12)):
+            raise Refusal("the file is empty") from error
+        if head[4:] in _HEIC_BRANDS and "HEIF" not in _formats():
+            raise needs_extra("HEIC", "heic") from error
+        raise Refusal("the content is not an image in any known format") from error
+
+
+def recognises(path: Path) -> bool:
+    try:
+        with Image.open(path, formats=_formats()):
+            return True
+    except Exception as error:
+        return isinstance(error, Image.DecompressionBombError)
+
+
+@functools.cache
+def suffixes() -> tuple[str, ...]:
+    formats, known = _formats(), Image.registered_extensions()
+    return *(suffix for suffix, name in known.items() if name in formats), *_HEIC_SUFFIXES
+
+
+@functools.cache
+def _formats() -> tuple[str, ...]:
+    with suppress(ImportError):
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+    Image.preinit()
+    Image.init()
+    return tuple(name for name in Image.ID if name not in _NOT_STILL | _NOT_SAFE)

@@ -1,0 +1,90 @@
+"""NumPy, FITS, MRC and DICOM files, each through its field's library."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tf_equivariant.data.readers.stack import (
+    Refusal,
+    Stack,
+    array_stack,
+    from_extra,
+    unnamed_axes,
+)
+
+
+def mapped(
+    path: Path, dtype: Any, offset: int, shape: tuple[int, ...], order: Any = "C"
+) -> Callable[[tuple[Any, ...]], np.ndarray]:
+    """Maps the file anew for each read, so that what was read does not stay in memory."""
+    if offset + np.dtype(dtype).itemsize * np.prod(shape, dtype=float) > path.stat().st_size:
+        raise Refusal("the file is truncated")
+    return lambda index: np.memmap(path, dtype, "r", offset, shape, order)[index]
+
+
+@contextmanager
+def open_npy(path: Path, channels: int | None) -> Iterator[Stack]:
+    try:
+        array = np.load(path, mmap_mode="r", allow_pickle=False)
+    except ValueError as error:
+        if "Python objects" in str(error):
+            raise Refusal("it holds pickled Python objects, which are never loaded") from error
+        raise Refusal(f"it is damaged or truncated ({error})") from error
+    read = mapped(path, array.dtype, array.offset, array.shape, "F" if np.isfortran(array) else "C")
+    stack = array_stack(array.shape, array.dtype, unnamed_axes(array.ndim), read, channels)
+    yield dataclasses.replace(stack, rgb=stack.shape[2] == 3 and stack.dtype == np.uint8)
+
+
+@contextmanager
+def open_fits(path: Path, channels: int | None) -> Iterator[Stack]:
+    with from_extra("astropy.io.fits", "FITS").open(path, memmap=False) as units:
+        images = [unit for unit in units if unit.is_image and len(unit.shape) > 1]
+        if not images:
+            raise Refusal("it holds no image, only tables or spectra")
+        unit, others = images[0], len(images) - 1
+        rank = len(unit.shape)
+        # BZERO and BSCALE decide the type, and astropy applies them as it reads.
+        dtype = np.asarray(unit.section[(slice(1),) * rank]).dtype
+        notes = [f"only the first of its {others + 1} images is read"] if others else []
+        axes = "I" * (rank - 2) + "YX"
+        yield array_stack(unit.shape, dtype, axes, unit.section.__getitem__, channels, notes=notes)
+
+
+@contextmanager
+def open_mrc(path: Path, channels: int | None) -> Iterator[Stack]:
+    with from_extra("mrcfile", "MRC").mmap(path, permissive=True) as file:
+        if (array := file.data) is None:
+            raise Refusal("its MRC header is damaged, or the file is truncated")
+        dtype, shape = array.dtype, array.shape
+        read = mapped(path, dtype, array.offset, shape)
+    yield array_stack(shape, dtype, "TZYX"[-len(shape) :], read, channels)
+
+
+@contextmanager
+def open_dicom(path: Path, channels: int | None) -> Iterator[Stack]:
+    header = from_extra("pydicom", "DICOM").dcmread(path, defer_size=2**16)
+    from pydicom import pixels
+
+    if "Rows" not in header:
+        raise Refusal("this DICOM file holds no image")
+    kind, samples = header.PhotometricInterpretation, header.SamplesPerPixel
+    shape = int(header.get("NumberOfFrames") or 1), header.Rows, header.Columns, samples
+    dtype = pixels.utils.pixel_dtype(header, as_float="PixelData" not in header)
+
+    def read(index: tuple[Any, ...]) -> np.ndarray:
+        return np.atleast_3d(pixels.pixel_array(header if shape[0] == 1 else path, index=index[0]))
+
+    def shown(values: np.ndarray) -> np.ndarray:
+        if kind == "PALETTE COLOR":
+            return pixels.apply_color_lut(values[..., 0], header)
+        if kind == "MONOCHROME1":
+            values = ~values if dtype.kind == "i" else 2**header.BitsStored - 1 - values
+        return pixels.apply_modality_lut(values, header)
+
+    rgb = samples == 3 or kind == "PALETTE COLOR"
+    facts = {"shown": shown, "rgb": rgb, "colours": 3 if rgb else 1}
+    yield array_stack(shape, dtype, "TYXS", read, channels, **facts)
