@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from tf_equivariant.analysis.alignment import align
     from tf_equivariant.analysis.classification import classify
     from tf_equivariant.analysis.clusters import assign, cluster
+    from tf_equivariant.analysis.registration.stacks import register
     from tf_equivariant.analysis.similarity import SearchIndex
     from tf_equivariant.artifacts.embedding import embed
     from tf_equivariant.artifacts.model import Model, load
@@ -30,6 +31,7 @@ _HOMES = {
     "load": "artifacts.model:load",
     "load_image": "data.images:load_image",
     "read_frames": "data.images:read_frames",
+    "register": "analysis.registration.stacks:register",
     "train": "training.trainer:train_model",
     "trainer_main": "commands.train:main",
 }
@@ -47,6 +49,7 @@ __all__ = [
     "load",
     "load_image",
     "read_frames",
+    "register",
     "train",
     "trainer_main",
 ]

@@ -172,7 +172,7 @@ def check_picture_name(path: Path) -> None:
 
 
 def write_picture(path: Path, pixels: np.ndarray) -> None:
-    """Writes uint8 [H, W, 3] in the format that the name says."""
+    """Writes uint8 [H, W, 3] or [H, W], or to PNG uint16 [H, W], in the format that is named."""
     from PIL import Image, PngImagePlugin
 
     check_picture_name(path)

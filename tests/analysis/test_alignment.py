@@ -2,10 +2,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 from skimage import transform
 
 from tests.helpers import cli, refusal, result, save, texture
-from tf_equivariant import UserError, align, load, load_image
+from tf_equivariant import UserError, align, load, load_image, read_frames, register
 
 SCENE = texture(150, 200)
 
@@ -76,6 +77,41 @@ def test_twelve_bit_files_take_a_range(aligner):
     np.testing.assert_allclose(load_image("w.png")[5:-1, 1:-1, 0], deep[5:-1, 1:-1] / 16, atol=1)
 
 
+def test_dim_frames_need_no_range_and_keep_their_values(aligner):
+    dim = 100 + SCENE[..., 0].astype(np.uint16) // 4
+    dim[70, 90] = 60_000  # a hot pixel
+    files = save("source.tif", dim[:-2, :-3]), save("target.tif", dim[2:, 3:])
+    for name in "w.png", "w.tif":
+        found = result("align", aligner, *files, "--warped", name)
+        np.testing.assert_allclose(np.array(found["matrix"])[:2, 2], [-3, -2], atol=0.05)
+        moved = read_frames(name)[0, :60, :-4, 0]
+        assert moved.dtype == np.uint16
+        np.testing.assert_allclose(moved, dim[2:62, 3:-4].astype(int), atol=1)
+
+
+def test_a_simpler_motion_and_any_channels(model):
+    bands = np.float32(SCENE[..., [0, 1, 2, 0, 1]]) / 1e4
+    found = align(model, np.rot90(bands), bands[5:], motion="rigid", warped="w.tif")
+    matrix = np.array(found["matrix"])
+    np.testing.assert_allclose(matrix, [[0, -1, 199], [1, 0, -5], [0, 0, 1]], atol=0.02)
+    np.testing.assert_allclose(matrix[:, :2].T @ matrix[:, :2], np.eye(2), atol=1e-12)
+    np.testing.assert_allclose(read_frames("w.tif")[0], bands[5:], atol=2e-5)
+    assert not align(model, np.rot90(bands), bands, motion="translation")["confident"]
+
+
+def test_a_model_lets_a_stack_turn_any_way(model):
+    frames = np.uint16([np.rot90(SCENE[:, :150, :2], turns) for turns in (0, 1, 2)]) + 900
+    assert not register(frames, motion="rigid")["frames"][1]["confident"]
+    found = register(frames, motion="rigid", model=model)
+    np.testing.assert_allclose(found["registered"], [frames[0].astype(int)] * 3, atol=1)
+
+
+def test_a_stack_is_not_taken_for_one_picture(aligner):
+    tifffile.imwrite("stack.tif", np.stack([SCENE[..., 0]] * 5))
+    for pair in ("stack.tif", save("one.png", SCENE)), ("one.png", "stack.tif"):
+        assert "a stack of 5 frames" in refusal("align", aligner, *pair)
+
+
 def test_a_folder_of_frames(aligner):
     save("frames/a.png", SCENE[3:, 7:])
     save("frames/a.bmp", SCENE[:-5])
@@ -100,6 +136,6 @@ def test_mistakes_are_named_and_no_input_is_replaced(aligner, export, model):
     assert "must end in" in refusal("align", aligner, *files, "--overlay", "overlay.txt")
     assert "cannot read" in refusal("align", aligner, "absent.png", files[1])
     np.testing.assert_array_equal(load_image("source.png"), SCENE)
-    for wrong in SCENE / 255, SCENE[:0]:
+    for wrong in SCENE[None], SCENE[:0], SCENE.transpose(2, 0, 1), SCENE.astype(complex):
         with pytest.raises(UserError):
             align(model, wrong, SCENE)

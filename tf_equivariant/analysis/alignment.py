@@ -1,28 +1,36 @@
 """Registering one image, or a folder of frames, to another."""
 
 import logging
-import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
-from tf_equivariant.artifacts.model import Model, loaded
-from tf_equivariant.data.folder import ImageFolder
+from tf_equivariant.analysis.registration import tiffs
+from tf_equivariant.analysis.registration.estimation import Match, Reference
+from tf_equivariant.analysis.registration.motions import MOTIONS
+from tf_equivariant.analysis.registration.movies import Movie, frame_names, open_still
+from tf_equivariant.analysis.registration.resampling import warp_image
+from tf_equivariant.analysis.registration.search import as_picture, load_aligner, searched
+from tf_equivariant.artifacts.model import Model
+from tf_equivariant.data.frames import array_frame, frame_of
 from tf_equivariant.data.images import load_image
 from tf_equivariant.data.intensity import IntensityRange
 from tf_equivariant.data.readers import UnreadableImage
-from tf_equivariant.errors import UserError
-from tf_equivariant.geometry.views import View, shrink_for
-from tf_equivariant.geometry.warping import luma, to_uint8, warp
-from tf_equivariant.paths import OUR_PICTURE, Guard, PathLike, as_path
-from tf_equivariant.settings import DataSettings
+from tf_equivariant.errors import UserError, choose
+from tf_equivariant.paths import OUR_PICTURE, SOFTWARE, Guard, PathLike, as_path
 from tf_equivariant.storage import check_picture_name, write_picture
 
 logger = logging.getLogger(__name__)
 
-CONFIDENT = 0.5
+# In a TIFF file's tags, or in a PNG file's header.
+_OUR_FRAME = SOFTWARE.encode() + b"\0|" + OUR_PICTURE
+
+
+class _Image(NamedTuple):
+    values: np.ndarray  # [H, W, C]
+    form: Movie  # to write it back in
 
 
 def align(
@@ -33,40 +41,32 @@ def align(
     warped: PathLike | None = None,
     overlay: PathLike | None = None,
     intensity_range: IntensityRange = None,
+    motion: str = "homography",
 ) -> dict[str, Any]:
-    """Finds the homography between two images of any sizes.
+    """Finds the motion between two images of any sizes and depths.
 
     Args:
         model: An export of `trainers.aligner`, or where it is.
-        source: A file, or uint8 [H, W] or [H, W, 1 or 3].
+        source: A file of one picture; or [H, W] or [H, W, C], of any type and in any units.
         target: Likewise.
         warped: A picture to write if the match is confident: the source in the target's frame.
+            TIFF keeps any depth, and PNG keeps 16-bit grey.
         overlay: A picture to write: that in magenta, and the target in green.
-        intensity_range: As for `load_image`; by default the model's.
+        intensity_range: If given, deep files are brought to 8 bits first, as by `load_image`.
+        motion: "translation", "rigid", "similarity", "affine" or "homography".
 
     Returns:
         "matrix" (3×3 lists, from the source's pixels to the target's), "confidence" in 0–1, and
         "confident". Without that last, the matrix is only the best guess, and most likely wrong.
     """
-    guard = Guard(source, target)
+    choose(MOTIONS, motion, "motion")
+    guard, pictures = Guard(source, target), []
     for name, path in {"warped": warped, "overlay": overlay}.items():
-        if path is not None:
-            check_picture_name(guard.named(as_path(path, name)))
-    model = _aligner(model)
-    source, target = (_pixels(model, image, intensity_range) for image in (source, target))
-    found = model.decode_transformation([source], [target])
-    matrix, confidence = found["matrix"][0].astype(np.float64), float(found["confidence"][0])
-    confident = confidence >= CONFIDENT
-    if overlay or (warped and confident):
-        source, target = (np.atleast_3d(x) * np.ones(3, np.uint8) for x in (source, target))
-        view = View(matrix, np.array(target.shape[:2], np.int32))
-        moved = warp(*shrink_for(source[None], view), view.size)[0]
-        if warped and confident:
-            write_picture(Path(warped), to_uint8(moved).numpy())
-        if overlay:
-            magenta, green = (to_uint8(luma(x)) for x in (moved, target.astype(np.float32)))
-            write_picture(Path(overlay), np.dstack([magenta, green, magenta]))
-    return {"matrix": matrix.tolist(), "confidence": confidence, "confident": confident}
+        pictures.append(named := None if path is None else guard.named(as_path(path, name)))
+        if named:
+            check_picture_name(named)
+    images = _read(source, intensity_range), _read(target, intensity_range)
+    return _aligned(load_aligner(model), *images, motion, *pictures)
 
 
 def align_frames(
@@ -76,48 +76,100 @@ def align_frames(
     warped: Path | None,
     overlay: Path | None,
     intensity_range: IntensityRange,
+    motion: str,
 ) -> dict[str, Any]:
-    """Aligns each image below `frames`. `warped` and `overlay` are folders, which get PNG files.
+    """Aligns each image below `frames`. `warped` and `overlay` are folders.
+
+    They get PNG files; but a warped frame that PNG cannot hold is a TIFF file.
 
     Returns:
         "frames", each with its "id" and what `align` gives; and "skipped", with the reasons.
     """
-    names = ImageFolder(DataSettings(str(frames), "all")).catalog.ids
+    choose(MOTIONS, motion, "motion")
+    names = frame_names(frames)
     # Frames that differ only in their endings keep them.
     stems = [str(Path(name).with_suffix("")) for name in names]
     stems = stems if len({stem.casefold() for stem in stems}) == len(names) else list(names)
-    pictures = [[x and x / f"{stem}.png" for x in (warped, overlay)] for stem in stems]
     guard = Guard(frames, target)
-    for path in (path for pair in pictures for path in pair if path):
-        guard.chosen(path, OUR_PICTURE)
-    model = _aligner(model)
-    reference, found, skipped = _pixels(model, target, intensity_range), [], {}
-    for name, (first, second) in zip(tqdm(names, disable=None), pictures, strict=True):
+    for stem in stems:
+        for folder, suffix in (warped, ".png"), (warped, ".tif"), (overlay, ".png"):
+            if folder:
+                guard.chosen(folder / f"{stem}{suffix}", _OUR_FRAME)
+    reference, found, skipped = _read(target, intensity_range), [], {}
+    model = load_aligner(model)
+    for name, stem in zip(tqdm(names, disable=None), stems, strict=True):
         try:
-            frame = _pixels(model, frames / name, intensity_range)
+            frame = _read(frames / name, intensity_range)
         except UnreadableImage as error:
             logger.warning("skipped %s: %s", name, error.reason)
             skipped[name] = error.reason
-        else:
-            found.append(
-                {"id": name, **align(model, frame, reference, warped=first, overlay=second)}
-            )
+            continue
+        first = warped and warped / f"{stem}{'.png' if _fits_png(frame.values) else '.tif'}"
+        second = overlay and overlay / f"{stem}.png"
+        found.append({"id": name, **_aligned(model, frame, reference, motion, first, second)})
     if not found:
         raise UserError(f"none of the images in {frames} can be read")
     return {"frames": found, "skipped": skipped}
 
 
-def _aligner(model: Model | PathLike) -> Model:
-    model = loaded(model)
-    if model.manifest.description.decodes != "registration":
-        raise UserError(
-            f"this {model.manifest.method} model was not trained for alignment; "
-            "train one with python -m trainers.aligner --data DATA"
-        )
-    return model
+def _read(image: np.ndarray | PathLike, limits: IntensityRange) -> _Image:
+    if isinstance(image, np.ndarray):
+        if image.ndim not in (2, 3) or image.shape[2:] > (min(max(*image.shape[:2], 4), 64),):
+            raise UserError(
+                f"an image must be [H, W] or [H, W, C], not {list(image.shape)}; "
+                "for a stack, use `register`"
+            )
+        frame = array_frame(np.atleast_3d(image))
+        return _Image(frame.values, Movie(frame.stack, []))
+    with open_still(path := as_path(image, "an image")) as stack:
+        frame = frame_of(stack)
+    if frame.is_picture and (limits or not frame.is_deep):
+        return _read(load_image(path, limits), None)
+    return _Image(frame.values, Movie(stack, [], path))
 
 
-def _pixels(model: Model, image: np.ndarray | PathLike, limits: IntensityRange) -> np.ndarray:
-    if isinstance(image, str | os.PathLike):
-        return load_image(image, limits or model.manifest.image.intensity_range)
-    return image
+def _aligned(
+    model: Model,
+    source: _Image,
+    target: _Image,
+    motion: str,
+    warped: Path | None,
+    overlay: Path | None,
+) -> dict[str, Any]:
+    first, second = source.values, target.values
+    match = searched(model, first, second)
+    if motion != "homography":
+        match = _held_to(motion, match, first, second)
+    if warped and match.confident:
+        _write_warped(warped, source, match.matrix, second.shape[:2])
+    if overlay:
+        magenta, green = (as_picture(each).mean(2, keepdims=True) for each in (first, second))
+        magenta = warp_image(magenta, match.matrix, green.shape).clip(0, 255)
+        write_picture(overlay, np.dstack([magenta, green, magenta]).round().astype(np.uint8))
+    found = {"matrix": match.matrix.tolist(), "confidence": match.confidence}
+    return {**found, "confident": match.confident}
+
+
+def _held_to(motion: str, match: Match, source: np.ndarray, target: np.ndarray) -> Match:
+    """Returns the best match of a simpler motion, which needs less detail than a homography."""
+    if source.shape[2] != target.shape[2] or source.dtype == np.uint8:
+        source, target = (as_picture(each).mean(2) for each in (source, target))
+    reference = Reference(target, motion)
+    return reference.refine(source, match.matrix) if match.confident else reference.locate(source)
+
+
+def _write_warped(path: Path, source: _Image, matrix: np.ndarray, size: tuple[int, ...]) -> None:
+    values, suffix = source.values, path.suffix.lower()
+    if suffix in tiffs.SUFFIXES:
+        moved = warp_image(values, matrix, size)
+        tiffs.write_tiff(path, source.form, size, lambda _, channels: moved[..., channels])
+        return
+    if not (suffix == ".png" and _fits_png(values)) and as_picture(values) is not values:
+        logger.warning("%s is a grey picture of 8 bits; name it .tif to keep the values", path)
+        values = as_picture(values)
+    moved = warp_image(values, matrix, size)
+    write_picture(path, moved[..., 0] if moved.shape[2] == 1 else moved)
+
+
+def _fits_png(values: np.ndarray) -> bool:
+    return (values.dtype.name, values.shape[2]) in (("uint8", 1), ("uint8", 3), ("uint16", 1))

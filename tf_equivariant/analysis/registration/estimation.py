@@ -22,7 +22,7 @@ from tf_equivariant.analysis.registration.tiles import Fit, Tiles
 from tf_equivariant.errors import choose
 
 CONFIDENT = 0.5
-_SURE = 0.9
+SURE = 0.9
 # Mean sides of levels: the finest, which bounds the time; those on which a shift is sought, first
 # and failing that; and the coarsest whose agreement counts, since blurs are much alike.
 _FINEST, _SEARCH, _FINE_SEARCH, _JUDGED = 1_100, 64, 600, 48
@@ -73,7 +73,7 @@ class Reference:
         for start, level in self._starts(frame, guesses, centred):
             match = self._descend(frame, start, level)
             best = match if match.confidence > best.confidence + 0.01 else best
-            if best.confidence >= _SURE:
+            if best.confidence >= SURE:
                 break
         return best
 
@@ -141,7 +141,7 @@ class Reference:
             if judged:
                 confidence = max(confidence, _confidence(fit))
                 # Detail as fine as a pixel looks like noise, but unlike noise it is in both images.
-                if lost or (confidence >= _SURE and level <= clear and fit.correlation < 0.8):
+                if lost or (confidence >= SURE and level <= clear and fit.correlation < 0.8):
                     break
         matrix = constrained(best.matrix, self._motion, frame.size, pyramid.size)
         return Match(matrix, confidence, fit.correlation)

@@ -11,13 +11,18 @@ _BAND = 16_384
 _ALIASING = 1.25
 
 
-def warp_image(image: np.ndarray, matrix: np.ndarray, size: Size) -> np.ndarray:
+def warp_image(
+    image: np.ndarray, matrix: np.ndarray, size: Size, no_data: float | None = None
+) -> np.ndarray:
     """Returns [H, W, C] of any type, moved by a pixel matrix into a frame of `size`.
 
-    What lies beyond the image is 0. A pixel that is not finite spoils only its neighbours.
+    What lies beyond the image is `no_data`, or 0. A pixel of that value, or one that is not finite,
+    spoils only its neighbours.
     """
     back = np.linalg.inv(matrix)
     planes = np.moveaxis(image, -1, 0).astype(np.result_type(image.dtype, np.float32), order="C")
+    if no_data is not None:
+        planes[planes == planes.dtype.type(no_data)] = np.nan
     missing = fill_missing(planes)
     if (step := turn_and_zoom(back, centre(size))[1]) > _ALIASING:
         planes = ndimage.gaussian_filter(planes, np.sqrt(step**2 - 1) / 2, axes=(1, 2))
@@ -30,8 +35,9 @@ def warp_image(image: np.ndarray, matrix: np.ndarray, size: Size) -> np.ndarray:
         values = sample(planes, back, size)
     if missing is not None:
         # A pixel weighs 1/9 in its neighbour, which a whole shift must leave as it is.
-        values[sample(missing.astype(np.float32), back, size) > 0.12] = np.nan
-    values[:, ~covered(image.shape, back, size, -0.5)] = 0
+        spoilt = sample(missing.astype(np.float32), back, size) > 0.12
+        values[spoilt] = np.nan if no_data is None else no_data
+    values[:, ~covered(image.shape, back, size, -0.5)] = no_data or 0
     if image.dtype.kind != "f":
         limits = np.iinfo(np.uint8 if image.dtype == bool else image.dtype)
         values = values.round().clip(limits.min, limits.max)

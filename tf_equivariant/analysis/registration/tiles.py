@@ -54,7 +54,9 @@ class Tiles:
         self._to_view = similarity(np.array([-left, -top])) @ to_level(level)
         self._to_unit = similarity(-centre(self._size) * 2 / side, zoom=2 / side) @ self._to_view
 
-        middles = (np.indices(counts.tolist()).reshape(2, -1).T - (counts - 1) / 2) * tile * 2 / side
+        middles = (
+            (np.indices(counts.tolist()).reshape(2, -1).T - (counts - 1) / 2) * tile * 2 / side
+        )
         points = np.column_stack([middles[:, ::-1], np.ones(len(middles))]).T
         moves = generators @ points
         # How each parameter moves each tile, in the level's pixels: [K, 2, T].

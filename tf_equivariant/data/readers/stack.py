@@ -41,6 +41,9 @@ class Stack:
     no_data: float | None = None
     unsure: bool = False  # whether its frames could as well be channels
     notes: Sequence[str] = ()  # what else it holds, or what is amiss
+    # For an array: each stored axis's length, and whether it is read as T, Y, X or C.
+    sides: tuple[int, ...] = ()
+    roles: str = ""
 
     def __post_init__(self) -> None:
         height, width, channels = self.shape
@@ -94,6 +97,7 @@ def array_stack(
 
     height, width = sides[::-1] if orientation > 4 else sides
     facts = {"colours": depth if depth in (1, 3) else 0, **facts}
+    facts |= {"sides": tuple(map(int, shape)), "roles": roles}
     size = int(height), int(width), int(depth)
     return Stack(int(math.prod(frames)), size, native, axes, frame, unsure=unsure, **facts)
 
