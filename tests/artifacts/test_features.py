@@ -71,7 +71,7 @@ def test_a_failure_midway_leaves_the_old_file(name, export, monkeypatch):
     Path(name).write_text("old")
     batches = iter([np.zeros((512, 3), np.float32)])
     monkeypatch.setattr(
-        Model, "encode", lambda *_: 1 / 0 if (b := next(batches, None)) is None else b
+        Model, "encode_prepared", lambda *_: 1 / 0 if (b := next(batches, None)) is None else b
     )
     with pytest.raises(ZeroDivisionError):
         embed(export, "digits", name)
@@ -144,11 +144,16 @@ def test_an_array_or_a_dict_is_no_path(wrong, export, features):
         lambda: embed(export, wrong, "f.npz"),
         lambda: embed(export, "digits", wrong),
         lambda: embed(export, "digits", "f.npz", labels=wrong),
-        lambda: cluster(wrong, "out"),
+        lambda: cluster(features, wrong),
         lambda: assign(wrong, features, "out.csv"),
-        lambda: classify(features, "out.csv", labels=wrong),
-        lambda: evaluate("knn", wrong),
-        lambda: SearchIndex(wrong),
+        lambda: classify(features, wrong),
     ):
         with pytest.raises(UserError, match="must be a path"):
             use()
+
+
+@pytest.mark.parametrize("wrong", [np.zeros((4, 4, 4)), {"images": 1}, None, [[1], [2, 3]]])
+def test_values_that_are_no_features(wrong):
+    for use in cluster, classify, SearchIndex, lambda features: evaluate("knn", features):
+        with pytest.raises(UserError, match="no 'features' of shape"):
+            use(wrong)

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from tf_equivariant.artifacts.features import Features, read_features
+from tf_equivariant.artifacts.features import FeatureSource, read_features
 from tf_equivariant.artifacts.model import Images, Model, loaded
 from tf_equivariant.errors import UserError
 from tf_equivariant.paths import PathLike
@@ -18,7 +18,7 @@ _CHUNK = 2_048
 class SearchIndex:
     """An exact index of a feature file. It holds the features once, and makes no copy."""
 
-    def __init__(self, features: Features | PathLike) -> None:
+    def __init__(self, features: FeatureSource) -> None:
         self.features = read_features(features, labelled=False)
         values = self.features.values
         chunks = [values[start : start + _CHUNK] for start in range(0, len(values), _CHUNK)]

@@ -3,17 +3,21 @@
 import dataclasses
 import itertools
 import json
+import os
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from tf_equivariant.artifacts.model import Model
 from tf_equivariant.data.dataset import Catalog, Dataset
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.labels import as_text, encode_labels, label_column
 from tf_equivariant.errors import UserError
-from tf_equivariant.paths import PathLike, as_path, real
+from tf_equivariant.paths import PathLike, real
 from tf_equivariant.settings import DataSettings
 from tf_equivariant.storage import FORMAT_VERSIONS, check_version, parsed, read_arrays, staged
 
@@ -22,13 +26,14 @@ _CHUNK = 10_000
 
 @dataclasses.dataclass(frozen=True)
 class Features:
-    """A feature file's content. Files that other programs made lack the last three."""
+    """A feature file's content. Files that other programs made lack the last four."""
 
     values: np.ndarray  # float32 [N, D]
     catalog: Catalog
     fingerprint: str | None = None
     data: DataSettings | None = None  # where the images were
     image: ImageFormat | None = None
+    model: Path | None = None  # where the export was, unless it was served
 
     def require_fingerprint(self, fingerprint: str | None, other: str) -> None:
         if self.fingerprint != fingerprint:
@@ -44,51 +49,68 @@ class Features:
             )
 
 
-def write_features(
-    path: Path,
-    batches: Iterable[np.ndarray],
-    dataset: Dataset,
-    fingerprint: str,
-    data: DataSettings,
-) -> None:
-    """Writes a data set's features, given as batches [n, D], without holding them all."""
+# A file; or what `embed` returned, a file's arrays by key, or the features [N, D] alone.
+FeatureSource = Features | PathLike | Mapping[str, Any] | np.ndarray
+
+
+def feature_facts(dataset: Dataset, model: Model, data: DataSettings) -> dict[str, Any]:
+    """Returns all that a feature file holds beside the features and their digests."""
     catalog = dataset.catalog
-    columns = {
-        "ids": catalog.ids,
-        "labels": catalog.labels,
-        "splits": catalog.splits,
-        "class_names": np.array(catalog.class_names, object) if catalog.class_names else None,
-    }
     # Absolute, so that reports find the pictures from any working folder.
     places = {"data": data.data, "data_dir": data.data_dir}
     places = {k: str(real(v)) if v and Path(v).exists() else v for k, v in places.items()}
     # A label file may have defined the split, and is not kept.
     places["split"] = "all" if data.labels else data.split
-    source = {"data": places, "image": dataclasses.asdict(dataset.format)}
+    source = {
+        "data": places,
+        "image": dataclasses.asdict(dataset.format),
+        "model": model.location and str(real(model.location)),
+    }
     facts = {
+        "ids": catalog.ids,
+        "labels": catalog.labels,
+        "splits": catalog.splits,
+        "class_names": np.array(catalog.class_names, object) if catalog.class_names else None,
         "format_version": FORMAT_VERSIONS["feature file"],
-        "fingerprint": fingerprint,
+        "fingerprint": model.manifest.fingerprint,
         "source": json.dumps(source),
     }
+    return {name: fact for name, fact in facts.items() if fact is not None}
+
+
+def write_features(path: Path, batches: Iterable[np.ndarray], facts: Mapping[str, Any]) -> None:
+    """Writes features, given as batches [n, D], without holding them all; and then the facts."""
     with staged(path) as partial, zipfile.ZipFile(partial, "w") as archive:
-        _write(archive, "features", len(dataset), batches)
-        for name, column in columns.items():
-            if column is not None:
-                _write(archive, name, len(column), _chunks(column))
+        _write(archive, "features", len(facts["ids"]), batches)
         for name, fact in facts.items():
-            with archive.open(f"{name}.npy", "w") as file:
-                np.save(file, np.array(fact))
+            if isinstance(fact, np.ndarray):
+                _write(archive, name, len(fact), _chunks(fact))
+            else:
+                with archive.open(f"{name}.npy", "w") as file:
+                    np.save(file, np.array(fact))
 
 
-def read_features(features: Features | PathLike, labelled: bool = True) -> Features:
-    """Opens a feature file. Only the key `features` is required.
+def feature_file(features: FeatureSource | None) -> PathLike | None:
+    """Returns the file that the features are in, if they are in one."""
+    if isinstance(features, Mapping) and "features" not in features:
+        return features.get("out")
+    return features if isinstance(features, str | os.PathLike) else None
 
-    Unless `labelled`, its labels are not read, so that they cannot stop work that needs none.
+
+def read_features(features: FeatureSource, labelled: bool = True) -> Features:
+    """Opens features. Of a file's keys, only `features` is required.
+
+    Unless `labelled`, their labels are not read, so that they cannot stop work that needs none.
     """
     if isinstance(features, Features):
         return features
-    path = as_path(features, "features")
-    arrays = read_arrays(path)
+    if file := feature_file(features):
+        path, arrays = str(file), read_arrays(Path(file))
+    else:
+        given = features if isinstance(features, Mapping) else {"features": features}
+        path, arrays = "the input", {}
+        with suppress(ValueError):  # Rows of unequal lengths are refused below.
+            arrays = {name: np.asarray(each) for name, each in given.items()}
     check_version("feature file", arrays.get("format_version", 1), path)
     values = arrays.get("features", np.zeros(0))
     if values.ndim != 2 or not values.size or values.dtype.kind not in "biuf":
@@ -116,17 +138,18 @@ def read_features(features: Features | PathLike, labelled: bool = True) -> Featu
         source = parsed(_Source, json.loads(str(arrays["source"])), path)
     except (KeyError, ValueError):  # Another program has none, or means something else by it.
         return Features(values, catalog, fingerprint)
-    return Features(values, catalog, fingerprint, source.data, source.image)
+    return Features(values, catalog, fingerprint, source.data, source.image, source.model)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Source:
     data: DataSettings
     image: ImageFormat
+    model: Path | None = None
 
 
 def _labels(
-    arrays: dict[str, np.ndarray], count: int, path: Path
+    arrays: dict[str, np.ndarray], count: int, path: object
 ) -> tuple[np.ndarray | None, tuple[str, ...]]:
     try:
         column = label_column(arrays["labels"], count) if "labels" in arrays else []

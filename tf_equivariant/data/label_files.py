@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 _SPLIT_HEADINGS = ("split", "set", "subset", "partition")
 # What R, pandas, Excel and databases write for no value. Not "none", which is a usual class.
-_UNKNOWN = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "-1"}
+UNKNOWN_MARKS = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "-1"}
 
 
 def may_have_splits(path: Path) -> bool:
@@ -115,7 +115,7 @@ def _labels(table: Table, split_column: int | None, path: Path) -> dict[int, str
         return _one_hot(table, columns, path)
     cells = [_plain(cell) for cell in table.cells(columns[0])]
     # −1 beside 1 alone is the other of two classes.
-    unknown = _UNKNOWN - {"-1"} if set(cells) - _UNKNOWN - {""} == {"1"} else _UNKNOWN
+    unknown = UNKNOWN_MARKS - ({"-1"} if set(cells) - UNKNOWN_MARKS - {""} == {"1"} else set())
     if marks := [cell for cell in cells if cell in unknown]:
         logger.info("%s: %d rows marked %s are taken as unlabelled.", path, len(marks), marks[0])
     for line, cell in zip(table.body, cells, strict=True):
@@ -143,5 +143,7 @@ def _one_hot(table: Table, columns: list[int], path: Path) -> dict[int, str]:
 
 
 def _plain(cell: str) -> str:
-    """pandas writes whole numbers as 1.0 once a column has a gap."""
+    # Our own tables put a quote before what a spreadsheet would run.
+    cell = re.sub(r"^'(?=[=+\-@'])", "", cell)
+    # pandas writes whole numbers as 1.0 once a column has a gap.
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFC", cell))
