@@ -1,0 +1,75 @@
+"""What the jobs on features share: the labels that they are given, and where their table goes."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tf_equivariant.artifacts.features import Features, FeatureSource, read_features
+from tf_equivariant.data.dataset import Catalog
+from tf_equivariant.data.label_files import with_label_file
+from tf_equivariant.data.labels import encode_labels, label_column
+from tf_equivariant.errors import UserError
+from tf_equivariant.evaluation.protocols import count_classes
+from tf_equivariant.paths import Guard, PathLike, as_path
+from tf_equivariant.storage import write_csv
+
+Labels = PathLike | Mapping[str, Any] | Sequence[Any] | np.ndarray
+Columns = dict[str, np.ndarray]
+
+
+def with_labels(source: FeatureSource, labels: Labels | None) -> Features:
+    """Opens features, with any `labels` in place of their own."""
+    features = read_features(source, labelled=labels is None)
+    if labels is None:
+        return features
+    return dataclasses.replace(features, catalog=_labelled(features.catalog, labels))
+
+
+def _labelled(catalog: Catalog, labels: Labels) -> Catalog:
+    if isinstance(labels, str | os.PathLike):
+        return with_label_file(catalog, Path(labels))
+    if isinstance(labels, Mapping):
+        by_id = {str(name): label for name, label in labels.items()}
+        if strangers := by_id.keys() - set(catalog.ids):
+            raise UserError(f"no image has the id {min(strangers)!r}; one has {catalog.ids[0]!r}")
+        labels = [by_id.get(name) for name in catalog.ids]
+    column = np.asarray(labels, object)
+    # None and pandas's NaN are gaps, among names as among numbers.
+    given = np.array([each is not None and each == each for each in column.flat], bool)
+    known = np.array(column.ravel()[given].tolist())
+    filled = np.full(column.size, "" if known.dtype.kind in "SU" else -1, object)
+    filled[given] = known
+    read = label_column(np.array(filled.tolist()).reshape(column.shape), len(catalog))
+    numbers, names = encode_labels(read)
+    return dataclasses.replace(catalog, labels=numbers, class_names=names)
+
+
+def known_labels(catalog: Catalog) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the labelled rows and their labels, which must be of two classes or more."""
+    if catalog.labels is None or not len(rows := catalog.labelled()):
+        raise UserError("no image has a label; give --labels FILE.csv")
+    count_classes(catalog.labels[rows], "the labelled images")
+    return rows, catalog.labels[rows]
+
+
+def label_values(catalog: Catalog, labels: np.ndarray) -> np.ndarray:
+    """Returns labels as they were given: their names, or else their numbers."""
+    return np.array(catalog.class_names, object)[labels] if catalog.class_names else labels
+
+
+def table_path(out: PathLike | None, guard: Guard) -> Path | None:
+    if out is not None and guard.named(as_path(out, "out")).suffix != ".csv":
+        raise UserError(f"--out must be a .csv file, and {out} is not")
+    return None if out is None else Path(out)
+
+
+def deliver(columns: Columns, out: Path | None) -> dict[str, Any]:
+    """Writes the table, and says where; or with no `out`, returns its columns."""
+    if out is None:
+        return columns
+    write_csv(out, columns)
+    return {"out": str(out)}
