@@ -51,7 +51,7 @@ def test_duplicates_are_linked_across_chunks(monkeypatch):
     assert index_of(values).duplicates() == [["1", "20", "39"], ["4", "5"]]
     assert index_of(np.ones((2, 4))).duplicates() == [["0", "1"]]
     monkeypatch.setattr(similarity, "DUPLICATES_LIMIT", 1)
-    assert "limit" in refusal("duplicates", "f.npz")
+    assert "limit" in refusal("duplicates", "f.npz", "--threshold", 0.8)
 
 
 def test_the_command_and_the_method_share_their_default_threshold():
