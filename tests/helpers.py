@@ -4,14 +4,18 @@ import contextlib
 import csv
 import io
 import json
+import pickle
+import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from PIL import Image, ImageDraw
 from scipy.ndimage import gaussian_filter, map_coordinates
+from tensorflow.core.protobuf import saved_model_pb2
 
 from tf_equivariant import commands
 from tf_equivariant.commands import train, tune
@@ -157,6 +161,22 @@ def relative_error(found, wanted):
 
 def python(*words):
     return [sys.executable, *map(str, words)]
+
+
+def run_in_cpp(version, calls):
+    graph = saved_model_pb2.SavedModel.FromString((version / "saved_model.pb").read_bytes())
+    jobs = []
+    for signature, inputs in calls:
+        known = graph.meta_graphs[0].signature_def[signature]
+        assert inputs.keys() == known.inputs.keys()
+        feeds = {known.inputs[name].name: values for name, values in inputs.items()}
+        jobs.append((feeds, {name: tensor.name for name, tensor in known.outputs.items()}))
+    command = python(
+        "-I", ROOT / "tests/artifacts/cpp_loader.py", Path(tf.__file__).parent, version
+    )
+    done = subprocess.run(command, input=pickle.dumps(jobs), capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    return pickle.loads(done.stdout)
 
 
 def cli(program, *words):

@@ -7,10 +7,15 @@ from tf_equivariant.errors import UserError
 
 if TYPE_CHECKING:
     from tf_equivariant.analysis.alignment import align
+    from tf_equivariant.analysis.audit import audit
     from tf_equivariant.analysis.classification import classify
     from tf_equivariant.analysis.clusters import assign, cluster
+    from tf_equivariant.analysis.duplicates import duplicates
+    from tf_equivariant.analysis.heads import predict
     from tf_equivariant.analysis.registration.stacks import register
     from tf_equivariant.analysis.similarity import SearchIndex
+    from tf_equivariant.analysis.sorting import sort
+    from tf_equivariant.analysis.suggestions import suggest
     from tf_equivariant.artifacts.embedding import embed
     from tf_equivariant.artifacts.model import Model, load
     from tf_equivariant.commands.train import main as trainer_main
@@ -24,14 +29,19 @@ _HOMES = {
     "SearchIndex": "analysis.similarity:SearchIndex",
     "align": "analysis.alignment:align",
     "assign": "analysis.clusters:assign",
+    "audit": "analysis.audit:audit",
     "classify": "analysis.classification:classify",
     "cluster": "analysis.clusters:cluster",
+    "duplicates": "analysis.duplicates:duplicates",
     "embed": "artifacts.embedding:embed",
     "evaluate": "evaluation.protocols:evaluate",
     "load": "artifacts.model:load",
     "load_image": "data.images:load_image",
+    "predict": "analysis.heads:predict",
     "read_frames": "data.images:read_frames",
     "register": "analysis.registration.stacks:register",
+    "sort": "analysis.sorting:sort",
+    "suggest": "analysis.suggestions:suggest",
     "train": "training.trainer:train_model",
     "trainer_main": "commands.train:main",
 }
@@ -42,14 +52,19 @@ __all__ = [
     "UserError",
     "align",
     "assign",
+    "audit",
     "classify",
     "cluster",
+    "duplicates",
     "embed",
     "evaluate",
     "load",
     "load_image",
+    "predict",
     "read_frames",
     "register",
+    "sort",
+    "suggest",
     "train",
     "trainer_main",
 ]

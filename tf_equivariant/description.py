@@ -45,10 +45,20 @@ class Signature:
     outputs: dict[str, str]
 
 
+@dataclasses.dataclass(frozen=True)
+class Head:
+    """What `predict` answers with. It lies on top of the features, and leaves them as they are."""
+
+    kind: Literal["classifier", "clusters"]
+    labels: tuple[str, ...]  # in the order of a classifier's `probabilities`, or by cluster number
+    digest: str  # of its weights
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Description(Traits):
     signatures: dict[str, Signature]
     class_names: tuple[str, ...] = ()  # of `class_probabilities`, unless they are plain numbers
+    head: Head | None = None
 
     @property
     def decodes(self) -> str | None:
@@ -64,3 +74,5 @@ class Description(Traits):
 MANIFEST_SIGNATURE = Signature({"query": "string"}, {"manifest": "string"})
 # Before a signature's name, this makes that of its twin for images that are prepared already.
 PREPARED = "prepared_"
+# The signature of a head.
+PREDICT = "predict"

@@ -24,7 +24,7 @@ from tf_equivariant.paths import PICTURE_SUFFIXES, SOFTWARE
 T = TypeVar("T")
 
 # Raising one of these needs a migration from every older version, and a new test fixture.
-FORMAT_VERSIONS = {"run": 2, "export": 2, "feature file": 1, "clustering": 1}
+FORMAT_VERSIONS = {"run": 2, "export": 2, "feature file": 1, "clustering": 2}
 _PARTIAL = re.compile(r"\.partial-[0-9a-f]{8}")
 _LONGEST_SIDES = {".webp": 16_383, ".jpg": 65_500, ".jpeg": 65_500}
 

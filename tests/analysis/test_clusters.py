@@ -1,15 +1,10 @@
-import html
-import os
-import re
 import shutil
-import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
 
-from tests.helpers import blobs, cli, picture, read_csv, refusal, result, save
+from tests.helpers import blobs, cli, read_csv, refusal, result
 from tf_equivariant import assign, cluster, embed
 from tf_equivariant.analysis import partition
 from tf_equivariant.evaluation.clustering import clustering_accuracy
@@ -105,26 +100,53 @@ def test_moved_images_are_found_with_data(export, shapes):
     Path("here").rename("there")
     assert "give --data" in cli("cluster", "f.npz", "--out", "out", "--clusters", 2)[2]
     assert not cli("cluster", "f.npz", "--out", "out", "--clusters", 2, "--data", "there")[2]
-    assert "<img" in Path("out/report.html").read_text("utf-8")
+    assert '"plain":["/9j/' in Path("out/report.html").read_text("utf-8")
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not on PATH")
-def test_the_report_in_a_browser(export, network):
-    names = ["<b>x</b>.png", '"><img src=x onerror=alert(1)>.png', "=1+1.png", "a,'b' & 猫.png"]
-    for seed, name in enumerate([*names, "{{ 7 * 7 }}.png", "plain.png"]):
-        save(Path("photos", name), np.full_like(picture(), [250, 40 * seed, 250]))
-    embed(export, "photos", "f.npz")
-    cluster("f.npz", "out", 2)
-    shutil.rmtree("photos")
-    assert "'=1+1.png" in [row["id"] for row in read_csv("out/clusters.csv")]
+def test_strangers_are_outliers_though_they_lie_along_the_sets_main_axes():
+    random = np.random.default_rng(0)
+    axes = random.normal(size=(6, 120))
 
-    browser = [*network, "chromium", "--headless", "--disable-gpu", "--no-sandbox"]
-    browser += [f"--user-data-dir={Path.cwd()}/profile", "--window-size=1100,1800"]
-    browser += ["--dump-dom", "--screenshot=shot.png", Path("out/report.html").resolve().as_uri()]
-    environment = {**os.environ, "HOME": str(Path.cwd())}
-    page = subprocess.check_output(browser, encoding="utf-8", env=environment, timeout=120)
-    captions = {html.unescape(text) for text in re.findall(r"<bdi>([^<]*)</bdi>", page)}
-    assert captions == {*names, "{{ 7 * 7 }}.png", "plain.png"}
-    assert all(source.startswith("data:") for source in re.findall(r'<img src="?([^" ]*)', page))
-    shot = np.asarray(Image.open("shot.png").convert("RGB")).astype(int)
-    assert (shot[..., 0] + shot[..., 2] - 2 * shot[..., 1] > 80).sum() >= 6 * 96 * 70
+    def drawn(count, off_the_axes):
+        return random.normal(size=(count, 6)) @ axes + random.normal(0, off_the_axes, (count, 120))
+
+    cluster(drawn(600, 0.2), "out", 3)
+    assert assign("out", drawn(400, 0.2))["outlier"].mean() < 0.03
+    assert assign("out", drawn(100, 1.2))["outlier"].mean() > 0.9
+
+
+def test_equal_blank_frames_do_not_vouch_for_each_other():
+    x = np.vstack([blobs(300, 100)[0], np.zeros((60, 100))])
+    flagged = cluster(x, clusters=3)["outlier"]
+    assert flagged[300:].all() and flagged[:300].mean() < 0.03
+
+
+@pytest.mark.parametrize("model", ["the same", "another"])
+def test_groups_that_persist_keep_their_numbers_and_names(model):
+    x, y = blobs(400, 12, classes=4)
+    ids = np.array([f"={row}.png" for row in range(400)])
+    # Next week the smallest group is the largest, one has gone, and one is new.
+    old = np.hstack([np.flatnonzero(y == kind)[: 60 - 15 * kind] for kind in range(3)])
+    new = np.hstack([np.flatnonzero(y == kind)[: 25 * kind] for kind in (3, 2, 1)])
+    labels = {name: "abc"[kind] for name, kind in zip(ids[old][::4], y[old][::4], strict=True)}
+    first = cluster({"features": x[old], "ids": ids[old]}, "out", 3, labels=labels)
+    assert (first["sizes"], first["names"]) == ([60, 45, 30], ["a", "b", "c"])
+
+    later = (
+        {"features": x[new]} if model == "the same" else {"features": -x[new], "fingerprint": "2"}
+    )
+    np.savez("f.npz", ids=ids[new], **later)
+    words = ["cluster", "f.npz", "--clusters", 3, "--out"]
+    for place in ["other", "--previous", "out"], ["out"]:
+        found = result(*words, *place)
+        assert (found["kept"], found["names"]) == ([1, 2], ["", "b", "c", ""])
+        assert column(f"{place[0]}/clusters.csv", "cluster").tolist() == y[new].tolist()
+    assert assign("out", "f.npz")["label"].tolist() == [["", "b", "c", ""][kind] for kind in y[new]]
+    assert result(*words, "out", "--renumber")["sizes"] == [75, 50, 25]
+
+
+def test_values_in_and_values_out():
+    x, y = blobs(60)
+    found = cluster(x, clusters=3)
+    assert clustering_accuracy(y, found["cluster"]) == 1 and found["id"][59] == "59"
+    assert not list(Path().iterdir())

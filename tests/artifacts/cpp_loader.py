@@ -61,13 +61,18 @@ def to_tensor(array):
     return tensor
 
 
+def to_bytes(place):
+    size = call("StringGetSize", place, returns=c_size_t)
+    return ctypes.string_at(call("StringGetDataPointer", place), size)
+
+
 def to_array(tensor):
     kind, data = call("TensorType", tensor, returns=c_int), call("TensorData", tensor)
-    if kind == STRING:
-        size = call("StringGetSize", data, returns=c_size_t)
-        return np.array([ctypes.string_at(call("StringGetDataPointer", data), size)], object)
     rank = call("NumDims", tensor, returns=c_int)
     shape = [call("Dim", tensor, axis, returns=c_int64) for axis in range(rank)]
+    if kind == STRING:
+        places = (Pointer(data.value + index * STRING_BYTES) for index in range(shape[0]))
+        return np.array(list(map(to_bytes, places)), object)
     raw = ctypes.string_at(data, call("TensorByteSize", tensor, returns=c_size_t))
     return np.frombuffer(raw, {FLOAT: np.float32, UINT8: np.uint8}[kind]).reshape(shape)
 

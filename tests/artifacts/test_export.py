@@ -1,4 +1,3 @@
-import pickle
 import shutil
 import subprocess
 from pathlib import Path
@@ -9,7 +8,7 @@ import tensorflow as tf
 from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow_serving.apis import prediction_log_pb2
 
-from tests.helpers import picture, pictures, python, relative_error, save, texture, tiny
+from tests.helpers import picture, pictures, python, relative_error, run_in_cpp, save, texture, tiny
 from tf_equivariant import UserError, load
 from tf_equivariant.artifacts.export import export_model
 from tf_equivariant.artifacts.warmup import WARMUP
@@ -78,22 +77,6 @@ def test_the_cpp_loader_runs_the_whole_alignment(aligner):
     assert found["confidence"].shape == (1,) and 0.9 < found["confidence"] <= 1
     placed = transform_points(found["matrix"], [[0.0, 0], [99, 79]])
     np.testing.assert_allclose(placed, [[[5, 111], [84, 12]]], atol=0.1)
-
-
-def run_in_cpp(version, calls):
-    graph = saved_model_pb2.SavedModel.FromString((version / "saved_model.pb").read_bytes())
-    jobs = []
-    for signature, inputs in calls:
-        known = graph.meta_graphs[0].signature_def[signature]
-        assert inputs.keys() == known.inputs.keys()
-        feeds = {known.inputs[name].name: values for name, values in inputs.items()}
-        jobs.append((feeds, {name: tensor.name for name, tensor in known.outputs.items()}))
-    command = python(
-        "-I", Path(__file__).with_name("cpp_loader.py"), Path(tf.__file__).parent, version
-    )
-    done = subprocess.run(command, input=pickle.dumps(jobs), capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()
-    return pickle.loads(done.stdout)
 
 
 def test_loads_in_python_with_neither_keras_nor_this_package(export):

@@ -1,13 +1,21 @@
 """The `cluster` and `assign` jobs."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tf_equivariant.analysis.heads import head_target
+from tf_equivariant.analysis.inputs import Columns, Labels, deliver, table_path, with_labels
+from tf_equivariant.analysis.naming import earlier_clusters, inherit, named
 from tf_equivariant.analysis.partition import Partition, Placement, find_partition
-from tf_equivariant.analysis.report import render_report
-from tf_equivariant.artifacts.features import Features, read_features
+from tf_equivariant.analysis.pixels import Pixels
+from tf_equivariant.analysis.report.render import render_report
+from tf_equivariant.analysis.report.sheets import upright_model
+from tf_equivariant.artifacts.features import Features, FeatureSource, feature_file, read_features
+from tf_equivariant.artifacts.model import Model
+from tf_equivariant.data.dataset import Catalog
 from tf_equivariant.errors import UserError, check_seed
 from tf_equivariant.paths import Guard, PathLike, as_path
 from tf_equivariant.storage import staged, write_csv
@@ -15,91 +23,147 @@ from tf_equivariant.storage import staged, write_csv
 # How the files of an earlier clustering start.
 _MARKS = {
     "clusters.npz": rb"\APK.{28}mean\.npy",
-    "clusters.csv": rb"\A(\xef\xbb\xbf)?id,cluster,confidence,outlier\r?\n",
+    "clusters.csv": rb"\A(\xef\xbb\xbf)?id,cluster,confidence,outlier(,label)?\r?\n",
     "report.html": rb"Content-Security-Policy.*<title>\d+ clusters</title>",
 }
 
 
 def cluster(
-    features: Features | PathLike,
-    out: PathLike,
+    features: FeatureSource,
+    out: PathLike | None = None,
     clusters: int | str = "auto",
     *,
     method: str | None = None,
+    labels: Labels | None = None,
+    previous: PathLike | bool = True,
     data: PathLike | None = None,
+    model: Model | PathLike | None = None,
+    export_dir: PathLike | None = None,
     seed: int = 0,
 ) -> dict[str, Any]:
-    """Groups images. Writes `clusters.csv`, `report.html` and `clusters.npz` in the folder `out`.
+    """Groups images.
 
     Args:
-        features: A feature file. Its labels, if any, are not used.
-        out: The folder.
+        features: A feature file, what `embed` returned, or an array [N, D]. Its own labels, if
+            any, are not used.
+        out: A folder for `clusters.csv`, `report.html` and `clusters.npz`.
         clusters: How many; "auto" takes the count from 2 to 20 with the best silhouette.
         method: "kmeans" or "spectral"; by default k-means above 64 dimensions, and below that
             spectral, unless it spoils groups that k-means finds clearly.
+        labels: As `classify` takes them. They name the clusters and show in the report, and do
+            not change the groups.
+        previous: The folder of an earlier clustering. Groups that persist keep their numbers and
+            names. True means `out`, and False numbers them anew.
         data: Where the images are, if they have moved since `embed`.
+        model: The export that made the features; by default the one that `embed` recorded. If it
+            turns images upright, so does the report.
+        export_dir: Where to export that model with the clusters on top, for `predict`.
         seed: Decides the starts of k-means and the map.
 
     Returns:
-        "clusters", "sizes", "outliers", "method", "silhouettes" by count, and "out".
+        "clusters"; "sizes" and "names", by number; "kept", the numbers that persist; "outliers";
+        "method"; "silhouettes" by count; any "export"; and "out", or with no `out` the columns
+        "id", "cluster", "confidence" and "outlier", and "label" if clusters have names.
     """
     if clusters != "auto" and not str(clusters).isdecimal():
         raise UserError(f"--clusters must be a whole number or 'auto', not {clusters!r}")
     check_seed(seed)
-    out, guard = as_path(out, "out"), Guard(features)
-    for name, mark in _MARKS.items():
-        guard.chosen(out / name, mark)
-    features = read_features(features, labelled=False)
+    folder, guard = (
+        None if out is None else as_path(out, "out"),
+        Guard(feature_file(features), labels),
+    )
+    if folder:
+        for name, mark in _MARKS.items():
+            guard.chosen(folder / name, mark)
+    saved = _earlier_file(previous, folder)
+    earlier = Partition.read(saved) if saved else None
+    features = _with_only(features, labels)
+    target = head_target(features, model, export_dir)
+    pixels = Pixels(features, data) if folder else None
+    turner = upright_model(features, model) if folder else None
+
     count = None if clusters == "auto" else int(clusters)
     partition, method, evidence = find_partition(features, count, method, seed)
-    points = partition.project(features.values)
-    placement = partition.place(points)
-    summary = {**_summarise(placement, out), "method": method, "silhouettes": evidence}
-    page = render_report(features, points, placement, summary, data, seed)
+    placement, kept = partition.place(features.values), list[int]()
+    if saved and earlier:
+        before = earlier_clusters(earlier, saved.with_suffix(".csv"), features)
+        partition, numbers, kept = inherit(partition, placement.cluster, before, earlier.names)
+        placement = placement._replace(cluster=numbers[placement.cluster])
+    partition = named(partition, placement.cluster, features.catalog)
+    columns = _columns(features, partition, placement)
+    summary = {**_summarise(partition, placement), "kept": kept}
+    summary |= {"method": method, "silhouettes": evidence}
 
-    # All three are whole before the first replaces its older self.
-    with (
-        staged(out / "report.html") as report,
-        staged(out / "clusters.npz") as saved,
-        staged(out / "clusters.csv") as table,
-    ):
-        report.write_text(page, "utf-8", "backslashreplace")
-        partition.save(saved)
-        _write_table(table, features, placement)
-    return summary
+    if folder and pixels:
+        page = render_report(features, partition, placement, summary, pixels, turner, seed)
+        # All three are whole before the first replaces its older self.
+        with (
+            staged(folder / "report.html") as report,
+            staged(folder / "clusters.npz") as arrays,
+            staged(folder / "clusters.csv") as table,
+        ):
+            report.write_text(page, "utf-8", "backslashreplace", "\n")
+            partition.save(arrays)
+            write_csv(table, columns)
+    if target:
+        from tf_equivariant.analysis.head_export import export_clusters
+
+        summary["export"] = str(export_clusters(target, partition))
+    return summary | ({"out": str(folder)} if folder else columns)
 
 
-def assign(clusters: PathLike, features: Features | PathLike, out: PathLike) -> dict[str, Any]:
-    """Places new images in saved clusters, and writes a CSV with the columns of `clusters.csv`.
+def assign(
+    clusters: PathLike, features: FeatureSource, out: PathLike | None = None
+) -> dict[str, Any]:
+    """Places new images in saved clusters.
 
     Args:
         clusters: The folder that `cluster` wrote.
-        features: The new images' feature file, from the same model.
-        out: The CSV.
+        features: The new images', from the same model.
+        out: A CSV for the columns of `clusters.csv`. Without it, they are returned.
     """
-    saved, out = as_path(clusters, "clusters"), as_path(out, "out")
-    saved = saved if saved.is_file() else saved / "clusters.npz"
-    if Guard(features, saved, saved.with_suffix(".csv")).named(out).suffix != ".csv":
-        raise UserError(f"--out must be a .csv file, and {out} is not")
+    saved = _saved_file(as_path(clusters, "clusters"))
+    out = table_path(out, Guard(feature_file(features), saved, saved.with_suffix(".csv")))
     partition, features = Partition.read(saved), read_features(features, labelled=False)
     features.require_fingerprint(partition.fingerprint, "the clusters")
-    features.require_width(len(partition.mean), "the clusters")
-    placement = partition.place(partition.project(features.values))
-    _write_table(out, features, placement)
-    return _summarise(placement, out, partition.clusters.max() + 1)
+    features.require_width(len(partition.space.mean), "the clusters")
+    placement = partition.place(features.values)
+    return _summarise(partition, placement) | deliver(_columns(features, partition, placement), out)
 
 
-def _summarise(placement: Placement, out: Path, count: int = 0) -> dict[str, Any]:
-    sizes = np.bincount(placement.cluster, minlength=count).tolist()
-    outliers = int((placement.isolation > 1).sum())
-    return {"clusters": len(sizes), "sizes": sizes, "outliers": outliers, "out": str(out)}
+def _with_only(source: FeatureSource, labels: Labels | None) -> Features:
+    if labels is not None:
+        return with_labels(source, labels)
+    features = read_features(source, labelled=False)
+    return dataclasses.replace(features, catalog=Catalog(features.catalog.ids))
 
 
-def _write_table(path: Path, features: Features, placement: Placement) -> None:
+def _saved_file(path: Path) -> Path:
+    return path if path.is_file() else path / "clusters.npz"
+
+
+def _earlier_file(previous: PathLike | bool, out: Path | None) -> Path | None:
+    if not isinstance(previous, bool):
+        return _saved_file(as_path(previous, "previous"))
+    return _saved_file(out) if previous and out and (out / "clusters.npz").is_file() else None
+
+
+def _summarise(partition: Partition, placement: Placement) -> dict[str, Any]:
+    return {
+        "clusters": len(np.unique(partition.clusters)),
+        "sizes": np.bincount(placement.cluster, minlength=len(partition.names)).tolist(),
+        "names": list(partition.names),
+        "outliers": int((placement.novelty > 1).sum()),
+    }
+
+
+def _columns(features: Features, partition: Partition, placement: Placement) -> Columns:
     columns = {
         "id": features.catalog.ids,
         "cluster": placement.cluster,
         "confidence": placement.confidence.round(2),
-        "outlier": (placement.isolation > 1).astype(int),
+        "outlier": (placement.novelty > 1).astype(int),
     }
-    write_csv(path, columns)
+    if any(partition.names):
+        columns["label"] = np.array(partition.names, object)[placement.cluster]
+    return columns

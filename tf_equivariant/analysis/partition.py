@@ -7,9 +7,11 @@ from typing import NamedTuple, Self
 import numpy as np
 from sklearn.decomposition import PCA
 from sklearn.metrics import silhouette_score
-from sklearn.neighbors import NearestNeighbors
-from sklearn.preprocessing import StandardScaler, normalize
+from sklearn.preprocessing import StandardScaler
 
+from tf_equivariant.analysis.neighbours import Index
+from tf_equivariant.analysis.novelty import Novelty, neighbour_count
+from tf_equivariant.analysis.space import NARROW, Space
 from tf_equivariant.artifacts.features import Features
 from tf_equivariant.errors import UserError, choose
 from tf_equivariant.evaluation.clustering import SPACES, check_clusterable, k_means
@@ -19,8 +21,8 @@ MOST_CLUSTERS = 500
 _MOST_AUTOMATIC = 20
 _MOST_FITTED = 100_000
 _DIMENSIONS = 64
-_NEIGHBOURS = 10
 _CLEAR_SILHOUETTE = 0.35
+_NOVELTY = ("points", "scale", "axes", "usual", "limit")
 
 
 class Placement(NamedTuple):
@@ -28,43 +30,65 @@ class Placement(NamedTuple):
 
     cluster: np.ndarray  # that of the nearest fitted image
     confidence: np.ndarray  # the share of the ten nearest that agree, in (0, 1]
-    isolation: np.ndarray  # the mean distance to them; above 1, the image is an outlier
+    novelty: np.ndarray  # above 1, the image is an outlier
 
 
 @dataclasses.dataclass(frozen=True)
 class Partition:
-    """Saved clusters: the fitted images, in the space where distances were taken."""
+    """The fitted images, in the space where distances were taken."""
 
-    mean: np.ndarray  # [D]
-    projection: np.ndarray  # [D, d]
+    space: Space
     points: np.ndarray  # [n, d]
-    clusters: np.ndarray  # [n], numbered from the largest
-    outlier_distance: float
+    clusters: np.ndarray  # [n]
+    names: tuple[str, ...]  # by number, for every number that was ever given; "" for none
+    novelty: Novelty
     fingerprint: str | None
 
-    def project(self, values: np.ndarray) -> np.ndarray:
-        """Takes features [N, D] to points [N, d]."""
-        return _project(values, self.mean, self.projection)
+    @property
+    def neighbours(self) -> int:
+        return neighbour_count(len(self.points))
 
-    def place(self, points: np.ndarray) -> Placement:
-        distance, nearest = _neighbours(self.points, points)
-        votes = self.clusters[nearest]
-        confidence = (votes == votes[:, :1]).mean(1)
-        return Placement(votes[:, 0], confidence, distance / self.outlier_distance)
+    def place(self, values: np.ndarray) -> Placement:
+        """Takes features [N, D]."""
+        rows = Index(self.points).nearest(self.space.project(values), self.neighbours)[1]
+        votes = self.clusters[rows]
+        return Placement(votes[:, 0], (votes == votes[:, :1]).mean(1), self.novelty(values))
 
     def save(self, path: Path) -> None:
-        arrays = {**vars(self), "fingerprint": self.fingerprint or ""}
-        write_arrays(path, {**arrays, "format_version": FORMAT_VERSIONS["clustering"]})
+        own = {"points": self.points, "clusters": self.clusters, "names": np.array(self.names)}
+        novelty = {**vars(self.novelty.space), **{k: getattr(self.novelty, k) for k in _NOVELTY}}
+        arrays = {**vars(self.space), **own, **{f"novelty_{k}": v for k, v in novelty.items()}}
+        facts = {
+            "fingerprint": self.fingerprint or "",
+            "format_version": FORMAT_VERSIONS["clustering"],
+        }
+        write_arrays(path, arrays | facts)
 
     @classmethod
     def read(cls, path: Path) -> Self:
         arrays = read_arrays(path)
-        check_version("clustering", arrays.get("format_version", 1), path)
-        names = [field.name for field in dataclasses.fields(cls)]
-        if not arrays.keys() >= set(names):
-            raise UserError(f"{path} holds no clusters; give the folder that `cluster` wrote")
-        mean, projection, points, clusters, distance, fingerprint = map(arrays.__getitem__, names)
-        return cls(mean, projection, points, clusters, float(distance), str(fingerprint) or None)
+        version = check_version("clustering", arrays.get("format_version", 1), path)
+        try:
+            points, clusters = arrays["points"], arrays["clusters"]
+            if version == 1:
+                space = Space(arrays["mean"], arrays["projection"], len(arrays["mean"]) > NARROW)
+                novelty = Novelty.by_distance(space, points, float(arrays["outlier_distance"]))
+                names = ("",) * (clusters.max() + 1)
+            else:
+                space, names = _space(arrays, ""), tuple(arrays["names"].tolist())
+                fitted, scale, axes, usual, limit = (arrays[f"novelty_{k}"] for k in _NOVELTY)
+                own = _space(arrays, "novelty_")
+                novelty = Novelty(own, fitted, scale, axes, usual, float(limit))
+            return cls(space, points, clusters, names, novelty, str(arrays["fingerprint"]) or None)
+        except KeyError as error:
+            raise UserError(
+                f"{path} holds no clusters; give the folder that `cluster` wrote"
+            ) from error
+
+
+def _space(arrays: dict[str, np.ndarray], prefix: str) -> Space:
+    mean, projection, by_cosine = (arrays[prefix + f.name] for f in dataclasses.fields(Space))
+    return Space(mean, projection, bool(by_cosine))
 
 
 def find_partition(
@@ -94,7 +118,8 @@ def find_partition(
             scaler.mean_.astype("f4"),
             (pca.components_ / scaler.scale_).T.astype("f4"),
         )
-    points = _project(values, mean, projection)
+    reduced = Space(mean, projection, by_cosine=not narrow)
+    points = reduced.project(values)
 
     most = int(np.clip(len(np.unique(points[:5_000], axis=0)) // 3, 2, _MOST_AUTOMATIC))
     counts = [clusters] if clusters else range(2, most + 1)
@@ -107,15 +132,9 @@ def find_partition(
     found, evidence = tried[method]
     members = found[max(evidence, key=evidence.__getitem__)]
     by_size = np.argsort(np.argsort(-np.bincount(members), kind="stable"))
-
-    # Tukey's outer fence, with a floor: the quartiles of a few images can nearly coincide.
-    low, high = np.percentile(_neighbours(points, points[judged])[0], [25, 75])
-    fence = max(float(high + 3 * (high - low)), 1.2 * float(high), 1e-6)
-    return (
-        Partition(mean, projection, points, by_size[members], fence, features.fingerprint),
-        method,
-        evidence,
-    )
+    names, novelty = ("",) * len(by_size), Novelty.of(values)
+    partition = Partition(reduced, points, by_size[members], names, novelty, features.fingerprint)
+    return partition, method, evidence
 
 
 def _better_method(silhouettes: dict[str, float]) -> str:
@@ -125,21 +144,6 @@ def _better_method(silhouettes: dict[str, float]) -> str:
     clear = silhouettes["kmeans"] >= _CLEAR_SILHOUETTE
     spoilt = silhouettes["spectral"] < 0.98 * silhouettes["kmeans"]
     return "kmeans" if clear and spoilt else "spectral"
-
-
-def _project(values: np.ndarray, mean: np.ndarray, projection: np.ndarray) -> np.ndarray:
-    points = values @ projection - mean @ projection
-    # Wide features compare by cosine.
-    return normalize(points) if len(projection) > _DIMENSIONS else points
-
-
-def _neighbours(points: np.ndarray, queries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns each query's mean distance [N] to the nearest points but itself, and their rows."""
-    count = int(np.clip(len(points) // 3, 1, _NEIGHBOURS))
-    finder = NearestNeighbors(n_neighbors=count + 1, algorithm="brute").fit(points)
-    distances, rows = finder.kneighbors(queries)
-    itself = distances[:, :1] <= distances[:, 1:2] / 100
-    return np.where(itself, distances[:, 1:], distances[:, :-1]).mean(1), rows[:, :-1]
 
 
 def _silhouette(points: np.ndarray, members: np.ndarray) -> float:

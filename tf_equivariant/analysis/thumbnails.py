@@ -1,65 +1,50 @@
-"""Small pictures of the images behind a feature file."""
+"""Small pictures of images, and contact sheets of them."""
 
-import logging
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageDraw, ImageOps
 
+from tf_equivariant.analysis.pixels import Pixels, as_picture
 from tf_equivariant.artifacts.features import Features
-from tf_equivariant.data.folder import ImageFolder, folder_of
-from tf_equivariant.data.images import load_image, read_picture
-from tf_equivariant.data.loading import load_dataset, source_kind
-from tf_equivariant.errors import UserError
-from tf_equivariant.paths import Guard, PathLike, as_path
-from tf_equivariant.pictures import composite, grid
-from tf_equivariant.settings import DataSettings
+from tf_equivariant.data.images import read_levels
+from tf_equivariant.paths import Guard, PathLike
+from tf_equivariant.pictures import grid
 from tf_equivariant.storage import check_picture_name, write_picture
 
-logger = logging.getLogger(__name__)
-
 SIDE = 96
+_LINE = 12  # pixels of a caption's line
 
 
-def _thumbnail(pixels: np.ndarray) -> np.ndarray:
-    """Fits uint8 [H, W, 1 or 3] in a white square; returns uint8 [SIDE, SIDE, 3]."""
-    picture = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).convert("RGB")
+def thumbnail(levels: np.ndarray, side: int = SIDE) -> np.ndarray:
+    """Fits levels [H, W, C] in a white square; returns uint8 [side, side, 3]."""
+    picture = as_picture(levels)
     # A sliver would round to no pixels at all.
-    least = max(picture.size) // SIDE + 1
+    least = max(picture.size) // side + 1
     picture = picture.resize((max(picture.width, least), max(picture.height, least)))
-    return np.asarray(ImageOps.pad(picture, (SIDE, SIDE), color="white"))
+    return np.asarray(ImageOps.pad(picture, (side, side), color="white"))
 
 
-def _picture(name: PathLike, features: Features) -> np.ndarray:
-    return read_picture(name, features.image) if features.image else load_image(name)
+def thumbnails(pixels: Pixels, rows: Sequence[int] | np.ndarray) -> list[np.ndarray]:
+    """Returns these rows', with a white square for an image that is not found."""
+    return [blank() if each is None else each for each in pixels.each(thumbnail, rows)]
 
 
-def thumbnails(
-    features: Features, rows: Iterable[int], data: PathLike | None
-) -> dict[int, np.ndarray]:
-    """Returns the thumbnails that can be found, by row. `data` is where the images have moved."""
-    wanted, found = {features.catalog.ids[row]: row for row in rows}, {}
-    settings = features.data
-    if data is not None:
-        settings = DataSettings(str(as_path(data, "data")), split="all")
-        source_kind(settings.data)
-    with suppress(UserError):
-        if settings and source_kind(settings.data) is ImageFolder:
-            for name, row in wanted.items():
-                with suppress(UserError):
-                    found[row] = _thumbnail(_picture(folder_of(settings.data) / name, features))
-        elif settings:
-            dataset = load_dataset(settings, features.image)
-            for index, name in enumerate(dataset.catalog.ids):
-                if name in wanted:
-                    found[wanted[name]] = _thumbnail(
-                        composite(dataset.read(slice(index, index + 1))[0])
-                    )
-    if missing := len(wanted) - len(found):
-        logger.warning("%d pictures were not found; give --data to say where they are", missing)
-    return found
+def blank() -> np.ndarray:
+    return np.full((SIDE, SIDE, 3), 255, np.uint8)
+
+
+def captioned(tile: np.ndarray, lines: Sequence[str]) -> np.ndarray:
+    """Writes below a thumbnail. Each text takes two lines, and loses its middle if it must."""
+    picture = ImageOps.expand(Image.fromarray(tile), (0, 0, 0, 2 * _LINE * len(lines)), "white")
+    pen = ImageDraw.Draw(picture)
+    for number, text in enumerate(lines):
+        text = text if len(text) <= 36 else f"{text[:17]}…{text[-18:]}"
+        for half, part in enumerate((text[:18], text[18:])):
+            colour = "firebrick" if number == 0 else "black"
+            pen.text((0, SIDE + _LINE * (2 * number + half)), part, colour)
+    return np.asarray(picture)
 
 
 def check_contact_sheet(path: Path, features: Features, *inputs: PathLike | None) -> None:
@@ -67,18 +52,24 @@ def check_contact_sheet(path: Path, features: Features, *inputs: PathLike | None
     Guard(features.data and features.data.data, *inputs).named(path)
 
 
-def write_contact_sheet(
+def draw_neighbours(
     path: Path,
     features: Features,
+    queries: Sequence[PathLike],
     groups: Sequence[Sequence[int]],
     data: PathLike | None,
-    queries: Sequence[PathLike] = (),
 ) -> None:
-    """Draws a line for each group of rows. With query files, each line starts with one."""
-    found = thumbnails(features, {row for rows in groups for row in rows}, data)
-    blank = np.full((SIDE, SIDE, 3), 255, np.uint8)
-    lines = [[found.get(row, blank) for row in rows] for rows in groups]
-    for line, query in zip(lines, queries, strict=False):
-        line[:0] = [_thumbnail(_picture(query, features)), blank]
-    longest = max(map(len, lines))
-    write_picture(path, grid([line + [blank] * (longest - len(line)) for line in lines]))
+    """Draws a line for each query file: itself, a gap, and its group of rows."""
+    pixels = Pixels(features, data)
+    found = iter(thumbnails(pixels, [row for rows in groups for row in rows]))
+    lines = [
+        [thumbnail(read_levels(query, pixels.format)), blank(), *(next(found) for _ in rows)]
+        for query, rows in zip(queries, groups, strict=True)
+    ]
+    write_contact_sheet(path, lines)
+
+
+def write_contact_sheet(path: Path, lines: Sequence[Sequence[np.ndarray]]) -> None:
+    """Draws lines of tiles of one size, which may differ in length."""
+    longest, white = max(map(len, lines)), np.full_like(lines[0][0], 255)
+    write_picture(path, grid([[*line, *[white] * (longest - len(line))] for line in lines]))

@@ -2,11 +2,26 @@
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import Any
 
 from tf_equivariant.commands.console import MODEL_HELP, Outcome, Run, start_tensorflow
 
 FEATURES_HELP = "an .npz file from `embed`"
-_MOVED_HELP = "where the images are, if they have moved since `embed`"
+LABELS_HELP = "a table of file name and label"
+MOVED_HELP = "where the images are, if they have moved since `embed`"
+
+
+def add_head_flags(parser: ArgumentParser, head: str) -> None:
+    parser.add_argument("--model", help="the features' export; by default where `embed` found it")
+    parser.add_argument("--export-dir", metavar="DIR", help=f"export it with {head} on top")
+
+
+def head_lines(found: dict[str, Any]) -> list[str]:
+    return [f"Export, for `predict`: {found['export']}"] if "export" in found else []
+
+
+def options(arguments: Namespace, *names: str) -> dict[str, Any]:
+    return {name: vars(arguments)[name] for name in names}
 
 
 def evaluate(parser: ArgumentParser) -> Run:
@@ -25,9 +40,7 @@ def evaluate(parser: ArgumentParser) -> Run:
         from tf_equivariant import evaluate
 
         names = ("dimensions", "repeats", "clusters", "resplit", "seed")
-        found = evaluate(
-            arguments.protocol, arguments.features, **{k: vars(arguments)[k] for k in names}
-        )
+        found = evaluate(arguments.protocol, arguments.features, **options(arguments, *names))
         scores = ", ".join(
             f"{name} {found[name]:.4f}"
             + (f" ± {found[f'{name}_std']:.4f}" if found["repeats"] > 1 else "")
@@ -50,22 +63,34 @@ def cluster(parser: ArgumentParser) -> Run:
     parser.add_argument(
         "--method", help="kmeans or spectral; by default it is chosen from the features"
     )
-    parser.add_argument("--data", help=_MOVED_HELP)
+    parser.add_argument("--labels", help=f"{LABELS_HELP}, to name the clusters and to go on from")
+    earlier = parser.add_mutually_exclusive_group()
+    earlier.add_argument(
+        "--previous", metavar="DIR", default=True, help="whose numbers and names to keep [--out]"
+    )
+    earlier.add_argument(
+        "--renumber", dest="previous", action="store_false", help="keep no number or name"
+    )
+    parser.add_argument("--data", help=MOVED_HELP)
+    add_head_flags(parser, "the clusters")
     parser.add_argument("--seed", type=int, default=0)
 
     def run(arguments: Namespace) -> Outcome:
         start_tensorflow()
         from tf_equivariant import cluster
 
-        options = {name: vars(arguments)[name] for name in ("method", "data", "seed")}
-        found = cluster(arguments.features, arguments.out, arguments.clusters, **options)
+        names = ("out", "clusters", "method", "labels", "previous", "data", "model", "export_dir")
+        found = cluster(arguments.features, **options(arguments, *names, "seed"))
+        sizes, kept = [size for size in found["sizes"] if size], len(found["kept"])
         evidence = ", ".join(f"{k}: {score:.2f}" for k, score in found["silhouettes"].items())
         unclear = arguments.clusters == "auto" and max(found["silhouettes"].values()) < 0.25
         return found, [
-            f"{found['clusters']} clusters of sizes {found['sizes']}; {found['outliers']} outliers",
+            f"{found['clusters']} clusters of sizes {sizes}; {found['outliers']} outliers",
+            *([f"{kept} of them keep their earlier numbers and names"] * bool(kept)),
             f"Silhouette by number of clusters (under 0.25 is weak): {evidence}",
             *(["No number stands out, so choose one that suits you: --clusters K"] * unclear),
             f"Wrote {arguments.out / 'clusters.csv'} and {arguments.out / 'report.html'}",
+            *head_lines(found),
         ]
 
     return run
@@ -95,12 +120,12 @@ def search(parser: ArgumentParser) -> Run:
     parser.add_argument("images", nargs="+", metavar="image")
     parser.add_argument("--count", type=int, default=10, help="neighbours for each image [10]")
     parser.add_argument("--sheet", type=Path, metavar="NAME.png", help="also draw a contact sheet")
-    parser.add_argument("--data", help=_MOVED_HELP)
+    parser.add_argument("--data", help=MOVED_HELP)
 
     def run(arguments: Namespace) -> Outcome:
         start_tensorflow()
         from tf_equivariant import SearchIndex
-        from tf_equivariant.analysis.thumbnails import check_contact_sheet, write_contact_sheet
+        from tf_equivariant.analysis.thumbnails import check_contact_sheet, draw_neighbours
 
         index = SearchIndex(arguments.features)
         if arguments.sheet:
@@ -108,9 +133,7 @@ def search(parser: ArgumentParser) -> Run:
         found = index.search(arguments.model, arguments.images, arguments.count)
         if arguments.sheet:
             rows = [[match["row"] for match in matches] for matches in found]
-            write_contact_sheet(
-                arguments.sheet, index.features, rows, arguments.data, arguments.images
-            )
+            draw_neighbours(arguments.sheet, index.features, arguments.images, rows, arguments.data)
         results, lines = [], []
         for query, matches in zip(arguments.images, found, strict=True):
             results.append({"query": query, "neighbours": matches})
@@ -121,28 +144,32 @@ def search(parser: ArgumentParser) -> Run:
 
 
 def duplicates(parser: ArgumentParser) -> Run:
-    """List groups of near-duplicates."""
+    """Find copies of images, also turned, mirrored, cropped or shrunken ones."""
     parser.add_argument("features", help=FEATURES_HELP)
-    parser.add_argument("--threshold", type=float, default=0.8, help="the least similarity [0.8]")
-    parser.add_argument("--sheet", type=Path, metavar="NAME.png", help="draw the first 50 groups")
-    parser.add_argument("--data", help=_MOVED_HELP)
+    parser.add_argument("--against", metavar="G.npz", help="find only copies of this set's images")
+    parser.add_argument("--out", metavar="NAME.csv", help="also write a table")
+    parser.add_argument("--sheet", metavar="NAME.png", help="draw the first 50 groups")
+    parser.add_argument(
+        "--threshold", type=float, help="group by this similarity of features, not by the pixels"
+    )
+    parser.add_argument("--data", help=MOVED_HELP)
+    parser.add_argument("--against-data", help="likewise, for --against")
 
     def run(arguments: Namespace) -> Outcome:
-        from tf_equivariant import SearchIndex
-        from tf_equivariant.analysis.thumbnails import check_contact_sheet, write_contact_sheet
+        from tf_equivariant import duplicates
 
-        index = SearchIndex(arguments.features)
-        if arguments.sheet:
-            check_contact_sheet(arguments.sheet, index.features, arguments.data)
-        groups, lines = index.duplicates(arguments.threshold), []
-        if arguments.sheet and groups:
-            start_tensorflow()
-            row_of = {name: row for row, name in enumerate(index.features.catalog.ids)}
-            rows = [[row_of[name] for name in group[:10]] for group in groups[:50]]
-            write_contact_sheet(arguments.sheet, index.features, rows, arguments.data)
-        for group in groups:
-            lines += [*group, ""]
-        return {"groups": groups}, [*lines, f"Groups: {len(groups):,}"]
+        names = ("out", "against", "threshold", "sheet", "data", "against_data")
+        found = duplicates(arguments.features, **options(arguments, *names))
+        if "leaks" in found:
+            lines = ["{id}  is a copy of  {against}".format_map(leak) for leak in found["leaks"]]
+            lines.append(f"Images with a copy in the other set: {len(lines):,}")
+        else:
+            lines = [line for group in found["groups"] for line in (*group, "")]
+            best = "; the best copy is first in each" * bool(found["keep"])
+            lines.append(f"Groups: {len(found['groups']):,}{best}")
+        if blank := found["blank"]:
+            lines.append(f"Blank images, which are in no group: {len(blank):,}, such as {blank[0]}")
+        return found, lines
 
     return run
 

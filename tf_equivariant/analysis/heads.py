@@ -1,0 +1,91 @@
+"""Exports that have a classifier or clusters on top: where one goes, and the `predict` job."""
+
+from collections import Counter
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from tf_equivariant.analysis.inputs import deliver, table_path
+from tf_equivariant.artifacts.features import Features
+from tf_equivariant.artifacts.manifest import Manifest, find_version, read_manifest
+from tf_equivariant.artifacts.model import Model, loaded
+from tf_equivariant.data.given import Data, data_settings
+from tf_equivariant.data.loading import load_dataset
+from tf_equivariant.description import PREDICT
+from tf_equivariant.errors import UserError
+from tf_equivariant.paths import Guard, PathLike, as_path, real
+
+
+class Target(NamedTuple):
+    base: Path  # the version to build on
+    manifest: Manifest  # its own
+    folder: Path
+
+
+def head_target(
+    features: Features, model: Model | PathLike | None, export_dir: PathLike | None
+) -> Target | None:
+    """Checks, before the work, that a head on these features can be exported. None if not asked."""
+    if export_dir is None:
+        return None
+    base = model.location if isinstance(model, Model) else model or features.model
+    if base is None or "://" in str(base):
+        raise UserError("--export-dir needs --model: the export folder that made the features")
+    base, folder = find_version(as_path(base, "model")), as_path(export_dir, "export_dir")
+    manifest = read_manifest(base)
+    features.require_fingerprint(manifest.fingerprint, "the model")
+    if folder.is_file() or real(folder).is_relative_to(real(base)):
+        raise UserError(f"--export-dir {folder} must be a folder for versions, outside {base}")
+    return Target(base, manifest, folder)
+
+
+def predict(
+    model: Model | PathLike, data: Data, out: PathLike | None = None, **settings: Any
+) -> dict[str, Any]:
+    """Labels images with an export that has a classifier or clusters on top.
+
+    Args:
+        model: What `classify` or `cluster` put in their `export_dir`.
+        data: Anything that `--data` takes, or an array of images.
+        out: A CSV for the columns `id`, `label`, `confidence` and `outlier` (0 or 1).
+        settings: `split`, `data_dir`, `intensity_range`, `frames` or `strict`, as for `embed`.
+
+    Returns:
+        "images", "predicted" (counts by label), "outliers", "skipped" (each reason by id); and
+        "out", or with no `out` the columns.
+    """
+    out, model = table_path(out, Guard(data)), loaded(model)
+    if PREDICT not in model.manifest.signatures:
+        raise UserError(
+            "this model has no classifier or clusters on top; make one with "
+            "`classify FEATURES --labels FILE.csv --export-dir DIR`"
+        )
+    with TemporaryDirectory() as folder:  # An array is in memory again once it is loaded.
+        dataset = load_dataset(data_settings(data, Path(folder), **settings), model.manifest.image)
+    parts = []
+    with tqdm(desc="predicting", total=len(dataset), leave=False, disable=None) as bar:
+        for batch in dataset.batches():
+            parts.append(model.run_prepared(PREDICT, batch))
+            bar.update(len(batch))
+    label, confidence, outlier = (
+        np.concatenate([part[name] for part in parts])
+        for name in ("label", "confidence", "outlier")
+    )
+    # REST gives text, where TensorFlow and gRPC give bytes.
+    names = [each.decode() if isinstance(each, bytes) else str(each) for each in label]
+    columns = {
+        "id": dataset.catalog.ids,
+        "label": np.array(names, object),
+        "confidence": confidence.round(3),
+        "outlier": outlier.astype(int),
+    }
+    return {
+        "images": len(dataset),
+        "predicted": dict(Counter(names).most_common()),
+        "outliers": int(columns["outlier"].sum()),
+        "skipped": dataset.survey.unusable,
+        **deliver(columns, out),
+    }

@@ -1,0 +1,111 @@
+"""Puts the page together. `page/data.js` describes what it is given."""
+
+import base64
+import hashlib
+import json
+import re
+from importlib import resources
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from tf_equivariant.analysis.neighbours import neighbours_of
+from tf_equivariant.analysis.partition import Partition, Placement
+from tf_equivariant.analysis.pixels import Pixels
+from tf_equivariant.analysis.report.layout import lay_out
+from tf_equivariant.analysis.report.sheets import make_sheets
+from tf_equivariant.analysis.suggestions import rows_to_label
+from tf_equivariant.artifacts.features import Features
+from tf_equivariant.artifacts.model import Model
+from tf_equivariant.data.label_files import UNKNOWN_MARKS
+
+MOST_SHOWN = 20_000
+_NEIGHBOURS, _SUGGESTED = 16, 100
+_PAGE = resources.files(__package__) / "page"
+# Each comes after those that it imports.
+_MODULES = "data dom work table view pictures gallery map panels actions main"
+
+
+def render_report(
+    features: Features,
+    partition: Partition,
+    placement: Placement,
+    summary: dict[str, Any],
+    pixels: Pixels,
+    turner: Model | None,
+    seed: int,
+) -> str:
+    """Returns the page. `turner` is a model that turns images upright, if there is one."""
+    catalog, total = features.catalog, len(features.catalog)
+    suggested = rows_to_label(features, min(_SUGGESTED, total // 5 + 1), seed)
+    rows = _shown(placement, suggested, seed)
+    clusters, confidence, novelty = (each[rows] for each in placement)
+    points = partition.space.project(features.values[rows])
+    neighbours = neighbours_of(points, _NEIGHBOURS)
+    ids, labels = catalog.ids.tolist(), catalog.columns().get("label", [""] * total)
+    hidden = np.setdiff1d(catalog.labelled(), rows)
+
+    # The same images keep their labels in the browser when they are clustered again.
+    key = _key(features.data and features.data.data, catalog.ids[rows].tolist(), labels)
+    data = {
+        "keys": {"labels": key, "clusters": _key(key, clusters.tolist())},
+        "ids": catalog.ids[rows].tolist(),
+        "clusters": clusters.tolist(),
+        "confidence": confidence.round(2).tolist(),
+        "order": _typical_first(points, clusters, confidence, novelty).tolist(),
+        "outliers": np.argsort(-novelty)[: (novelty > 1).sum()].tolist(),
+        "suggested": np.searchsorted(rows, suggested).tolist(),
+        "neighbours": neighbours.tolist(),
+        "places": lay_out(points, neighbours, seed).round(4).tolist(),
+        "labels": [labels[row] for row in rows],
+        "elsewhere": [(ids[row], labels[row]) for row in hidden],
+        "names": {number: name for number, name in enumerate(partition.names) if name},
+        "unused": len(partition.names),
+        "reserved": sorted(UNKNOWN_MARKS),
+        "sheets": make_sheets(pixels, rows, turner),
+    }
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    script = _script()
+    return environment.from_string(_read("report.html")).render(
+        data=data,
+        summary=summary,
+        total=total,
+        shown=len(rows),
+        style=_read("report.css"),
+        script=script,
+        script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _shown(placement: Placement, suggested: np.ndarray, seed: int) -> np.ndarray:
+    """Returns every row; or a sample with each cluster, the suggestions and the worst outliers."""
+    chances = np.random.default_rng(seed).random(len(placement.cluster))
+    chances[np.argsort(-placement.novelty)[: MOST_SHOWN // 100]] = 1
+    chances[suggested] = chances[np.unique(placement.cluster, return_index=True)[1]] = 2
+    return np.sort(np.argsort(-chances)[:MOST_SHOWN])
+
+
+def _typical_first(
+    points: np.ndarray, clusters: np.ndarray, confidence: np.ndarray, novelty: np.ndarray
+) -> np.ndarray:
+    sums = np.zeros((clusters.max() + 1, points.shape[1]))
+    np.add.at(sums, clusters, points)
+    centres = sums / np.bincount(clusters).clip(1)[:, None]
+    distances = np.linalg.norm(points - centres[clusters], axis=1)
+    return np.lexsort([distances, -confidence, novelty > 1])
+
+
+def _key(*parts: Any) -> str:
+    return f"tf-equivariant {hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]}"
+
+
+def _script() -> str:
+    """Joins the modules into one, since a file on disk may not import others."""
+    text = "".join(_read(f"{name}.js") for name in _MODULES.split())
+    return re.sub(r'(?m)^import \{[^}]*\} from "[^"]*";\n|^export ', "", text)
+
+
+def _read(name: str) -> str:
+    return (_PAGE / name).read_text("utf-8")

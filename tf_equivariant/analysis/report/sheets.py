@@ -1,0 +1,85 @@
+"""The report's thumbnails, many to a JPEG file."""
+
+import base64
+import io
+import itertools
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from tf_equivariant.analysis.pixels import Pixels
+from tf_equivariant.analysis.thumbnails import SIDE, thumbnail
+from tf_equivariant.artifacts.features import Features
+from tf_equivariant.artifacts.manifest import read_manifest
+from tf_equivariant.artifacts.model import Model, load, loaded
+from tf_equivariant.errors import UserError
+from tf_equivariant.paths import PathLike
+
+_ACROSS = 16
+# A browser holds four bytes for each.
+_MOST_PIXELS = 47_000_000
+# JPEG's blocks, which must not straddle two thumbnails.
+_BLOCK = 16
+
+
+def recorded_upright(features: Features) -> bool:
+    """Whether the model that `embed` recorded is still there, and turns images upright."""
+    with suppress(UserError, OSError):
+        if features.model and (manifest := read_manifest(features.model)):
+            return manifest.fingerprint == features.fingerprint and "upright" in manifest.signatures
+    return False
+
+
+def upright_model(features: Features, given: Model | PathLike | None) -> Model | None:
+    """Returns the features' model, if it turns images upright."""
+    if given is None:
+        return load(features.model) if features.model and recorded_upright(features) else None
+    model = loaded(given)
+    features.require_fingerprint(model.manifest.fingerprint, "the model")
+    return model if "upright" in model.manifest.signatures else None
+
+
+def make_sheets(pixels: Pixels, rows: np.ndarray, turner: Model | None) -> dict[str, Any]:
+    """Returns "side", "across", and the "plain" and "upright" sheets in base 64: none, or all."""
+    samples = (pixels.levels(row) for row in rows[:: len(rows) // 20 + 1])
+    own = max((max(each.shape[:2]) for each in samples if each is not None), default=SIDE)
+    # Small images are doubled, since JPEG would blur their pixels.
+    side = min(SIDE, 2 * own + _BLOCK - 1, int((_MOST_PIXELS / len(rows)) ** 0.5))
+    side -= side % _BLOCK
+
+    def read(levels: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        prepared = turner.manifest.image.conform(levels[None]) if turner else None
+        return thumbnail(levels, side), prepared
+
+    sheets: dict[str, list[str]] = {"plain": [], "upright": []}
+    any_found = False
+    for part in _parts(pixels.each(read, rows)):
+        found = {place: each for place, each in enumerate(part) if each}
+        any_found |= bool(found)
+        sheets["plain"].append(_sheet({place: each[0] for place, each in found.items()}, side))
+        if turner:
+            turned = []
+            if found:
+                images = np.concatenate([each[1] for each in found.values()])
+                turned = [
+                    thumbnail(x, side) for x in turner.run_prepared("upright", images)["images"]
+                ]
+            sheets["upright"].append(_sheet(dict(zip(found, turned, strict=True)), side))
+    return {"side": side, "across": _ACROSS, **{k: v * any_found for k, v in sheets.items()}}
+
+
+def _parts(items: Iterator[Any]) -> Iterator[list[Any]]:
+    return iter(lambda: list(itertools.islice(items, _ACROSS**2)), [])
+
+
+def _sheet(tiles: dict[int, np.ndarray], side: int) -> str:
+    lines = max(tiles, default=0) // _ACROSS + 1
+    cells = np.full((lines, side, _ACROSS, side, 3), 255, np.uint8)
+    for place, tile in tiles.items():
+        cells[place // _ACROSS, :, place % _ACROSS] = tile
+    picture = Image.fromarray(cells.reshape(lines * side, -1, 3))
+    picture.save(buffer := io.BytesIO(), "JPEG", quality=80, optimize=True)
+    return base64.b64encode(buffer.getvalue()).decode()
