@@ -46,7 +46,13 @@ def tiny(method, folder, preset="fast", **changes):
         **({} if {"epochs", "minutes"} & changes.keys() else {"steps": 3}),
     }
     config = preset_config(method, preset)
-    small = {**SMALL_NETWORK, "patch_size": 64, "image_size": None, "centre_crop": False}
+    small = {
+        **SMALL_NETWORK,
+        "patch_size": 64,
+        "network_width": 4,
+        "image_size": None,
+        "centre_crop": False,
+    }
     small = {name: value for name, value in small.items() if name in config.flat()}
     return config.replace(**settings | small | changes)
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tf_equivariant.analysis.similarity import SearchIndex
     from tf_equivariant.analysis.sorting import sort
     from tf_equivariant.analysis.suggestions import suggest
+    from tf_equivariant.analysis.uprighting import upright
     from tf_equivariant.artifacts.embedding import embed
     from tf_equivariant.artifacts.model import Model, load
     from tf_equivariant.commands.train import main as trainer_main
@@ -44,6 +45,7 @@ _HOMES = {
     "suggest": "analysis.suggestions:suggest",
     "train": "training.trainer:train_model",
     "trainer_main": "commands.train:main",
+    "upright": "analysis.uprighting:upright",
 }
 
 __all__ = [
@@ -67,6 +69,7 @@ __all__ = [
     "suggest",
     "train",
     "trainer_main",
+    "upright",
 ]
 
 

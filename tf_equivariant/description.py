@@ -11,10 +11,11 @@ class Transformations:
     Args:
         kind: "affine": the five parameters, from the codes. "homography": a coarse one, between
             two small views. "registration": an exact homography between images of any size.
+            "isometry": the turn, mirror and shift between two poses.
         ranges: How far training strayed from the identity, by parameter.
     """
 
-    kind: Literal["affine", "homography", "registration"]
+    kind: Literal["affine", "homography", "registration", "isometry"]
     ranges: dict[str, float]
 
 

@@ -7,6 +7,7 @@ from tf_equivariant.recipes.aet.model import AET
 from tf_equivariant.recipes.aligner.model import Aligner
 from tf_equivariant.recipes.autoencoder.model import AE, DAE
 from tf_equivariant.recipes.method import Method
+from tf_equivariant.recipes.posefree.model import PoseFree
 from tf_equivariant.recipes.supervised.model import Supervised
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "Aligner",
     "Draws",
     "Method",
+    "PoseFree",
     "Supervised",
     "Traits",
     "Transformations",

@@ -11,7 +11,7 @@ from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
 
 import numpy as np
 
-FLOAT, UINT8, STRING = 1, 4, 7
+FLOAT, UINT8, STRING, BOOL = 1, 4, 7, 10
 STRING_BYTES = 24  # sizeof(TF_TString)
 
 library = ctypes.CDLL(f"{sys.argv[1]}/libtensorflow_cc.so.2")
@@ -74,7 +74,7 @@ def to_array(tensor):
         places = (Pointer(data.value + index * STRING_BYTES) for index in range(shape[0]))
         return np.array(list(map(to_bytes, places)), object)
     raw = ctypes.string_at(data, call("TensorByteSize", tensor, returns=c_size_t))
-    return np.frombuffer(raw, {FLOAT: np.float32, UINT8: np.uint8}[kind]).reshape(shape)
+    return np.frombuffer(raw, {FLOAT: np.float32, UINT8: np.uint8, BOOL: bool}[kind]).reshape(shape)
 
 
 def main():

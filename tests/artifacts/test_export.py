@@ -24,6 +24,7 @@ from tf_equivariant.training.trainer import train
 
 SIGNATURES = {"serving_default", "encode_bytes", "encode_values", "feature_maps", "manifest"}
 OWN_SIGNATURES = {
+    "posefree": {"decode_transformation", "pose", "upright"},
     "aetv1": {"decode_transformation"},
     "aetv2": {"decode_transformation"},
     "aligner": {"decode_transformation"},
@@ -64,7 +65,7 @@ def test_every_signature_runs_in_the_cpp_loader_with_tensorflow_alone(method, tr
         assert inputs.keys() == described.inputs.keys()
         for name in outputs.keys() - {"manifest"}:
             assert wanted[name].dtype == described.outputs[name]
-            assert wanted[name].dtype in (np.float32, np.uint8) and len(wanted[name]) == 1
+            assert wanted[name].dtype in (np.float32, np.uint8, bool) and len(wanted[name]) == 1
             np.testing.assert_allclose(outputs[name], wanted[name], rtol=1e-4, atol=1e-5)
     trained_model = from_checkpoint(trained(method) / "run")
     assert relative_error(features["features"], trained_model(trained_model.resize(images))) < 1e-5

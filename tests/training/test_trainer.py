@@ -47,7 +47,7 @@ def test_a_run_folder(method, trained):
 
     tags = set(EventAccumulator(str(run)).Reload().Tags()["tensors"])
     training = ["learning_rate", "gradient_norm", "examples_per_second"]
-    watched = "training_sample" if method == "aeae" else "held_out"
+    watched = "training_sample" if method in ("aeae", "posefree") else "held_out"
     assert {"loss/total", f"{watched}/knn", f"{watched}/feature_spread", "views"} <= tags
     assert {f"training/{name}" for name in training} <= tags
     assert "_hparams_/session_start_info" in tags
@@ -55,6 +55,7 @@ def test_a_run_folder(method, trained):
         "aetv2": {"loss/geodesic", "held_out/corner_error_px", "source_target_prediction"},
         "aetv1": {"loss/matrix", "held_out/corner_error_px", "source_target_prediction"},
         "supervised": {"loss/cross_entropy"},
+        "posefree": {"loss/pose", "training_sample/pose_confidence", "upright"},
         "aeae": {"loss/shifted_reconstruction", "reconstructions", "sweep_rotation"},
     }.get(method, {"loss/reconstruction", "reconstructions"})
 

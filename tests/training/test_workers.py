@@ -27,7 +27,7 @@ EXACT = {
 def exact(method):
     np.savez("set.npz", images=pictures(24, 16, 16), labels=np.arange(24) % 3)
     known, more = preset_config(method).flat(), {"hidden_sizes": [32], "sync_batch_norm": True}
-    more |= {"patch_size": 32, "image_size": 16}
+    more |= {"patch_size": 32, "network_width": 4, "image_size": 16}
     return EXACT | {name: value for name, value in more.items() if name in known}
 
 

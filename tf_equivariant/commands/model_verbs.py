@@ -99,6 +99,28 @@ def embed(parser: ArgumentParser) -> Run:
     return run
 
 
+def upright(parser: ArgumentParser) -> Run:
+    """Write each image's pose, and the image centred and upright."""
+    names = ("split", "data_dir", "intensity_range", "frames", "strict")
+    parser.add_argument("model", help=f"a pose-free model: {MODEL_HELP}")
+    parser.add_argument("--data", required=True, help=DATA_HELP)
+    parser.add_argument("--out", required=True, help="a folder for poses.csv and the images")
+    parser.add_argument("--timeout", type=float, default=60, help="seconds a request to a URL [60]")
+    add_settings(parser, EVERY_SPLIT, names)
+
+    def run(arguments: Namespace) -> Outcome:
+        start_tensorflow()
+        from tf_equivariant import load, upright
+
+        model = load(arguments.model, arguments.timeout)
+        done = upright(model, arguments.data, arguments.out, **given_settings(arguments, names))
+        skipped = f"; skipped {len(done['skipped']):,} files" if done["skipped"] else ""
+        line = "Wrote poses.csv and {images:,} images in {out}; {unsure:,} poses are unsure"
+        return done, [line.format_map(done) + skipped]
+
+    return run
+
+
 def export(parser: ArgumentParser) -> Run:
     """Export a run's newest checkpoint."""
     parser.add_argument("run_dir", type=Path, help="a run folder, finished or not")
@@ -140,4 +162,4 @@ def _counts(counts: Mapping[str, int], most: int = 12) -> str:
     return ", ".join(shown + more) or "none"
 
 
-VERBS = (inspect, embed, export, serving_config)
+VERBS = (inspect, embed, upright, export, serving_config)

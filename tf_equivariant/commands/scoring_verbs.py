@@ -57,9 +57,11 @@ def equivariance(parser: ArgumentParser) -> Run:
         if not kind:
             raise UserError(
                 f"this {model.manifest.method} model decodes no transformations; "
-                "give one from trainers.aeae, aetv1 or aetv2"
+                "give one from trainers.posefree, aeae, aetv1 or aetv2"
             )
-        measure = {"homography": _of_homographies, "affine": _of_affine}[kind]
+        measure = {"homography": _of_homographies, "affine": _of_affine, "isometry": _of_poses}[
+            kind
+        ]
         return measure(model, dataset.sample(arguments.images), out)
 
     return run
@@ -90,6 +92,20 @@ def _of_affine(model: "Model", dataset: "Dataset", out: Path) -> Outcome:
             if curve["slope"] is not None
         ),
         "all five: error {error:.3f} ({error_if_invariant:.3f} if invariant)".format_map(found),
+        f"Wrote curves.png, sweeps.png and equivariance.json in {out}",
+    ]
+
+
+def _of_poses(model: "Model", dataset: "Dataset", out: Path) -> Outcome:
+    from tf_equivariant.evaluation.poses import measure_poses
+
+    found = measure_poses(model, dataset, out)
+    lines = [
+        "pose: median error {error:.1f}° and {centre_error_px:.2f} px; {sure:.1%} are sure",
+        "features: median change {feature_change:.3f}; {finds_original:.1%} find their original",
+    ]
+    return found, [
+        *(line.format_map(found) for line in lines),
         f"Wrote curves.png, sweeps.png and equivariance.json in {out}",
     ]
 

@@ -4,10 +4,12 @@ from tf_equivariant.geometry.affine import affine_matrices
 from tf_equivariant.geometry.coordinates import corner_error, to_pixels, to_unit, transform_points
 from tf_equivariant.geometry.geodesic import geodesic_loss, project_to_sr3
 from tf_equivariant.geometry.homography import homography_from_points
+from tf_equivariant.geometry.isometry import Isometry
 from tf_equivariant.geometry.sampling import sample_homographies
 from tf_equivariant.geometry.warping import warp
 
 __all__ = [
+    "Isometry",
     "affine_matrices",
     "corner_error",
     "geodesic_loss",

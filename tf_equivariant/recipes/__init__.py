@@ -8,6 +8,7 @@ from tf_equivariant.recipes.aeae.recipe import AEAE
 from tf_equivariant.recipes.aet.recipe import AETV1, AETV2
 from tf_equivariant.recipes.aligner.recipe import ALIGNER
 from tf_equivariant.recipes.autoencoder.recipe import AE, DAE
+from tf_equivariant.recipes.posefree.recipe import POSEFREE
 from tf_equivariant.recipes.recipe import Preset, Recipe
 from tf_equivariant.recipes.supervised.recipe import SUPERVISED
 from tf_equivariant.settings import Config, ModelSettings, TrainingSettings, option, setting_group
@@ -22,7 +23,7 @@ __all__ = [
     "setting_group",
 ]
 
-RECIPES = {each.name: each for each in (AETV2, AETV1, SUPERVISED, AEAE, AE, DAE, ALIGNER)}
+RECIPES = {each.name: each for each in (AETV2, AETV1, SUPERVISED, AEAE, AE, DAE, ALIGNER, POSEFREE)}
 # Other names for a method's preset. Scripts, stored runs and default folders use them.
 _ALIASES = {("aetv2", "align"): (ALIGNER, "fast")}
 

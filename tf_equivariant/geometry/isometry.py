@@ -1,0 +1,83 @@
+"""The group E(2): turns, mirrors and shifts of the plane."""
+
+import math
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_equivariant.draws import Draws
+from tf_equivariant.geometry.matrices import from_rows
+
+_RADIANS = math.pi / 180
+
+
+class Isometry(NamedTuple):
+    """Mirrors left to right if `mirrored`, then turns about the origin, and then shifts.
+
+    Make one with `of` or `sample`. Leading dimensions broadcast between two of them.
+
+    Args:
+        angle: float32 [...], in degrees anticlockwise on the screen, from −180 to 180.
+        mirrored: bool [...].
+        shift: float32 [..., 2], as (x, y) with y down.
+    """
+
+    angle: tf.Tensor
+    mirrored: tf.Tensor
+    shift: tf.Tensor
+
+    @classmethod
+    def of(cls, angle: Any = 0.0, mirrored: Any = False, shift: Any = (0.0, 0.0)) -> "Isometry":
+        """Takes numbers, arrays or tensors that broadcast. With none, it is the identity."""
+        angle, mirrored = tf.cast(angle, tf.float32), tf.cast(mirrored, tf.float32)
+        shift = tf.cast(shift, tf.float32)
+        zero = tf.zeros_like(angle + mirrored + shift[..., 0])
+        wrapped = angle - 360 * tf.round(angle / 360)
+        return cls(wrapped + zero, mirrored + zero > 0, shift + zero[..., None])
+
+    @classmethod
+    def sample(cls, draws: Draws, flip: bool = True, reach: float = 0.0) -> "Isometry":
+        """Returns [N]: any angle, half mirrored if `flip`, and shifts within ± `reach`."""
+        angle, shift = draws.uniform(low=-180.0, high=180.0), draws.uniform(2, low=-1.0)
+        return cls(angle, draws.chance(0.5 * flip), reach * shift)
+
+    def compose(self, first: "Isometry") -> "Isometry":
+        """Returns what `first` and then this one do, as the product of their matrices would."""
+        shift = self.apply(first.shift[..., None, :])[..., 0, :]
+        mirrored = tf.not_equal(self.mirrored, first.mirrored)
+        return self.of(self.angle + self._sign() * first.angle, mirrored, shift)
+
+    def inverse(self) -> "Isometry":
+        """Returns the one that undoes this."""
+        return self.of(-self._sign() * self.angle, self.mirrored).compose(
+            self.of(shift=-self.shift)
+        )
+
+    def apply(self, points: Any) -> tf.Tensor:
+        """Moves (x, y) points [..., P, 2]."""
+        x, y = tf.unstack(tf.cast(points, tf.float32), 2, axis=-1)
+        (a, b), (c, d) = ([entry[..., None] for entry in row] for row in self._linear())
+        return tf.stack([a * x + b * y, c * x + d * y], -1) + self.shift[..., None, :]
+
+    def matrix(self) -> tf.Tensor:
+        """Returns float32 [..., 3, 3]."""
+        top, middle = self._linear()
+        return from_rows([*top, self.shift[..., 0]], [*middle, self.shift[..., 1]], [0, 0, 1])
+
+    def distance(self, other: "Isometry") -> tf.Tensor:
+        """Returns the length [...] of the geodesic, √(radians² + shift²).
+
+        It is infinite between a mirrored one and a plain one, since no path joins them.
+        """
+        gap = self.of(other.angle - self.angle, shift=other.shift - self.shift)
+        squared = (gap.angle * _RADIANS) ** 2 + tf.reduce_sum(gap.shift**2, -1)
+        # The root's slope is infinite at 0, which would spoil the gradient of a squared distance.
+        length = tf.where(squared > 0, tf.sqrt(tf.where(squared > 0, squared, 1.0)), 0.0)
+        return tf.where(tf.equal(self.mirrored, other.mirrored), length, math.inf)
+
+    def _sign(self) -> tf.Tensor:
+        return tf.where(self.mirrored, -1.0, 1.0)
+
+    def _linear(self) -> list[list[tf.Tensor]]:
+        cosine, sine = tf.cos(self.angle * _RADIANS), tf.sin(self.angle * _RADIANS)
+        return [[self._sign() * cosine, sine], [-self._sign() * sine, cosine]]

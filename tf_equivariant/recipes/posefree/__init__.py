@@ -1,0 +1,1 @@
+"""Learning what a thing is, apart from which way it lies."""
