@@ -18,14 +18,17 @@ if TYPE_CHECKING:
     from tf_equivariant.analysis.suggestions import suggest
     from tf_equivariant.analysis.uprighting import upright
     from tf_equivariant.artifacts.embedding import embed
+    from tf_equivariant.artifacts.from_keras import export
     from tf_equivariant.artifacts.model import Model, load
     from tf_equivariant.commands.train import main as trainer_main
     from tf_equivariant.data.images import load_image, read_frames
+    from tf_equivariant.estimator import Encoder
     from tf_equivariant.evaluation.protocols import evaluate
     from tf_equivariant.training.trainer import train_model as train
 
 # Imported on first use, so that `--help` does not wait for TensorFlow.
 _HOMES = {
+    "Encoder": "estimator:Encoder",
     "Model": "artifacts.model:Model",
     "SearchIndex": "analysis.similarity:SearchIndex",
     "align": "analysis.alignment:align",
@@ -36,6 +39,7 @@ _HOMES = {
     "duplicates": "analysis.duplicates:duplicates",
     "embed": "artifacts.embedding:embed",
     "evaluate": "evaluation.protocols:evaluate",
+    "export": "artifacts.from_keras:export",
     "load": "artifacts.model:load",
     "load_image": "data.images:load_image",
     "predict": "analysis.heads:predict",
@@ -49,6 +53,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "Encoder",
     "Model",
     "SearchIndex",
     "UserError",
@@ -60,6 +65,7 @@ __all__ = [
     "duplicates",
     "embed",
     "evaluate",
+    "export",
     "load",
     "load_image",
     "predict",

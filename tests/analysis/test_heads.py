@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.helpers import read_csv, refusal, result, run_in_cpp, texture
+from tests.helpers import cli, read_csv, refusal, result, run_in_cpp, texture
 from tf_equivariant import assign, classify, cluster, embed, load, predict
 from tf_equivariant.analysis.novelty import Novelty
 
@@ -70,6 +70,20 @@ def test_exported_clusters_answer_as_assign_does(export, features, shapes):
     assert (found["outlier"] == wanted["outlier"]).all() and found["outlier"][-1]
     scores = Novelty.of(np.load(features)["features"])(new["features"])
     np.testing.assert_allclose(model.run("predict", images=images)["novelty"], scores, rtol=0.01)
+
+
+def test_a_supervised_model_predicts_by_name_and_says_that_it_flags_nothing(trained, shapes):
+    folder = trained("supervised") / "export"
+    assert "flags no outliers" in cli("predict", folder, "--data", shapes, "--out", "p.csv")[2]
+    model, rows = load(folder), read_csv("p.csv")
+    images = model.prepare([shapes / row["id"] for row in rows])
+    chances = model.run("class_probabilities", images=images)["probabilities"]
+    assert [row["label"] for row in rows] == [
+        ("bar", "disc", "wedge")[n] for n in chances.argmax(1)
+    ]
+    np.testing.assert_allclose(
+        [float(row["confidence"]) for row in rows], chances.max(1), atol=1e-3
+    )
 
 
 def test_mistakes_come_before_the_work(headed, export, trained, shapes):

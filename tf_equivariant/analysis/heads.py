@@ -1,5 +1,6 @@
 """Exports that have a classifier or clusters on top: where one goes, and the `predict` job."""
 
+import logging
 from collections import Counter
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,6 +18,10 @@ from tf_equivariant.data.loading import load_dataset
 from tf_equivariant.description import PREDICT
 from tf_equivariant.errors import UserError
 from tf_equivariant.paths import Guard, PathLike, as_path, real
+
+logger = logging.getLogger(__name__)
+
+_SUPERVISED = "class_probabilities"
 
 
 class Target(NamedTuple):
@@ -48,7 +53,8 @@ def predict(
     """Labels images with an export that has a classifier or clusters on top.
 
     Args:
-        model: What `classify` or `cluster` put in their `export_dir`.
+        model: What `classify` or `cluster` put in their `export_dir`; or a supervised model, which
+            flags no outliers.
         data: Anything that `--data` takes, or an array of images.
         out: A CSV for the columns `id`, `label`, `confidence` and `outlier` (0 or 1).
         settings: `split`, `data_dir`, `intensity_range`, `frames` or `strict`, as for `embed`.
@@ -58,17 +64,22 @@ def predict(
         "out", or with no `out` the columns.
     """
     out, model = table_path(out, Guard(data)), loaded(model)
-    if PREDICT not in model.manifest.signatures:
+    if not {PREDICT, _SUPERVISED} & {*model.manifest.signatures}:
         raise UserError(
             "this model has no classifier or clusters on top; make one with "
             "`classify FEATURES --labels FILE.csv --export-dir DIR`"
+        )
+    if PREDICT not in model.manifest.signatures:
+        logger.warning(
+            "a supervised model flags no outliers; for that, `embed` with it, and then "
+            "`classify --export-dir`"
         )
     with TemporaryDirectory() as folder:  # An array is in memory again once it is loaded.
         dataset = load_dataset(data_settings(data, Path(folder), **settings), model.manifest.image)
     parts = []
     with tqdm(desc="predicting", total=len(dataset), leave=False, disable=None) as bar:
         for batch in dataset.batches():
-            parts.append(model.run_prepared(PREDICT, batch))
+            parts.append(_answers(model, batch))
             bar.update(len(batch))
     label, confidence, outlier = (
         np.concatenate([part[name] for part in parts])
@@ -89,3 +100,14 @@ def predict(
         "skipped": dataset.survey.unusable,
         **deliver(columns, out),
     }
+
+
+def _answers(model: Model, images: np.ndarray) -> dict[str, np.ndarray]:
+    if PREDICT in model.manifest.signatures:
+        return model.run_prepared(PREDICT, images)
+    chances = model.run_prepared(_SUPERVISED, images)["probabilities"]
+    # It may have more outputs than its data had names.
+    known = model.manifest.description.class_names
+    names = np.array([*known, *range(len(known), chances.shape[1])], object)
+    outlier = np.zeros(len(images), int)
+    return {"label": names[chances.argmax(1)], "confidence": chances.max(1), "outlier": outlier}

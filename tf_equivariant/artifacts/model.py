@@ -1,9 +1,13 @@
 """A trained model, in a folder or behind TF Serving. NumPy in, NumPy out."""
 
 import os
+import pickle
+import shutil
+import tempfile
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -38,6 +42,16 @@ class Model:
         self.manifest = manifest
         self.location = location
         self._call = call
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the export's files, so it outlives their folder."""
+        if self.location is None:
+            raise pickle.PicklingError("a served model cannot be pickled; keep its URL instead")
+        files = (path for path in self.location.rglob("*") if path.is_file())
+        return _unpack, ({f.relative_to(self.location).as_posix(): f.read_bytes() for f in files},)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self  # Nothing changes a model.
 
     def encode(self, images: Images) -> np.ndarray:
         """Returns float32 features [N, D]."""
@@ -182,6 +196,15 @@ def load(location: PathLike, timeout: float = 60.0) -> Model:
         return {name: tensor.numpy() for name, tensor in outputs.items()}
 
     return Model(manifest, call, version)
+
+
+def _unpack(files: dict[str, bytes]) -> Model:
+    folder = Path(tempfile.mkdtemp())
+    for name, content in files.items():
+        (path := folder / "1" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    weakref.finalize(model := load(folder), shutil.rmtree, folder, ignore_errors=True)
+    return model
 
 
 def loaded(model: Model | PathLike) -> Model:

@@ -14,7 +14,14 @@ from tf_equivariant.storage import read_json
 EVERY_SPLIT = DataSettings(split="all")
 DATA_HELP = "an image folder, a stack, an .npz file, a folder of IDX files, a TFDS name, or digits"
 # What a run's config.json holds beside its settings.
-_RECORDED = {"format_version", "image", "data_fingerprint", "class_names", "file_splits"}
+_RECORDED = {
+    "format_version",
+    "image",
+    "data_fingerprint",
+    "class_names",
+    "file_splits",
+    "stratified",
+}
 
 
 def add_settings(

@@ -57,12 +57,12 @@ class Plan:
         return f"{self.steps:,} steps ({self.steps / self.steps_per_epoch:,.1f} epochs)"
 
 
-def make_plan(config: Config, dataset: Dataset, replicas: int) -> Plan:
+def make_plan(config: Config, dataset: Dataset, replicas: int, stratified: bool = False) -> Plan:
     settings = config.training
-    held, rest = np.split(
-        np.random.RandomState(0).permutation(len(dataset)),
-        [min(settings.holdout, len(dataset) // 10)],
-    )
+    order = np.random.RandomState(0).permutation(len(dataset))
+    if stratified:
+        order = order[_interleaved(np.asarray(dataset.catalog.labels)[order])]
+    held, rest = np.split(order, [min(settings.holdout, len(dataset) // 10)])
     batch_size = settings.batch_size
     if batch_size % replicas:
         raise UserError(f"--batch-size {batch_size} must be a multiple of the {replicas} replicas")
@@ -81,6 +81,15 @@ def make_plan(config: Config, dataset: Dataset, replicas: int) -> Plan:
         steps = find_preset(config.method, config.preset).default_steps(len(dataset), epoch)
     training, held_out = dataset.take(np.sort(rest)), dataset.take(held)
     return Plan(training, held_out, batch_size, settings.seed, steps, 60 * (settings.minutes or 0))
+
+
+def _interleaved(labels: np.ndarray) -> np.ndarray:
+    """Returns an order in which any first part has each class in proportion."""
+    places = np.empty(len(labels))
+    for label in np.unique(labels):
+        members = np.flatnonzero(labels == label)
+        places[members] = (np.arange(len(members)) + 0.5) / len(members)
+    return np.argsort(places, kind="stable")
 
 
 @functools.lru_cache(maxsize=1)

@@ -18,7 +18,7 @@ from tf_equivariant.recipes import find_preset
 from tf_equivariant.recipes.method import Method, Tensors
 from tf_equivariant.settings import Config
 from tf_equivariant.storage import parsed
-from tf_equivariant.training.building import build_model
+from tf_equivariant.training.building import build_model, model_class
 from tf_equivariant.training.checkpoints import (
     Position,
     has_trained,
@@ -87,23 +87,27 @@ def open_run(config: Config) -> Iterator[Run]:
 def _prepare(config: Config, workers: Workers) -> Run:
     run_dir, export_dir = default_folders(config)
     folder = RunFolder(run_dir)
-    config, selection, file_splits = _select(config, folder, workers)
+    config, selection, begun = _select(config, folder, workers)
     if 0 not in (config.training.steps, config.training.epochs, config.training.minutes):
         batch = min(config.training.batch_size, len(selection.rows)) // workers.count
         check_memory(config, selection.format, batch)
     config, dataset, fingerprint = fit_to_labels(config, selection.load())
-    plan = make_plan(config, dataset, workers.replicas)
+    stratified = begun.stratified if begun else model_class(config).uses_labels
+    plan = make_plan(config, dataset, workers.replicas, stratified)
     with workers.together(), workers.strategy.scope():
         model = build_model(config, dataset.format, dtype_policy(config.training.precision))
         optimizer = make_optimizer(config.training, model.trainable_weights)
     update = make_update(model, optimizer, config, workers.replicas)
     classes = dataset.catalog.class_names if model.uses_labels else ()
-    record = Record(config, dataset.format, fingerprint, classes, file_splits)
+    file_splits = begun.file_splits if begun else True
+    record = Record(config, dataset.format, fingerprint, classes, file_splits, stratified)
     return Run(record, folder, export_dir, workers, plan, model, optimizer, update)
 
 
-def _select(config: Config, folder: RunFolder, workers: Workers) -> tuple[Config, Selection, bool]:
-    """Returns the settings, images and `file_splits`, as far as an earlier run has decided them."""
+def _select(
+    config: Config, folder: RunFolder, workers: Workers
+) -> tuple[Config, Selection, Stored | None]:
+    """Returns the settings and images, as far as an earlier run has decided them; and that run."""
     begun = folder.stored() if has_trained(folder.checkpoints) else None
     origin = config.training.init_from
     other = (begun or RunFolder(Path(origin)).stored()) if origin else None
@@ -117,9 +121,9 @@ def _select(config: Config, folder: RunFolder, workers: Workers) -> tuple[Config
         )
         begun = stored and parsed(Stored, stored, "the chief's run")
     if begun:
-        return config, select(config.data, begun.image, begun.file_splits), begun.file_splits
+        return config, select(config.data, begun.image, begun.file_splits), begun
     usual = find_preset(config.method, config.preset).data.channels
-    return config, select(config.data, None, True, other.image if other else None, usual), True
+    return config, select(config.data, None, True, other.image if other else None, usual), None
 
 
 def _start(run: Run) -> None:

@@ -47,6 +47,7 @@ class Record:
     data_fingerprint: str
     class_names: tuple[str, ...] = ()
     file_splits: bool = True
+    stratified: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Stored:
     class_names: tuple[str, ...] = ()
     # Runs of format 1 ignored a label file's splits, and go on with the images that they had.
     file_splits: bool = False
+    stratified: bool = False  # whether the holdout was drawn class by class
 
 
 class RunFolder:

@@ -1,11 +1,11 @@
 """One whole run: from settings to an export and a summary."""
 
-import os
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 from tf_equivariant.artifacts.model import Model, load
-from tf_equivariant.paths import PathLike, as_path
+from tf_equivariant.data.given import Data, as_settings
 from tf_equivariant.recipes import preset_config
 from tf_equivariant.settings import Config
 from tf_equivariant.training.finishing import finish
@@ -29,12 +29,13 @@ def train(config: Config) -> dict[str, Any] | None:
 
 
 def train_model(
-    data: PathLike, method: str = "aetv2", *, preset: str = "fast", **settings: Any
+    data: Data, method: str = "aetv2", *, preset: str = "fast", **settings: Any
 ) -> Model | None:
     """Starts or resumes a run, as `python -m trainers.METHOD` does.
 
     Args:
-        data: Anything that `--data` takes.
+        data: Anything that `--data` takes; or an array of images, whose `labels` may be an array
+            too. It is saved in `run_dir`, or else in the cache, so that the run can resume.
         method: A trainer's name, or one given to `register_method`.
         preset: The settings to start from.
         settings: Any flag, by its name with underscores, such as `minutes=3` or `run_dir="run"`.
@@ -42,8 +43,7 @@ def train_model(
     Returns:
         The export, loaded. Of several workers, all but the chief get None.
     """
-    as_path(data, "data")
-    given = {"data": data, **settings}
-    given = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in given.items()}
+    folder = Path(settings["run_dir"]) if settings.get("run_dir") else None
+    given = as_settings(data, folder, **settings)
     summary = train(preset_config(method, preset).replace(**given))
     return load(summary["export"]) if summary else None

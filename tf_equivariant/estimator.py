@@ -1,0 +1,100 @@
+"""The encoder as a scikit-learn transformer."""
+
+import copy
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from tf_equivariant.artifacts.embedding import embed
+from tf_equivariant.artifacts.model import Model, loaded
+from tf_equivariant.data.given import as_settings
+from tf_equivariant.errors import UserError
+from tf_equivariant.paths import PathLike, real
+from tf_equivariant.recipes import find_recipe
+from tf_equivariant.storage import write_csv
+from tf_equivariant.training.trainer import train_model
+
+
+class Encoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """A scikit-learn transformer from images to features [N, D].
+
+    X is an array of images, [N, H, W] or [N, H, W, C], or a list of image files of any sizes. Once
+    fitted, it has a `model_`, and a pickle holds that whole.
+
+    Args:
+        model: A model, or what `load` takes, to use as it is. Without one, `fit` trains.
+        method: The trainer. Only "supervised" is given `y`.
+        settings: As `train` takes them, such as `minutes=1`. Each is a parameter to search over.
+    """
+
+    def __init__(
+        self, model: Model | PathLike | None = None, method: str = "aetv2", **settings: Any
+    ) -> None:
+        self.model, self.method, self._settings = model, method, settings
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        return {"model": self.model, "method": self.method, **self._settings}
+
+    def set_params(self, **params: Any) -> Self:
+        own = self.get_params() | params
+        self.model, self.method, self._settings = own.pop("model"), own.pop("method"), own
+        return self
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        if self.model is not None and self._settings:
+            raise UserError(f"a given model is not trained, so it takes no {min(self._settings)}")
+        self.model_ = self._train(X, y) if self.model is None else loaded(self.model)
+        blank = np.zeros((1, *self.model_.manifest.image.shape), np.uint8)
+        self._n_features_out = self.model_.encode_prepared(blank).shape[1]
+        return self
+
+    def transform(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        if files := _files(X):
+            return self.model_.encode(files)
+        # As `fit` reads them, which is also in floats or with the channels first.
+        with TemporaryDirectory() as folder:
+            return embed(self.model_, as_settings(X, Path(folder))["data"])["features"]
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.two_d_array, tags.input_tags.three_d_array = False, True
+        return tags
+
+    def _train(self, X: Any, y: Any) -> Model:
+        recipe = find_recipe(self.method, self._settings.get("preset", "fast"))
+        labels = y if recipe.model_class().uses_labels else None
+        with TemporaryDirectory() as name:
+            folder = Path(name)
+            if files := _files(X):
+                X, labels = _linked(files, labels, folder)
+            places = {"run_dir": folder / "run", "export_dir": folder / "export"}
+            model = train_model(X, self.method, **{"labels": labels, **places, **self._settings})
+            if model is None:
+                raise UserError("an Encoder trains on one machine; use `train` on several")
+            # Through its pickle, a copy gets a folder of its own.
+            return copy.copy(model)
+
+
+def _files(X: Any) -> list[Path]:
+    """Returns X's items if they are paths, and otherwise none."""
+    if isinstance(X, str | Path):
+        raise UserError("X needs a row for each image: give an array, or a list of files")
+    return list(map(Path, X)) if isinstance(next(iter(X), None), str | Path) else []
+
+
+def _linked(files: list[Path], labels: Any, folder: Path) -> tuple[Path, Path | None]:
+    """Returns a folder of links to the files, and a table of any labels."""
+    names = [f"{row}-{file.name}" for row, file in enumerate(files)]
+    (folder / "images").mkdir()
+    for name, file in zip(names, files, strict=True):
+        (folder / "images" / name).symlink_to(real(file))
+    if labels is None:
+        return folder / "images", None
+    write_csv(folder / "labels.csv", {"id": names, "label": list(labels)})
+    return folder / "images", folder / "labels.csv"
