@@ -58,6 +58,14 @@ def test_blank_frames_are_listed_and_change_nothing_else(groups):
     assert sorted(found["groups"]) == groups and len(found["blank"]) == 40
 
 
+def test_a_speck_in_a_large_noisy_frame_is_not_blank():
+    frame = np.random.default_rng(0).normal(30, 5, (512, 512)).astype(np.uint8)
+    save("frames/empty.png", frame)
+    frame[100:104, 200:204] += 60
+    save("frames/speck.png", frame)
+    assert result("duplicates", *listed("frames"))["blank"] == ["empty.png"]
+
+
 def test_like_things_in_one_pose_are_no_copies():
     random = np.random.default_rng(0)
     for number in range(12):

@@ -27,7 +27,8 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Reader = Callable[[str], np.ndarray | None]
-_MOST_THREADS, _CHUNK = 8, 256
+THREADS = min(os.cpu_count() or 1, 8)
+_CHUNK = 256
 
 
 class Pixels:
@@ -80,7 +81,7 @@ class Pixels:
         def apply(row: int) -> T | None:
             return None if (levels := self.levels(row)) is None else function(levels)
 
-        missing, threads = 0, min(os.cpu_count() or 1, _MOST_THREADS) if self.folder else 1
+        missing, threads = 0, THREADS if self.folder else 1
         bar = tqdm(desc="reading", total=len(rows), leave=False, disable=None)
         with ThreadPoolExecutor(threads) as pool, bar:
             for start in range(0, len(rows), _CHUNK):

@@ -12,8 +12,9 @@ _CHANGES = np.array(
 ).reshape(4, 2, 3)
 FINEST = 96  # pixels on the longer side
 _LEAST_AREA, _MOST_GAIN = 0.4, 1.2
-_LEAST_DETAIL = 0.93
-_MOST_BLEMISH = 0.1  # the largest local difference, as a share of the range of levels
+_LEAST_DETAIL = 0.9
+# The largest local difference: a share of the range of levels, and the levels that JPEG may add.
+_MOST_BLEMISH, _ARTEFACT = 0.09, 2
 _MOST_TINT = 15  # levels
 _GREY = np.array([0.299, 0.587, 0.114], np.float32)
 
@@ -64,7 +65,8 @@ def confirm(pictures: tuple[Image.Image, Image.Image], matrix: np.ndarray) -> fl
     fitted = (weights.mT @ columns).reshape(second.shape)
     detail = float(_correlation(fitted, second, inside, 1.5)[0])
     # Near the overlap's edge, the blur has brought in what only one of them shows.
-    blemish = (np.abs(second - fitted) * (blur(inside, 1) > 0.9)).max() / (np.ptp(second) + 1e-6)
+    worst = (np.abs(second - fitted) * (blur(inside, 1) > 0.9)).max()
+    blemish = (worst - _ARTEFACT) / (np.ptp(second) + 1e-6)
     gain = blur(second, 1.5)[inside > 0].std() / (blur(moved, 1.5)[inside > 0].std() + 1e-6)
     if detail < _LEAST_DETAIL or blemish > _MOST_BLEMISH or not 1 / _MOST_GAIN < gain < _MOST_GAIN:
         return 0.0

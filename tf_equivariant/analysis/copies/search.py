@@ -3,16 +3,18 @@
 import functools
 import hashlib
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
+from scipy import ndimage
 from tqdm import tqdm
 
 from tf_equivariant.analysis.copies.candidates import CHUNK, SIDE, Guesses, guesses
 from tf_equivariant.analysis.copies.confirmation import FINEST, confirm, screen
 from tf_equivariant.analysis.copies.squares import blur, square
-from tf_equivariant.analysis.pixels import Pixels, as_picture
+from tf_equivariant.analysis.pixels import THREADS, Pixels, as_picture
 
 _BLANK_RANGE = 8  # levels
 _SCREENED_AT_ONCE = 64  # so that they stay in the processor's cache
@@ -57,10 +59,17 @@ def survey(sets: Sequence[Pixels]) -> Survey:
 
 def _summary(levels: np.ndarray) -> tuple[np.ndarray, tuple[int, int], bool, bytes]:
     picture = as_picture(levels)
-    small = square(picture.convert("L"), SIDE)
-    blank = bool(np.ptp(blur(small.astype(np.float32), 1)) < _BLANK_RANGE)
+    small = square(grey := picture.convert("L"), SIDE)
+    blank = bool(np.ptp(blur(small.astype(np.float32), 1)) < _BLANK_RANGE) and not _has_speck(grey)
     digest = hashlib.blake2b(repr(levels.shape).encode() + levels.tobytes(), digest_size=16)
     return small, picture.size, blank, digest.digest()
+
+
+def _has_speck(grey: Image.Image) -> bool:
+    """Whether something that is too small or thin to show on a square stands out of the noise."""
+    smooth = ndimage.gaussian_filter(np.asarray(grey, np.float32), 1)
+    away = np.abs(smooth - np.median(smooth))
+    return bool(away.max() > max(_BLANK_RANGE / 2, 15 * np.median(away)))
 
 
 def confirmed_pairs(sets: Sequence[Pixels], found: Survey) -> Iterator[tuple[int, int]]:
@@ -114,9 +123,12 @@ def _likeliest(found: Survey, sets: int) -> Guesses:
     return Guesses(first[kept], second[kept], matrices[kept])
 
 
-def _screened(found: Survey, guessed: Guesses) -> Iterator[tuple[np.ndarray, ...]]:
-    for start in range(0, len(guessed.first), _SCREENED_AT_ONCE):
+def _screened(found: Survey, guessed: Guesses) -> list[tuple[np.ndarray, ...]]:
+    def part(start: int) -> tuple[np.ndarray, ...]:
         first, second, matrices = (each[start : start + _SCREENED_AT_ONCE] for each in guessed)
         sizes = found.sizes[np.column_stack([first, second])]
         scores, matrices = screen(found.squares[first], found.squares[second], sizes, matrices)
-        yield tuple(each[scores > 0] for each in (first, second, matrices, scores))
+        return tuple(each[scores > 0] for each in (first, second, matrices, scores))
+
+    with ThreadPoolExecutor(THREADS) as pool:
+        return list(pool.map(part, range(0, len(guessed.first), _SCREENED_AT_ONCE)))

@@ -5,13 +5,18 @@ import functools
 import numpy as np
 from PIL import Image
 
+_ALIKE = 24  # levels
+
 
 def square(picture: Image.Image, side: int) -> np.ndarray:
-    """Centres a picture on its border's usual level. Returns uint8 [side, side] or [..., 3]."""
+    """Centres a picture on its background. Returns uint8 [side, side] or [..., 3]."""
     (width, height), longer = picture.size, max(picture.size)
     if width != height:
         levels = np.asarray(picture)
         border = np.concatenate([levels[0], levels[-1], levels[:, 0], levels[:, -1]])
+        # A cut into a round object fills the border with it, but leaves the corners.
+        corners = levels[[0, 0, -1, -1], [0, -1, 0, -1]]
+        border = corners if np.ptp(corners, axis=0).max() < _ALIKE else border
         fill = np.atleast_1d(np.sort(border, 0)[len(border) // 2]).tolist()
         padded = Image.new(picture.mode, (longer + 2, longer + 2), tuple(fill))
         left, top = (longer - width) // 2 + 1, (longer - height) // 2 + 1
