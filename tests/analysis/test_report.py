@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.helpers import blobs, read_csv, save
-from tf_equivariant import classify, cluster
+from tf_equivariant import classify, cluster, embed
 from tf_equivariant.analysis.report import render
 
 NAMES = ["<b>x.png", '"><img src=x onerror=alert(1)>.png', "=1+1.png", "a,'b' & 猫.png"]
@@ -111,7 +111,7 @@ def test_named_clusters_survive_a_reload_and_teach_classify(page, made):
 def test_every_member_is_shown_with_its_picture_and_its_name_as_text(page):
     assert page.locator(".tile").count() < 100
     seen = set()
-    for top in range(0, 4_000, 450):
+    for top in range(0, 5_000, 450):
         page.evaluate("top => { document.getElementById('gallery').scrollTop = top }", top)
         page.evaluate(NEXT_FRAME)
         seen |= set(page.locator(".tile bdi").all_inner_texts())
@@ -145,6 +145,25 @@ def test_selection_number_keys_and_undo(page):
     label(page, "ODD")
     label(page, "NA")
     assert set(saved(page).values()) == {"odd"}
+
+
+def test_suggestions_are_labelled_one_after_another(page):
+    for name in "ab":
+        page.get_by_role("button", name="Suggested").click()
+        label(page, name)
+    label(page, "c")
+    assert page.locator(".tile .label").all_inner_texts() == ["a", "b", "c"]
+
+
+def test_a_pose_free_model_shows_its_images_upright(page, trained, shapes):
+    cluster(embed(trained("posefree") / "export", shapes), "out", 3)
+    visit(page, "out")
+    plain = page.locator(".tile canvas").first.evaluate("canvas => canvas.toDataURL()")
+    press(page, "u")
+    upright = page.locator(".tile canvas").first
+    assert upright.evaluate("canvas => canvas.toDataURL()") != plain
+    assert upright.evaluate("c => c.getContext('2d').getImageData(9, 9, 1, 1).data[3]") == 255
+    expect(page.get_by_title("Upright average")).to_have_count(3)
 
 
 def test_merging_and_splitting(page, made):

@@ -7,7 +7,7 @@ import { painters, refresh, view } from "./view.js";
 import { work } from "./work.js";
 
 const LEAST_TILE = 92;
-const CAPTION = 18;
+const CAPTION = 28;
 export const gallery = byId("gallery", HTMLElement);
 const tiles = byId("tiles", HTMLElement);
 let [anchor, lastCursor, lastKeys] = [-1, -1, ""];

@@ -32,7 +32,9 @@ function entry({ key, title, rows, cluster }, ...start) {
   button.onclick = (event) => {
     const add = cluster !== undefined && (event.ctrlKey || event.metaKey || event.shiftKey);
     const kept = add ? view.keys.filter((each) => each.startsWith("cluster ")) : [];
-    show(kept.includes(key) ? kept.filter((each) => each !== key) : [...kept, key]);
+    // Suggestions are unlike each other, so they are labelled one at a time.
+    const first = key === "suggested" ? rows.filter((row) => !work.labels[row]).slice(0, 1) : [];
+    show(kept.includes(key) ? kept.filter((each) => each !== key) : [...kept, key], first);
     byId("gallery", HTMLElement).focus({ preventScroll: true });
   };
   return button;
