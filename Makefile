@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 PAGE := tf_equivariant/analysis/report/page
 
-.PHONY: demo test lint docs install
+.PHONY: demo test notebook lint docs install
 
 demo: install
 	$(BIN)/python -m trainers.aetv2
 
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
+notebook: install
+	$(BIN)/jupyter-execute docs/labelling.ipynb
 
 lint: install
 	$(BIN)/ruff check .
