@@ -64,20 +64,25 @@ def ours(location: str) -> Contender:
     return run
 
 
-def by_keypoints(detector: cv2.Feature2D) -> Contender:
-    """Lowe's ratio test and RANSAC. A failure counts as the identity."""
+def matched(detector: cv2.Feature2D, source: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """Returns the points [2, P, 2], in the source and in the target, that pass Lowe's test."""
+    (starts, first), (ends, second) = (
+        detector.detectAndCompute(_grey(each), None) for each in (source, target)
+    )
+    if min(len(starts), len(ends)) < 4:
+        return np.empty((2, 0, 2))
+    nearest = cv2.BFMatcher(detector.defaultNorm()).knnMatch(first, second, 2)
+    kept = [best for best, next_best in nearest if best.distance < 0.8 * next_best.distance]
+    points = [starts[each.queryIdx].pt for each in kept], [ends[each.trainIdx].pt for each in kept]
+    return np.reshape(points, (2, -1, 2))
+
+
+def by_keypoints(detector: cv2.Feature2D, fit: int = cv2.RANSAC) -> Contender:
+    """A failure counts as the identity."""
 
     def run(source: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, None]:
-        (starts, first), (ends, second) = (
-            detector.detectAndCompute(_grey(each), None) for each in (source, target)
-        )
-        if min(len(starts), len(ends)) < 4:
-            return np.eye(3), None
-        nearest = cv2.BFMatcher(detector.defaultNorm()).knnMatch(first, second, 2)
-        kept = [best for best, next_best in nearest if best.distance < 0.8 * next_best.distance]
-        before = np.array([starts[each.queryIdx].pt for each in kept])
-        after = np.array([ends[each.trainIdx].pt for each in kept])
-        matrix = cv2.findHomography(before, after, cv2.RANSAC)[0] if kept[3:] else None
+        before, after = matched(detector, source, target)
+        matrix = cv2.findHomography(before, after, fit)[0] if len(before) > 3 else None
         return np.eye(3) if matrix is None else matrix, None
 
     return run
@@ -124,7 +129,7 @@ def row(contender: Contender, given: Sequence[Pair]) -> list[str]:
 
 def main() -> None:
     parser = Parser("python -m benchmarks.alignment", description=__doc__)
-    parser.add_argument("models", nargs="+", help="exports of --preset align")
+    parser.add_argument("models", nargs="+", help="exports of trainers.aligner")
     parser.add_argument("--data", type=Path, required=True, help="photographs of different scenes")
     parser.add_argument("--pairs", type=int, default=500)
     parser.add_argument("--unrelated", type=int, default=200, help="pairs, for the first model")
@@ -132,7 +137,7 @@ def main() -> None:
     photographs = [load_image(path) for path in sorted(arguments.data.iterdir())]
     if len(photographs) < 2 or not 0 < arguments.unrelated < arguments.pairs:
         raise UserError("give at least two photographs, and more --pairs than --unrelated")
-    start_tensorflow()
+    start_tensorflow(batches=False)
     contenders = {location: ours(location) for location in arguments.models} | peers()
 
     headings = ["Median, px", "Mean, px", "ms", "≤ 1 px", "≤ 3 px", "Confident", "Of those, ≤ 3 px"]

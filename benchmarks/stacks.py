@@ -121,7 +121,7 @@ def main() -> None:
         ("And a turn of 10°", 10): rigid,
     }
     if arguments.model:
-        start_tensorflow()
+        start_tensorflow(batches=False)
         with_model = ours("rigid", load(arguments.model))
         trials["And 100° a frame", 100 * (_FRAMES - 1)] = {"register --model": with_model}
     rows, shown = [], scenes()

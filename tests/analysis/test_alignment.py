@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +45,23 @@ def test_the_matrix_is_scikit_images_at_any_turn_and_size(degrees, zoom, side, m
     assert found["confident"] and error(found, true, SCENE) < 0.3
 
 
+def shifted(x, y):
+    return transform.SimilarityTransform(translation=(x, y))
+
+
+def test_a_fifth_of_each_image_is_enough_to_share(model):
+    scene = texture(160, 360, 3)
+    found = align(model, scene[:, :200], scene[:, 160:])
+    assert found["confident"] and error(found, shifted(-160, 0), scene[:, :200]) < 0.3
+
+
+def test_the_largest_plane_of_a_deep_scene_is_chosen(model):
+    target = np.roll(SCENE, 12, 1)
+    target[:, 110:160], target[:, 160:] = SCENE[::-1, :50], np.roll(SCENE, 9, 0)[:, 160:]
+    found = align(model, SCENE, target)
+    assert found["confident"] and error(found, shifted(12, 0), SCENE) < 0.5
+
+
 def test_unrelated_and_featureless_pairs_are_not_confident(model):
     flat, edge = np.full((60, 80), 90, np.uint8), np.uint8(200 * np.tri(80))
     grain = np.random.default_rng(0).integers(120, 136, (2, 70, 70), np.uint8)
@@ -53,6 +71,7 @@ def test_unrelated_and_featureless_pairs_are_not_confident(model):
         (edge, edge),
         grain,
         (SCENE[:1, :1], SCENE),
+        (SCENE[:2], SCENE[:, :3]),
     ):
         found = align(model, *pair, warped="warped.png")
         assert not found["confident"] and 0 <= found["confidence"] < 0.5
@@ -139,3 +158,10 @@ def test_mistakes_are_named_and_no_input_is_replaced(aligner, export, model):
     for wrong in SCENE[None], SCENE[:0], SCENE.transpose(2, 0, 1), SCENE.astype(complex):
         with pytest.raises(UserError):
             align(model, wrong, SCENE)
+
+
+def test_the_command_leaves_onednn_to_tensorflow(monkeypatch):
+    # Forced on without AVX-512, it costs an aligner of format 1 ten seconds a frame.
+    monkeypatch.delenv("TF_ENABLE_ONEDNN_OPTS")
+    assert "cannot read" in refusal("align", "model", "absent.png", "absent.png")
+    assert "TF_ENABLE_ONEDNN_OPTS" not in os.environ

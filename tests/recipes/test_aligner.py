@@ -2,15 +2,17 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.helpers import pictures, texture
+from tests.helpers import corner_gap, pictures, texture
+from tf_equivariant.backbones import SlimConvNet
 from tf_equivariant.draws import Draws
 from tf_equivariant.geometry import to_pixels, warp
 from tf_equivariant.geometry.interpolation import pixel_grid
+from tf_equivariant.geometry.views import Pyramids
 from tf_equivariant.methods import Aligner
 from tf_equivariant.recipes.aligner import matching
+from tf_equivariant.recipes.aligner.guesses import list_guesses, score_next, unscored
 from tf_equivariant.recipes.aligner.patch_pairs import draw_pairs
 from tf_equivariant.recipes.aligner.recipe import AlignerSettings
-from tf_equivariant.recipes.aligner.registration import _guesses
 
 PLAIN = AlignerSettings(patch_size=32, brightness_range=0, noise=0, blur=0)
 
@@ -45,12 +47,53 @@ def test_each_term_trains_the_backbone_and_both_heads():
         assert all(0 < np.abs(gradient).max() < np.inf for gradient in gradients)
 
 
-def test_the_search_covers_the_ranges_and_starts_with_no_change():
-    def searched(ratio=1.0, **ranges):
-        guesses = _guesses(AlignerSettings(**ranges), tf.constant(ratio, tf.float64)).numpy()
-        assert list(guesses[0]) == [0, 1]
-        return [sorted(set(column)) for column in guesses.T]
+def test_with_a_reach_the_nearest_of_equal_matches_wins():
+    period = tf.math.l2_normalize(tf.random.stateless_normal((1, 4, 8, 64), [0, 0]), -1)
+    maps = tf.tile(period, [1, 1, 3, 1])
+    assert np.max(matching.best_matches(maps, maps)[1]) < 0.4
+    places, chances = matching.best_matches(maps, maps, reach=2)
+    np.testing.assert_allclose(places[0], matching.query_places(maps), atol=0.01)
+    assert np.min(chances) > 0.99
 
-    assert searched() == [list(range(0, 360, 45)), [0.5, 1, 2]]
-    assert searched(rotation_range=20, zoom_range=1.4) == [[0], [1]]
-    assert searched(5.0, rotation_range=30, zoom_range=1) == [[0, 45, 315], [1, 5]]
+
+def test_the_folded_backbone_gives_the_same_maps_from_constants():
+    backbone, images = SlimConvNet(), np.float32(pictures(2, 16, 24, 1))
+    backbone(images, training=True)
+    random = np.random.default_rng(0)
+    backbone.set_weights([w * random.uniform(0.5, 1.5, w.shape) for w in backbone.get_weights()])
+    folded = tf.function(backbone.folded(), autograph=False).get_concrete_function(images)
+    assert not folded.variables
+    for name, wanted in backbone(images).items():
+        np.testing.assert_allclose(folded(images)[name], wanted, atol=1e-4)
+
+
+def test_the_search_covers_the_ranges_and_starts_with_no_change():
+    def searched(ratio=1.0, detail=1.0, **ranges):
+        guesses = list_guesses(AlignerSettings(**ranges), *tf.constant([ratio, detail], tf.float64))
+        assert list(guesses[0]) == [1, 1, 0, 1] and len(guesses) <= 51
+        return [sorted(set(column)) for column in guesses.numpy().T[:3]]
+
+    assert searched(detail=5) == [[0.25, 0.5, 1, 2, 4], [1, 2], list(range(0, 360, 45))]
+    assert searched(rotation_range=20, zoom_range=1.4) == [[1], [1], [0]]
+    assert searched(5.0, rotation_range=30, zoom_range=1) == [[1, 5], [1], [0, 45, 315]]
+
+
+@pytest.mark.parametrize(("order", "zoom"), [(1, 0.25), (-1, 4.0)])
+def test_the_right_guess_finds_a_turned_zoom_of_four(order, zoom):
+    def describe(grey):
+        patches = tf.image.extract_patches(grey, [1, 8, 6, 1], [1, 4, 4, 1], [1] * 4, "SAME")
+        return tf.math.l2_normalize(patches - tf.reduce_mean(patches, -1, keepdims=True), -1)
+
+    scene = np.float32(texture(512, 512)[None, ..., :1])
+    close, wide = (
+        np.rot90(scene[:, 200:328, 120:248], axes=(1, 2)),
+        tf.nn.avg_pool2d(scene, 4, 4, "VALID"),
+    )
+    images = Pyramids([tf.constant(close), wide][::order])
+    guesses = tf.constant([[zoom, 1, 0, 1], [zoom, 1, 90, 1]], tf.float64)
+    state = unscored(guesses)[0]
+    for _ in guesses:
+        state = score_next(describe, images, np.float64(128), guesses, state)
+    true = np.array([[0, -1, 247 - 1.5], [1, 0, 200 - 1.5], [0, 0, 4]]) / 4
+    assert state.scores[1] > 5 * state.scores[0]
+    assert corner_gap(np.linalg.matrix_power(state.matrices[1], order), true, (128, 128)) < 1

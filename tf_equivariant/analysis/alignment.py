@@ -112,6 +112,13 @@ def align_frames(
     return {"frames": found, "skipped": skipped}
 
 
+def overlaid(source: np.ndarray, target: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """Returns uint8 RGB: the source [H, W, C], moved, in magenta, and the target in green."""
+    magenta, green = (as_picture(each).mean(2, keepdims=True) for each in (source, target))
+    magenta = warp_image(magenta, matrix, green.shape).clip(0, 255)
+    return np.dstack([magenta, green, magenta]).round().astype(np.uint8)
+
+
 def _read(image: np.ndarray | PathLike, limits: IntensityRange) -> _Image:
     if isinstance(image, np.ndarray):
         if image.ndim not in (2, 3) or image.shape[2:] > (min(max(*image.shape[:2], 4), 64),):
@@ -143,9 +150,7 @@ def _aligned(
     if warped and match.confident:
         _write_warped(warped, source, match.matrix, second.shape[:2])
     if overlay:
-        magenta, green = (as_picture(each).mean(2, keepdims=True) for each in (first, second))
-        magenta = warp_image(magenta, match.matrix, green.shape).clip(0, 255)
-        write_picture(overlay, np.dstack([magenta, green, magenta]).round().astype(np.uint8))
+        write_picture(overlay, overlaid(first, second, match.matrix))
     found = {"matrix": match.matrix.tolist(), "confidence": match.confidence}
     return {**found, "confident": match.confident}
 

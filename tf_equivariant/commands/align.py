@@ -27,7 +27,7 @@ def align(parser: ArgumentParser) -> Run:
         data = checked(DataSettings, given_settings(arguments, ["intensity_range"]))
         options = {name: getattr(arguments, name) for name in ("warped", "overlay", "motion")}
         options["intensity_range"] = data.intensity_range
-        start_tensorflow()
+        start_tensorflow(batches=False)
         from tf_equivariant.analysis import alignment
 
         given = arguments.model, arguments.source, arguments.target
@@ -59,7 +59,7 @@ def register(parser: ArgumentParser) -> Run:
         names = "out", "table", "plot", "motion", "reference", "channel", "crop", "model"
         options = {name: getattr(arguments, name) for name in names}
         if arguments.model:
-            start_tensorflow()
+            start_tensorflow(batches=False)
         from tf_equivariant.analysis.registration import stacks
 
         found = stacks.register(arguments.stack, **options)

@@ -104,11 +104,16 @@ def _explain(error: Exception) -> str | None:
     return None
 
 
-def start_tensorflow() -> None:
-    """Imports TensorFlow without its notices. Set TF_CPP_MIN_LOG_LEVEL=0 to see them."""
+def start_tensorflow(batches: bool = True) -> None:
+    """Imports TensorFlow without its notices. Set TF_CPP_MIN_LOG_LEVEL=0 to see them.
+
+    `batches` says whether the network will see several images at a time.
+    """
     os.environ["KERAS_BACKEND"] = "tensorflow"
-    # TensorFlow leaves it off on processors without AVX-512, though it is faster there too.
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    # TensorFlow leaves it off on processors without AVX-512. There too it is faster on batches,
+    # but its convolution of one image is 500 times slower.
+    if batches:
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     if os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "0":
         return
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")

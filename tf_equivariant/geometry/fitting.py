@@ -3,51 +3,69 @@
 import numpy as np
 import tensorflow as tf
 
-from tf_equivariant.geometry.homography import homography_from_points
-from tf_equivariant.geometry.matrices import away_from_zero, determinant, unit_corner
+from tf_equivariant.geometry.matrices import determinant
 
-# Each hypothesis's four matches, as shares of the ranking. Fixed, so that answers repeat.
-_PICKS = np.random.RandomState(0).uniform(size=(192, 4)) ** 2
-_REFITS = 3
+_SEEDS = 32
+# Each round's reach from its seed, and how much further off a match may be for each unit of that.
+_ROUNDS = (0.3, 0.5), (0.45, 0.15), (0.8, 0.1), (1.5, 0.05), (99.0, 0.02), (99.0, 0.0)
+# Each entry's usual distance from the identity's. This prior holds a fit to few matches in shape.
+_SPREADS = np.array([0.4, 0.4, 10, 0.4, 0.4, 10, 0.2, 0.2])
 # A map that changes areas by more than this is taken to have collapsed onto one repeated match.
-_AREA_LIMIT = 10.0
+_AREA_LIMIT = 8.0
 
 
 def fit_homography(
-    source: tf.Tensor, target: tf.Tensor, weights: tf.Tensor, tolerance: tf.Tensor
+    source: tf.Tensor, target: tf.Tensor, weights: tf.Tensor, tolerance: float
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Takes the best of many four-point DLTs (RANSAC), and refits it to the matches that agree.
+    """Grows a plane outward from each of the likeliest matches, and keeps the best supported.
+
+    Unlike four matches drawn from anywhere, one and its neighbours are often all on a small plane.
+    The turn must be within about 30°, and the zoom within about 1.5.
 
     Args:
-        source: Float64 points [P, 2], within about ±1.
+        source: Float32 points [P, 2], within about ±1.
         target: Their matches, at about the same scale.
         weights: How likely each match is, [P]; 0 leaves it out.
         tolerance: A right match's usual distance from its place, in the points' unit.
 
     Returns:
-        The matrix [3, 3], and how well each match agrees with it, [P] in [0, 1].
+        The float64 matrix [3, 3], and how well each match agrees with it, [P] in [0, 1].
     """
     points = tf.concat([source, tf.ones_like(source[:, :1])], 1)
-    usable = tf.cast(weights > 0, tf.float64)
+    zero, shifts = tf.zeros_like(points), target - source
+    # The DLT's two equations for each match, in the matrix's difference from the identity.
+    across = tf.concat([points, zero, -target[:, :1] * source, shifts[:, :1]], 1)
+    down = tf.concat([zero, points, -target[:, 1:] * source, shifts[:, 1:]], 1)
+    rows = tf.stack([across, down], 1)
+    products = tf.matmul(rows[..., :8], rows, transpose_a=True)
+    products = tf.cast(tf.reshape(products, [-1, 72]) * weights[:, None], tf.float64)
+    prior = np.diag(np.square(tolerance / _SPREADS))
 
-    def agreement(matrices: tf.Tensor) -> tf.Tensor:
-        x, y, depth = tf.unstack(tf.matmul(matrices, points, transpose_b=True), 3, axis=-2)
-        depth = away_from_zero(depth, 1e-9)
-        squared = tf.square(x / depth - target[:, 0]) + tf.square(y / depth - target[:, 1])
-        area = determinant(matrices)[..., None] / (depth * depth * depth)
-        plausible = tf.cast((area > 1 / _AREA_LIMIT) & (area < _AREA_LIMIT), tf.float64)
-        return usable * plausible * tf.square(tf.nn.relu(1 - squared / tf.square(3 * tolerance)))
+    seeds = tf.math.top_k(weights, tf.minimum(_SEEDS, tf.size(weights))).indices
+    x, y = tf.unstack(source, 2, axis=1)
+    distances = tf.sqrt(
+        (x - tf.gather(x, seeds)[:, None]) ** 2 + (y - tf.gather(y, seeds)[:, None]) ** 2
+    )
 
-    ranks = tf.cast(tf.reduce_sum(usable) * _PICKS, tf.int32)
-    picks = tf.gather(tf.argsort(weights, direction="DESCENDING"), ranks)
-    guesses = homography_from_points(tf.gather(source, picks), tf.gather(target, picks))
-    matrix = guesses[tf.argmax(tf.linalg.matvec(agreement(guesses), weights))]
+    def agreement(changes: tf.Tensor, reach: tf.Tensor, slack: tf.Tensor) -> tf.Tensor:
+        """Returns that of each match with each seed's plane, [S, P]."""
+        changes = tf.pad(tf.cast(changes, tf.float32), [[0, 0], [0, 1]], constant_values=-1)
+        misses = sum(tf.matmul(changes, row, transpose_b=True) ** 2 for row in (across, down))
+        depths = tf.matmul(changes[:, 6:8], source, transpose_b=True) + 1
+        allowed = tf.maximum(depths, 1e-3) * (3 * tolerance + slack * distances)
+        return tf.where(distances < reach, tf.nn.relu(1 - misses / allowed**2) ** 2, 0.0)
 
-    zero = tf.zeros_like(points)
-    rows = [[points, zero, -target[:, :1] * points], [zero, points, -target[:, 1:] * points]]
-    system = tf.concat([tf.concat(row, 1) for row in rows], 0)
-    for _ in range(_REFITS):
-        trust = tf.tile(agreement(matrix) * weights, [2])[:, None]
-        _, vectors = tf.linalg.eigh(tf.matmul(system, trust * system, transpose_a=True))
-        matrix = unit_corner(tf.reshape(vectors[:, 0], [3, 3]))
-    return matrix, agreement(matrix)
+    def grow(index: tf.Tensor, changes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        trust = agreement(changes, *tf.unstack(tf.gather(_ROUNDS, index), 2))
+        system = tf.reshape(tf.cast(trust, tf.float64) @ products, [-1, 8, 9])
+        return index + 1, tf.linalg.solve(system[..., :8] + prior, system[..., 8:])[..., 0]
+
+    starts = tf.cast(tf.gather(shifts, seeds), tf.float64) @ np.eye(8)[[2, 5]]
+    _, changes = tf.while_loop(lambda index, _: index < len(_ROUNDS), grow, (0, starts))
+    matrices = np.eye(3) + tf.reshape(tf.pad(changes, [[0, 0], [0, 1]]), [-1, 3, 3])
+    depths = tf.matmul(tf.cast(matrices[:, 2], tf.float32), points, transpose_b=True)
+    areas = tf.cast(determinant(matrices), tf.float32)[:, None] / (depths * depths * depths)
+    plausible = (areas > 1 / _AREA_LIMIT) & (areas < _AREA_LIMIT)
+    agreed = tf.where(plausible, agreement(changes, *_ROUNDS[-1]), 0.0)
+    best = tf.argmax(tf.linalg.matvec(agreed, weights))
+    return matrices[best], agreed[best]

@@ -1,151 +1,200 @@
-"""Improving a nearly right homography on the pixels themselves, by Gauss-Newton steps."""
+"""Improving a nearly right homography on the pixels themselves, by Gauss-Newton steps.
+
+The images are compared tile by tile. A tile counts as far as it and those around it fit, so the
+steps follow one plane of a deep scene, and spread over as much of it as they can.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tf_equivariant.geometry.coordinates import UNIT_CORNERS
 from tf_equivariant.geometry.interpolation import pixel_grid
 from tf_equivariant.geometry.matrices import adjugate, unit_corner
-from tf_equivariant.geometry.views import View, centring, mean_side, shrink_for
-from tf_equivariant.geometry.warping import warp
+from tf_equivariant.geometry.views import Overlap, Pyramids, View, centring
 
-_MOST_STEPS = 12
-# In pixels of the view, at the overlap's corners.
-_SETTLED, _LONGEST_STEP = 0.03, 8.0
-_SMOOTH, _SLOPE = np.array([1, 2, 1]) / 4, np.array([-1, 0, 1]) / 2
-# The level, and its slopes to the right and downward.
-_FILTERS = np.dstack(
-    [np.outer(*f) for f in [(_SMOOTH, _SMOOTH), (_SMOOTH, _SLOPE), (_SLOPE, _SMOOTH)]]
-).astype(np.float32)[:, :, None]
+_TILES_ACROSS, _LEAST_TILE = 24, 6
+# In pixels of the view: at the tile that moves most, and at a usual one.
+_SETTLED, _LONGEST_STEP = 0.06, 4.0
+# A fill that shows in every pixel that it touches.
+_BEYOND = -1e9
+# The rows whose products are summed over each tile: ones, and each image's level and slopes.
+_ONES, _MOVING, _MOVING_SLOPES, _FIXED, _FIXED_SLOPES = 0, 1, slice(2, 4), 4, slice(5, 7)
+_SHIFTS, _AFFINE = slice(2, 6, 3), slice(6)  # among the entries
+# Slopes with less energy than this, in levels squared, are those of rounding.
+_FLAT = 0.02
 
 
 class Evidence(NamedTuple):
-    """What two aligned images say of their alignment."""
+    """What two aligned images say of their alignment, where they seem to show one plane."""
 
-    # Of their slopes, along whichever change of the matrix they agree on least. It is near 0 for
-    # unrelated images, for noise, and for a lone edge, along which they could slide.
+    # Of their slopes, across the direction in which they agree least. It is near 0 for unrelated
+    # images, for noise, and for a lone edge, along which they could slide.
     correlation: tf.Tensor
-    # Of the overlap's corners, in the view's pixels, if the residuals were independent.
+    # That agreement over its standard error, were the tiles independent.
+    significance: tf.Tensor
+    # The least correlation for any affine change. A disc, which could turn, has little.
+    grip: tf.Tensor
+    # How much of the detail of the whole overlap agrees, from 0 to 1.
+    share: tf.Tensor
+    # The standard error at the overlap's worst place, as a share of its side.
     deviation: tf.Tensor
 
 
 def refine(
-    source: tf.Tensor, target: tf.Tensor, matrix: tf.Tensor, view: View
+    images: Pyramids, matrix: tf.Tensor, shared: Overlap, side: tf.Tensor, steps: tf.Tensor | int
 ) -> tuple[tf.Tensor, Evidence]:
-    """Returns a better `matrix`, which must start within a few pixels of `view`.
-
-    The images may differ by a gain, an offset and a ramp of light. Parts that differ otherwise
-    count for little.
+    """Returns a better `matrix`, which must start within a pixel or two at this scale.
 
     Args:
-        source: Float32 [1, H, W, 1], in 0–255.
-        target: Likewise, of any size.
+        images: The source and the target, in 0–255. Their light may differ from place to place.
         matrix: Float64 [3, 3], from the source's pixels to the target's.
-        view: Of the target; the images are compared in it.
+        shared: Their overlap.
+        side: The mean side of the view in which they are compared.
+        steps: The most to take; at least one.
     """
-    fixed, seen = _levels_and_slopes(*shrink_for(target, view), view.size)
-    small, start = shrink_for(source, View(view.matrix @ matrix, view.size))
-    centred, half = centring(view.size), tf.cast(mean_side(view.size) / 2, tf.float32)
-    middle = (tf.cast(tf.reverse(view.size, [0]), tf.float32) - 1) / 2
-    places = (pixel_grid(view.size[0], view.size[1]) - middle) / half
-    x, y = tf.unstack(places, 2, axis=1)
-
-    def at_corners(weights: tf.Tensor) -> tf.Tensor:
-        """Returns how each entry moves the corners of the overlap's box, in pixels: [8, 8]."""
-        low = tf.reduce_min(tf.where(weights[:, None] > 0, places, places[-1]), 0)
-        high = tf.reduce_max(tf.where(weights[:, None] > 0, places, places[0]), 0)
-        xs, ys = tf.unstack((low + high + UNIT_CORNERS * (high - low)) / 2, 2, axis=1)
-        moves = [_jacobian(xs, ys, tf.ones(4) * a, tf.ones(4) * (1 - a)) for a in (0, 1)]
-        return tf.cast(half * tf.concat(moves, 1), tf.float64)
-
-    def compare(change: tf.Tensor, doubt: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        """Returns both levels and slopes [3, P], the residuals, weights, new doubt and lighting.
-
-        The light is matched with pixels weighed by 1 / (1 + `doubt`), which are Cauchy's weights.
-        """
-        moving, inside = _levels_and_slopes(small, change @ start, view.size)
-        inside *= seen
-        weights = inside / (1 + doubt)
-        count = tf.reduce_sum(weights) + 1e-6
-        first, second = (_standardised(each, weights, count) for each in (moving, fixed))
-        lighting = tf.stack([first[0], tf.ones_like(x), x, y])
-        residuals = second[0] - first[0]
-        light = tf.cast(_least_squares(lighting, residuals, weights), tf.float32)
-        residuals -= tf.linalg.matvec(lighting, light, transpose_a=True)
-        # An edge in both images gets some slack, or those that are still off would be ignored.
-        edges = tf.minimum(*(tf.reduce_sum(tf.square(each[1:]), 0) for each in (first, second)))
-        usual = tf.reduce_sum(weights * tf.abs(residuals)) / count
-        doubt = tf.square(residuals) / (tf.square(3 * usual) + 0.25 * edges + 1e-8)
-        return first, second, residuals, inside / (1 + doubt), inside * doubt, lighting
-
-    def step(change: tf.Tensor, doubt: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        first, second, residuals, weights, doubt, lighting = compare(change, doubt)
-        # The mean of both images' slopes gives second-order convergence (Benhimane and Malis).
-        jacobian = _jacobian(x, y, *tf.unstack((first[1:] + second[1:]) * (half / 2), 2))
-        entries = _least_squares(tf.concat([jacobian, lighting], 0), residuals, weights)[:8]
-        moved = tf.reduce_max(tf.abs(entries[None] @ at_corners(weights)))
-        entries *= _LONGEST_STEP / tf.maximum(moved, _LONGEST_STEP)
-        back = tf.eye(3, dtype=tf.float64) + tf.reshape(tf.pad(entries, [[0, 1]]), [3, 3])
-        return unit_corner(adjugate(back @ centred) @ centred @ change), doubt, moved
-
-    change, doubt, _ = tf.while_loop(
-        lambda _, __, moved: moved > _SETTLED,
-        step,
-        (tf.eye(3, dtype=tf.float64), tf.zeros_like(x), tf.constant(np.inf, tf.float64)),
-        maximum_iterations=_MOST_STEPS,
+    tile = tf.maximum(tf.cast(side / _TILES_ACROSS, tf.int32), _LEAST_TILE)
+    view = shared.view(side, tile, margin=1)
+    grid, centred = view.size // tile, centring(view.size, side / 2) @ view.matrix
+    middles = tf.cast(pixel_grid(grid[0], grid[1]), tf.float64)
+    middles = (
+        (2 * middles + 1 - tf.cast(tf.reverse(grid, [0]), tf.float64))
+        * tf.cast(tile, tf.float64)
+        / side
     )
-    first, second, residuals, weights, _, _ = compare(change, doubt)
-    jacobians = [_jacobian(x, y, half * each[1], half * each[2]) for each in (first, second)]
-    evidence = _evidence(tf.concat(jacobians, 0), residuals, weights, at_corners(weights))
-    return unit_corner(adjugate(view.matrix) @ change @ view.matrix @ matrix), evidence
+    moves = side / 2 * _jacobian(*tf.unstack(middles, 2, axis=1))
+
+    def tiles(index: int, matrix: tf.Tensor) -> list[tf.Tensor]:
+        """Returns the levels and both slopes, each [T, P]."""
+        seen = images.look(index, View(matrix, view.size), "constant", _BEYOND)[0, :, :, 0]
+        cut = (tf.reshape(x, [grid[0], tile, grid[1], tile]) for x in _levels_and_slopes(seen))
+        return [tf.reshape(tf.transpose(x, [0, 2, 1, 3]), [-1, tile * tile]) for x in cut]
+
+    fixed = tiles(1, view.matrix)
+
+    def step(matrix: tf.Tensor, *_: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        moving = tiles(0, view.matrix @ matrix)
+        inside = tf.cast(tf.minimum(moving[0], fixed[0]) > -0.01, tf.float32)
+        rows = tf.stack([inside, *(inside * each for each in (*moving, *fixed))], 1)
+        sums = tf.cast(tf.transpose(tf.matmul(rows, rows, transpose_b=True), [1, 2, 0]), tf.float64)
+        weights, slopes, pulls = _weighed(sums, grid)
+        pulls = tf.reduce_sum(weights * pulls * moves, 1)
+        entries = tf.linalg.solve(_damped(_total(slopes * weights, moves)), pulls)
+        change = tf.reduce_sum(entries, 1)
+        shifts = tf.reduce_sum(tf.tensordot(change, moves, 1) ** 2, 0)
+        trust = weights * (slopes[0, 0] + slopes[1, 1])
+        usual = tf.sqrt(tf.reduce_sum(trust * shifts) / (tf.reduce_sum(trust) + 1e-12))
+        change *= _LONGEST_STEP / tf.maximum(usual, _LONGEST_STEP)
+        moved = tf.sqrt(tf.reduce_max(tf.where(sums[_ONES, _ONES] > 0, shifts, 0)))
+        back = np.eye(3) + tf.reshape(tf.pad(change, [[0, 1]]), [3, 3])
+        return unit_corner(adjugate(back @ centred) @ centred @ matrix), moved, sums, entries
+
+    nothing = tf.zeros_like(middles[:, 0])
+    matrix, _, sums, entries = tf.while_loop(
+        lambda _, moved, *__: moved > _SETTLED,
+        step,
+        (matrix, np.float64(np.inf), nothing + np.zeros((7, 7, 1)), nothing + np.zeros((8, 1))),
+        maximum_iterations=steps,
+    )
+    # Each tile's part in the last step shows how far the tiles disagree.
+    covariance = tf.matmul(entries, entries, transpose_b=True)
+    variances = tf.reduce_sum(tf.tensordot(covariance, moves, 1) * moves, [0, 1])
+    worst = tf.reduce_max(tf.where(sums[_ONES, _ONES] > 0, variances, 0))
+    deviation = tf.sqrt(tf.maximum(worst, 0)) / side
+    return matrix, Evidence._make([*_agreement(sums, grid, moves), deviation])
 
 
-def _levels_and_slopes(
-    image: tf.Tensor, matrix: tf.Tensor, size: tf.Tensor
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """Returns them [3, P] for a view, and 1 [P] where they depend on no fill."""
-    warped = warp(tf.concat([image, tf.ones_like(image)], 0), matrix, size)
-    filtered = tf.reshape(tf.nn.conv2d(warped, _FILTERS, 1, "SAME"), [2, -1, 3])
-    return tf.transpose(filtered[0]), tf.cast(filtered[1, :, 0] > 0.9999, tf.float32)
+def _levels_and_slopes(image: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    """Returns Sobel's levels, and slopes to the right and downward, of the inside of [H, W]."""
+    # A convolution of one channel takes several times as long.
+    pairs = (image[:-1] + image[1:]) / 16
+    smooth, slope = pairs[:-1] + pairs[1:], 2 * (pairs[1:] - pairs[:-1])
+    smooth, slope = (each[:, :-1] + each[:, 1:] for each in (smooth, slope))
+    left, right = smooth[:, :-1], smooth[:, 1:]
+    return left + right, 2 * (right - left), slope[:, :-1] + slope[:, 1:]
 
 
-def _standardised(values: tf.Tensor, weights: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
-    values -= tf.linalg.matvec(values, weights)[:, None] / count * [[1], [0], [0]]
-    return values * tf.math.rsqrt(tf.reduce_sum(weights * tf.square(values[0])) / count + 0.01)
+def _weighed(sums: tf.Tensor, grid: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Returns each tile's weight [T], its slopes' products [2, 2, T] and its pull [2, T]."""
+    counts, totals = sums[_ONES, _ONES], sums[_ONES]
+    within = sums - totals * totals[:, None] / (counts + 1e-9)
+    first, second = (tf.nn.relu(within[k, k]) + _FLAT * counts + 1e-9 for k in (_MOVING, _FIXED))
+    likeness = tf.nn.relu(within[_MOVING, _FIXED]) * tf.math.rsqrt(first * second)
+    # Neighbours count by their detail, so that a mark on a blank wall is not outvoted by noise.
+    detail = tf.sqrt(first * second)
+    nearby = _around(detail * likeness**2, grid, 3) / _around(detail, grid, 3)
+    trust = (likeness * nearby) ** 2 + 1e-9
+
+    # The light is that of the nearby tiles that fit.
+    local = tf.stack([first, second, totals[_MOVING], totals[_FIXED], counts], 1)
+    local = tf.unstack(_around(trust[:, None] * local, grid, 5), 5, axis=1)
+    gain = tf.sqrt(local[1] / local[0])
+    offset = (local[3] - gain * local[2]) / (local[4] + 1e-18)
+    residuals = sums[_FIXED] - gain * sums[_MOVING] - offset * totals
+    misfit = residuals[_FIXED] - gain * residuals[_MOVING] - offset * residuals[_ONES]
+    misfit = tf.nn.relu(misfit) / (counts + 1e-9)
+
+    # The mean of both images' slopes gives second-order convergence (Benhimane and Malis).
+    mixed = (gain * sums[_MOVING_SLOPES] + sums[_FIXED_SLOPES]) / 2
+    slopes = (gain * mixed[:, _MOVING_SLOPES] + mixed[:, _FIXED_SLOPES]) / 2
+    pulls = (gain * residuals[_MOVING_SLOPES] + residuals[_FIXED_SLOPES]) / 2
+    # An edge gets some slack, or those that are still off would be ignored.
+    edges = (slopes[0, 0] + slopes[1, 1]) / (counts + 1e-9)
+    usual = tf.exp(tf.reduce_sum(trust * tf.math.log(misfit + _FLAT)) / tf.reduce_sum(trust))
+    return trust / (misfit + 2 * usual + 0.01 * edges), slopes, pulls
 
 
-def _jacobian(x: tf.Tensor, y: tf.Tensor, right: tf.Tensor, down: tf.Tensor) -> tf.Tensor:
-    """Returns how levels with these slopes [P] change with a homography's entries: [8, P]."""
-    inward = -(x * right + y * down)
-    return tf.stack([x * right, y * right, right, x * down, y * down, down, x * inward, y * inward])
+def _agreement(sums: tf.Tensor, grid: tf.Tensor, moves: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    """Returns all of the evidence but its deviation."""
+    first, second = sums[_MOVING_SLOPES, _MOVING_SLOPES], sums[_FIXED_SLOPES, _FIXED_SLOPES]
+    flat = _FLAT * sums[_ONES, _ONES] + 1e-9
+    sizes = [tf.sqrt(each[0, 0] + each[1, 1] + flat) for each in (first, second)]
+    shared = sums[_MOVING_SLOPES, _FIXED_SLOPES] / (sizes[0] * sizes[1])
+    likeness, detail = shared[0, 0] + shared[1, 1], sizes[0] + sizes[1]
+    share = tf.reduce_sum(detail * likeness) / tf.reduce_sum(detail)
+
+    # A tile counts as far as its neighbours fit. If it vouched for itself, chance would too.
+    around = _around(likeness, grid, 3) - likeness / 9
+    support = tf.nn.relu(around - 0.45 * tf.reduce_max(around)) ** 2
+    # A change that hardly shows in either image is not held, however well they agree on it.
+    own = (first / sizes[0] ** 2 + second / sizes[1] ** 2) / 2 + 0.01 * np.eye(2)[..., None]
+    own, both = (_total(support * each, moves) for each in (own, shared))
+
+    def least(entries: slice) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the least correlation for a change of these entries, and that change."""
+        spreads, axes = tf.linalg.eigh(_damped(own)[entries, entries])
+        whitening = axes * tf.math.rsqrt(tf.maximum(spreads, 1e-9))
+        values, vectors = tf.linalg.eigh(
+            tf.transpose(whitening) @ both[entries, entries] @ whitening
+        )
+        return values[0], tf.linalg.matvec(whitening, vectors[:, 0])
+
+    correlation, shift = least(_SHIFTS)
+    votes = support * tf.tensordot(shift * shift[:, None], shared, 2)
+    return correlation, tf.reduce_sum(votes) / (tf.norm(votes) + 1e-9), least(_AFFINE)[0], share
 
 
-def _gram(rows: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
-    return tf.cast(tf.matmul(rows * weights, rows, transpose_b=True), tf.float64)
+def _around(values: tf.Tensor, grid: tf.Tensor, width: int) -> tf.Tensor:
+    """Returns the mean of values [T, ...] over the square of tiles around each."""
+    maps = tf.reshape(tf.cast(values, tf.float32), [1, grid[0], grid[1], -1])
+    means = tf.nn.avg_pool2d(maps, width, 1, "SAME")
+    return tf.cast(tf.reshape(means, tf.shape(values)), tf.float64)
+
+
+def _jacobian(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    """Returns how points [T] move right and down with a homography's entries: [8, 2, T]."""
+    zero, one = tf.zeros_like(x), tf.ones_like(x)
+    right = tf.stack([x, y, one, zero, zero, zero, -x * x, -x * y])
+    return tf.stack([right, tf.stack([zero, zero, zero, x, y, one, -x * y, -y * y])], 1)
+
+
+def _total(products: tf.Tensor, moves: tf.Tensor) -> tf.Tensor:
+    """Sums tiles' products of slopes [2, 2, T] into those of the entries, [8, 8]."""
+    tiles = products[:, 0] * moves[:, :1] + products[:, 1] * moves[:, 1:]
+    total = tf.matmul(tf.reshape(moves, [8, -1]), tf.reshape(tiles, [8, -1]), transpose_b=True)
+    return (total + tf.transpose(total)) / 2
 
 
 def _damped(gram: tf.Tensor) -> tf.Tensor:
     """Makes it invertible, whatever the images."""
-    return gram + tf.linalg.diag(1e-5 * tf.linalg.diag_part(gram) + 1e-3)
-
-
-def _least_squares(rows: tf.Tensor, wanted: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
-    gram = _gram(tf.concat([rows, wanted[None]], 0), weights)
-    return tf.linalg.solve(_damped(gram[:-1, :-1]), gram[:-1, -1:])[:, 0]
-
-
-def _evidence(
-    jacobians: tf.Tensor, residuals: tf.Tensor, weights: tf.Tensor, at_corners: tf.Tensor
-) -> Evidence:
-    gram = _gram(jacobians, weights)
-    own, shared = _damped(gram[:8, :8] + gram[8:, 8:]) / 2, (gram[:8, 8:] + gram[8:, :8]) / 2
-    sizes, axes = tf.linalg.eigh(own)
-    whitening = axes * tf.math.rsqrt(tf.maximum(sizes, 1e-9))
-    correlations, directions = tf.linalg.eigh(tf.transpose(whitening) @ shared @ whitening)
-    # Only the slopes that both images have hold them in place; their noise does not.
-    slack = tf.square(tf.transpose(at_corners) @ whitening @ directions)
-    slack = tf.reduce_sum(slack / tf.maximum(correlations, 1e-3)) / 4
-    noise = tf.reduce_sum(weights * tf.square(residuals)) / (tf.reduce_sum(weights) + 1e-6)
-    return Evidence(correlations[0], tf.sqrt(tf.cast(noise + 1e-6, tf.float64) * slack))
+    return gram + tf.linalg.diag(1e-6 * tf.abs(tf.linalg.diag_part(gram)) + 1e-3)

@@ -5,6 +5,7 @@ import tensorflow as tf
 from tf_equivariant.geometry.interpolation import pixel_grid
 
 STRIDE = 4  # pixels in a cell's side
+WIDTH = 48  # of a descriptor
 _TEMPERATURE = 0.05
 
 
@@ -20,8 +21,12 @@ def query_places(maps: tf.Tensor) -> tf.Tensor:
 
 def correlate(source: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
     """Returns the log probability [N, Q, h · w] that each query lies in each cell of the target."""
+    return tf.nn.log_softmax(_logits(source, target))
+
+
+def _logits(source: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
     cells = tf.reshape(target, [tf.shape(target)[0], -1, target.shape[-1]])
-    return tf.nn.log_softmax(tf.matmul(queries(source) / _TEMPERATURE, cells, transpose_b=True))
+    return tf.matmul(queries(source) / _TEMPERATURE, cells, transpose_b=True)
 
 
 def around(scores: tf.Tensor, centres: tf.Tensor, size: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -43,9 +48,24 @@ def expected_places(cells: tf.Tensor, scores: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(cells * tf.nn.softmax(scores)[..., None], -2)
 
 
-def best_matches(source: tf.Tensor, target: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Returns each query's place in the target [N, Q, 2], and its probability [N, Q]."""
-    scores, size = correlate(source, target), tf.shape(target)[1:3]
-    best = tf.gather(pixel_grid(size[0], size[1]), tf.argmax(scores, -1))
-    cells, scores = around(scores, best, size)
-    return expected_places(cells, scores), tf.reduce_sum(tf.exp(scores), -1)
+def best_matches(
+    source: tf.Tensor, target: tf.Tensor, reach: float = 0
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns each query's place in the target [N, Q, 2], and its probability [N, Q].
+
+    With a `reach`, in cells, each is expected within about that of the same place.
+    """
+    size = tf.shape(target)[1:3]
+    if reach:
+        # The product of these is the logarithm of a Gaussian, but for what a query's cells share.
+        places = tf.reshape(pixel_grid(size[0], size[1]), [1, size[0], size[1], 2])
+        places *= _TEMPERATURE**0.5 / reach
+        halves = tf.reduce_sum(tf.square(places), -1, keepdims=True) / 2
+        source = tf.concat([source, places, tf.ones_like(halves)], -1)
+        target = tf.concat([target, places, -halves], -1)
+    # Twice as fast as `correlate`; and `top_k` is faster than `argmax`.
+    chances = tf.nn.softmax(_logits(source, target))
+    best = tf.math.top_k(chances).indices[..., 0]
+    cells, near = around(chances, tf.gather(pixel_grid(size[0], size[1]), best), size)
+    total = tf.reduce_sum(tf.nn.relu(near), -1)
+    return tf.reduce_sum(cells * tf.nn.relu(near)[..., None], -2) / total[..., None], total

@@ -23,7 +23,6 @@ from tf_equivariant.recipes.aligner.recipe import AlignerSettings
 from tf_equivariant.recipes.aligner.registration import register
 from tf_equivariant.recipes.method import Method, Tensors
 
-_DESCRIPTOR_WIDTH = 48
 # The geodesic loss is taken on quadruples of the matches that lie farthest in these directions.
 _ANGLES = np.radians(np.add.outer([22, 45, 68], [0, 90, 180, 270]))
 _DIRECTIONS = np.stack([np.cos(_ANGLES), np.sin(_ANGLES)], -1, dtype=np.float32)
@@ -43,7 +42,7 @@ class Aligner(Method):
         self.backbone = SlimConvNet(self.settings.sync_batch_norm, dtype=dtype, name="backbone")
         maps = self.backbone(keras.Input((None, None, 1)))
         self.fine, self.coarse = (
-            keras.layers.Dense(_DESCRIPTOR_WIDTH, use_bias=bias, dtype=dtype, name=name)
+            keras.layers.Dense(matching.WIDTH, use_bias=bias, dtype=dtype, name=name)
             for name, bias in (("fine_head", False), ("coarse_head", True))
         )
         self.fine.build(maps["block2"].shape)
@@ -62,7 +61,9 @@ class Aligner(Method):
 
     def describe(self, grey: tf.Tensor, training: bool = False) -> tf.Tensor:
         """Returns unit descriptors [N, H/4, W/4, D] of [N, H, W, 1], with sides divisible by 8."""
-        maps = self.backbone(_even_contrast(grey), training=training)
+        return self._descriptors(self.backbone(_even_contrast(grey), training=training))
+
+    def _descriptors(self, maps: Tensors) -> tf.Tensor:
         fine = tf.cast(self.fine(maps["block2"]), tf.float32)
         coarse = _enlarged(tf.cast(self.coarse(maps["block3"]), tf.float32), 2)
         return tf.math.l2_normalize(fine + coarse, -1)
@@ -78,7 +79,7 @@ class Aligner(Method):
         labels = tf.reduce_prod(tf.nn.relu(1 - tf.abs(cells - wanted[..., None, :])), -1)
         entropies = -tf.reduce_sum(labels * scores, -1)
 
-        # Around the true cell, so that a gross mismatch, which RANSAC drops, meets no pole.
+        # Around the true cell, so that a gross mismatch, which the fit drops, meets no pole.
         found = matching.expected_places(cells, scores)
         places = matching.query_places(source)
         reach = tf.einsum("kcx,qx->kcq", _DIRECTIONS, places) + 1e4 * visible[:, None, None]
@@ -109,9 +110,14 @@ class Aligner(Method):
         return Traits(("block3",), Transformations("registration", ranges), "slim")
 
     def endpoints(self) -> dict[str, Callable[..., Tensors]]:
+        backbone = self.backbone.folded()
+
+        def describe(grey: tf.Tensor) -> tf.Tensor:
+            return self._descriptors(backbone(_even_contrast(grey)))
+
         def decode_transformation(source: tf.Tensor, target: tf.Tensor) -> Tensors:
             matrices, confidences = tf.map_fn(
-                lambda pair: register(self.describe, self.settings, *pair),
+                lambda pair: register(describe, self.settings, *pair),
                 (source, target),
                 parallel_iterations=1,
                 fn_output_signature=(tf.TensorSpec([3, 3]), tf.TensorSpec([])),

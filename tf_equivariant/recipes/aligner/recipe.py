@@ -19,7 +19,7 @@ class AlignerSettings(ModelSettings):
     patch_size: int = option(128, "a training patch's side", ge=32, le=512, multiple_of=8)
     pairs_per_image: PositiveInt = option(2, "cut from each image of a batch")
     rotation_range: float = option(180.0, "± degrees between two images", ge=0, le=180)
-    zoom_range: float = option(2.0, "one may be this many times the other's scale", ge=1, le=8)
+    zoom_range: float = option(2.0, "zooms sought first; if over 1.4, twice it next", ge=1, le=8)
     shift_range: float = option(0.2, "patches move by this share of a side", ge=0, le=0.5)
     perspective_range: float = option(0.22, "and each corner by this share", ge=0, lt=0.25)
     brightness_range: float = option(0.3, "gain and gamma are 1 ± this", ge=0, lt=1)
