@@ -194,6 +194,8 @@ class Config:
             choose(values, name, "setting")
         if any(name in changes for name in BUDGETS):
             values |= dict.fromkeys(BUDGETS)
+        if changes.get("centre_crop") and values["fit"] == "pad":
+            values["fit"] = None  # A preset's padding gives way.
         values |= changes
         groups = {
             key: checked(type(group), {name: values[name] for name in dataclasses.asdict(group)})

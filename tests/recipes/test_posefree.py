@@ -11,8 +11,9 @@ from tests.helpers import files, read_csv, refusal, result, save, tiny
 from tf_equivariant import load, upright
 from tf_equivariant.geometry import Isometry, transform_points, warp
 from tf_equivariant.methods import PoseFree
+from tf_equivariant.recipes import preset_config
 from tf_equivariant.recipes.posefree.finder import Finder
-from tf_equivariant.recipes.posefree.polar import ANGLES
+from tf_equivariant.recipes.posefree.polar import ANGLES, harmonics
 from tf_equivariant.recipes.posefree.pose import pose_loss, read_pose
 from tf_equivariant.training.trainer import train
 
@@ -134,7 +135,7 @@ def test_the_signatures_agree_in_the_pixels_of_any_size(model):
 
 
 def test_the_upright_verb_writes_what_the_signatures_give_and_replaces_only_its_own(model):
-    images, _ = drawn(["F", "ring", "L"], seed=5, size=(44, 50))
+    images, _ = drawn(["F", "ring", "F"], seed=5, size=(44, 50))
     for name, image in zip(["a.png", "a.tif", "sub/b.png"], images, strict=True):
         save(f"in/{name}", image[..., 0])
     Path("in/empty.png").touch()
@@ -178,3 +179,14 @@ def test_equivariance_measures_and_draws_it(folder):
     assert found["error"] < 3 and found["centre_error_px"] < 0.3
     assert found["finds_original"] > 0.9 and found["feature_change"] < 0.1
     assert all(Image.open(f"equivariance/{name}.png").width > 500 for name in ("curves", "sweeps"))
+
+
+def test_harmonics_ignore_turn_gain_and_mirror_and_name_the_waves():
+    waves = [100 + 50 * np.cos(np.radians(n * (ANGLES - turn))) for n, turn in [(3, 0), (3, 17)]]
+    views = np.float32([waves[0], 2 * waves[1][::-1]])[..., None, None] * np.ones((16, 1), "f4")
+    first, second = harmonics(views).numpy().reshape(2, 12, 8)
+    assert (first.argmax(0) == 2).all() and (first * second).sum() > 0.98
+
+
+def test_centre_crop_takes_the_place_of_the_presets_padding():
+    assert preset_config("posefree").replace(centre_crop=True).data.fit is None

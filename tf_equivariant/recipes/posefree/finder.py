@@ -14,8 +14,9 @@ CUTOUT_SIDE, CUTOUT_REACH = 48, 1.25
 _GRID, _PASSES = 32, 4
 # A window's radius over the fourth root of the mean r⁴: a disc just fits, and so does a rod.
 _SPREAD = 1.5
-# Where sizes are real, every window has the radius that suits this share of the things.
-_FITTING = 0.8
+# Where sizes are real, every window has the radius that suits this share of the things,
+# with room for their tails.
+_FITTING, _ROOM = 0.8, 1.1
 # Things that fill this share of their images were cropped to fit, so their sizes mean nothing,
 # and each gets a window of its own size.
 _FILLING = 0.7
@@ -56,7 +57,7 @@ class Finder(keras.layers.Layer):
         corners = contrast[:, np.hypot(*_cell_centres(_GRID).numpy().T) > 1.2]
         # The limit is for things that reach the corners themselves.
         self.clutter.assign(min(np.quantile(corners, 0.99), np.median(contrast.max(1)) / 2))
-        self.radius.assign(np.quantile(self._settle(contrast, True).radius, _FITTING))
+        self.radius.assign(_ROOM * np.quantile(self._settle(contrast, True).radius, _FITTING))
 
     def find(self, images: tf.Tensor) -> Windows:
         if self.search:

@@ -21,8 +21,12 @@ from tf_equivariant.recipes.posefree.signatures import pose_signatures
 from tf_equivariant.recipes.posefree.templates import Templates
 from tf_equivariant.recipes.posefree.views import distorted, shaded
 
+# The content groups best, the blocks keep more detail, and the harmonics tell like things apart.
+_FEATURES = ("content", "block3", "block4", "harmonics")
 # Of the distortions, in the two views. The mild one is matched to templates and neighbours.
-_STRENGTHS = (0.5, 1.0)
+_STRENGTHS = (0.3, 1.0)
+# The brightness of a stain or a band is a measurement, so it gets only this share of the shading.
+_MEASURED = 1 / 3
 
 
 @keras.saving.register_keras_serializable("tf_equivariant")
@@ -70,17 +74,22 @@ class PoseFree(Method):
 
     def call(self, images: tf.Tensor) -> tf.Tensor:
         found = self.feature_maps(images)
-        return tf.concat([found[name] for name in self.traits().feature_layers], 1)
+        # Features are standardised one by one before use, so only repeats can give a unit vector
+        # about the weight of a block.
+        for name in "content", "harmonics":
+            size = found[name].shape[1]
+            repeats = max(found["block4"].shape[1] // size, 1)
+            found[name] = tf.tile(found[name] * size**0.5, [1, repeats])
+        return tf.concat([found[name] for name in _FEATURES], 1)
 
     def feature_maps(self, images: tf.Tensor) -> Tensors:
-        """Returns the content, and each block's mean round each ring. None depends on the pose."""
-        maps = self._look(self._cutouts(images))[0]
-        found = {name: _pooled(each) for name, each in maps.items()}
-        found["content"] = self._content(maps)
-        count = self.mirrors * len(polar.LOOKS)
-        return {
-            k: tf.reduce_mean(tf.reshape(v, [-1, count, v.shape[1]]), 1) for k, v in found.items()
-        }
+        """Returns the content, the blocks' peaks and the harmonics. None depends on the pose."""
+        views = polar.along_axis(self._cutouts(images))[0]
+        maps, looks = self._look(views), self.mirrors * len(polar.LOOKS)
+        found = {"content": self._content(maps), **{k: _pooled(v) for k, v in maps.items()}}
+        for name, each in found.items():
+            found[name] = tf.reduce_mean(tf.reshape(each, [-1, looks, each.shape[1]]), 1)
+        return {**found, "harmonics": polar.harmonics(views)}
 
     def pose(self, images: tf.Tensor) -> tuple[Isometry, tf.Tensor]:
         """Returns what takes each upright thing at the origin to its pixels, and a confidence."""
@@ -91,7 +100,7 @@ class PoseFree(Method):
 
     def traits(self) -> Traits:
         decoded = Transformations("isometry", {"rotation": 180.0}) if self.templates else None
-        return Traits(("content", "block3", "block4"), decoded, mirrored=self.settings.flip)
+        return Traits(_FEATURES, decoded, mirrored=self.settings.flip)
 
     def endpoints(self) -> dict[str, Callable[..., Tensors]]:
         return pose_signatures(self) if self.templates else {}
@@ -143,20 +152,20 @@ class PoseFree(Method):
     def _views(self, cutouts: tf.Tensor, draws: Draws) -> tuple[list[tf.Tensor], list[Isometry]]:
         """Returns a mild view and a strong one, and what takes their points to the cutouts'."""
         settings, views, frames = self.settings, [], []
+        shading = settings.shading * (1 if self.colour or self.channels == 1 else _MEASURED)
         for share in _STRENGTHS:
             frames.append(Isometry.sample(draws, settings.flip))
             view = distorted(cutouts, frames[-1], draws, share * settings.distortion)
-            views.append(shaded(view, draws, share * settings.shading))
+            views.append(shaded(view, draws, share * shading))
         return views, frames
 
-    def _look(self, cutouts: tf.Tensor) -> tuple[Tensors, Isometry]:
-        """Returns the maps of every look, [N · looks, ...], and the axis that they start from."""
-        axis = polar.long_axis(cutouts)
-        views = polar.sample(cutouts, axis.apply(polar.POINTS))
-        return self.network(polar.looks(views, self.mirrors), training=False), axis
+    def _look(self, views: tf.Tensor) -> Tensors:
+        """Returns the maps of every look at the views, [N · looks, ...]."""
+        return self.network(polar.looks(views, self.mirrors), training=False)
 
     def _turns(self, cutouts: tf.Tensor) -> tuple[Isometry, tf.Tensor]:
-        maps, axis = self._look(cutouts)
+        views, axis = polar.along_axis(cutouts)
+        maps = self._look(views)
         found, confidence = read_pose(polar.join_looks(self._pose_logits(maps)))
         return axis.compose(found), confidence
 
@@ -171,6 +180,6 @@ class PoseFree(Method):
 
 
 def _pooled(maps: tf.Tensor) -> tf.Tensor:
-    """Averages [N, sectors, rings, c] round each ring, to float32 [N, rings · c]."""
-    means = tf.reduce_mean(tf.cast(maps, tf.float32), 1)
-    return tf.reshape(means, [-1, maps.shape[2] * maps.shape[3]])
+    """Returns the greatest of [N, sectors, rings, c] round each ring: float32 [N, rings · c]."""
+    peaks = tf.nn.max_pool2d(tf.cast(maps, tf.float32), (maps.shape[1], 1), 1, "VALID")
+    return tf.reshape(peaks, [-1, maps.shape[2] * maps.shape[3]])

@@ -29,14 +29,27 @@ def sample(cutouts: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
     return tf.reshape(interpolate(cutouts, x, y), [-1, SPOKES, RINGS, cutouts.shape[-1]])
 
 
-def long_axis(cutouts: tf.Tensor) -> Isometry:
-    """Returns the turn [N] from the vertical to each window's main axis, one way or the other."""
+def along_axis(cutouts: tf.Tensor) -> tuple[tf.Tensor, Isometry]:
+    """Returns views whose first spoke is on the main axis, at either end; and their turns [N]."""
     x, y = tf.unstack(
         (pixel_grid(CUTOUT_SIDE, CUTOUT_SIDE) - (CUTOUT_SIDE - 1) / 2) / _PIXELS, 2, 1
     )
     mass = tf.reshape(magnitude(cutouts), [-1, CUTOUT_SIDE**2]) * tf.nn.relu(1 - x**2 - y**2)
     sine, cosine = (tf.reduce_sum(mass * each, 1) for each in (2 * x * y, y**2 - x**2))
-    return Isometry.of(tf.atan2(sine, cosine) * (90 / np.pi))
+    axis = Isometry.of(tf.atan2(sine, cosine) * (90 / np.pi))
+    return sample(cutouts, axis.apply(POINTS)), axis
+
+
+def harmonics(views: tf.Tensor) -> tf.Tensor:
+    """Returns how strongly 1 to 12 waves go round each of 8 bands: [N, 96], of unit length.
+
+    No turn or mirror changes them, and blur hardly does, but they differ between any two things.
+    """
+    bands = tf.reduce_mean(tf.reshape(magnitude(views), [-1, SPOKES, RINGS // 2, 2]), 3)
+    phases = np.radians(np.arange(1, 13, dtype=np.float32)[:, None] * ANGLES)
+    powers = sum(tf.square(tf.matmul(wave(phases) / SPOKES, bands)) for wave in (np.cos, np.sin))
+    # Below half a level is the noise of resampling, which the root would lift.
+    return tf.math.l2_normalize(tf.reshape(powers + 0.25, [-1, 96]) ** 0.25, 1)
 
 
 def looks(views: tf.Tensor, mirrors: int) -> tf.Tensor:

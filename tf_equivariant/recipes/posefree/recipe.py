@@ -14,7 +14,7 @@ class PoseFreeSettings(ModelSettings):
     find_centre: bool = option(True, "look for one thing in each image; turn it off for tiles")
     network_width: int = option(32, "channels of the first block; each next has twice", ge=4)
     content_size: int = option(32, "values in the content", ge=2)
-    temperature: float = option(0.3, "of the contrastive term; lower gives more clusters", gt=0)
+    temperature: float = option(0.4, "of the contrastive term; lower gives more clusters", gt=0)
     neighbours: int = option(10, "one of this many like images counts as a view", ge=0, le=1_000)
     distortion: float = option(1.0, "strength of the changes to a view's shape", ge=0, le=2)
     shading: float = option(1.0, "strength of the changes to its levels", ge=0, le=2)
@@ -28,8 +28,8 @@ class PoseFreeSettings(ModelSettings):
 _FAST = Preset(
     PoseFreeSettings(),
     # The images given are the ones to be grouped, so none are held out.
-    dataclasses.replace(QUICK_TRAINING, holdout=0),
-    lambda images, epoch: min(max(20 * epoch, 2_000), 50_000),
+    dataclasses.replace(QUICK_TRAINING, holdout=0, batch_size=64),
+    lambda images, epoch: min(max(20 * epoch, 3_000), 50_000),
     # A stretch would not commute with a turn. A thing often fills only a third of its image.
     DataSettings(image_size=(96, 96), fit="pad"),
 )

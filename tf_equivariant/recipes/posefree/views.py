@@ -11,8 +11,10 @@ from tf_equivariant.recipes.posefree.finder import magnitude
 from tf_equivariant.recipes.posefree.polar import POINTS, sample
 
 # At a strength of 1. Lengths are in window radii, and factors are logarithms.
-_ZOOM, _STRETCH, _SHIFT, _BEND = 0.15, 0.2, 0.1, 0.12
+_ZOOM, _STRETCH, _SHIFT, _BEND = 0.15, 0.2, 0.1, 0.15
 _GAIN, _GAMMA = 0.3, 0.4
+# Each channel's own gain, and its offset in levels. Without them, a slide is known by its stain.
+_TINT, _VEIL = 0.15, 12.0
 
 
 def _bumps() -> np.ndarray:
@@ -41,8 +43,12 @@ def distorted(cutouts: tf.Tensor, frames: Isometry, draws: Draws, strength: floa
 
 
 def shaded(views: tf.Tensor, draws: Draws, strength: float) -> tf.Tensor:
-    """Changes the gain and the gamma of views less their background. Channels are never mixed."""
-    gain, gamma = (strength * reach * draws.uniform(1, 1, 1, low=-1.0) for reach in (_GAIN, _GAMMA))
-    contrast = magnitude(views)[..., None]
+    """Changes the gain, gamma and tint of views less their background. No channels are mixed."""
+
+    def draw(reach: float, count: int = 1) -> tf.Tensor:
+        return strength * reach * draws.uniform(1, 1, count, low=-1.0)
+
+    contrast, channels = magnitude(views)[..., None], views.shape[3]
     share = contrast / (tf.reduce_max(contrast, [1, 2], keepdims=True) + 1e-3)
-    return views * tf.exp(gain + (tf.exp(gamma) - 1) * tf.math.log(share + 0.02))
+    gain = tf.exp(draw(_GAIN) + (tf.exp(draw(_GAMMA)) - 1) * tf.math.log(share + 0.02))
+    return views * gain * (1 + draw(_TINT, channels)) + draw(_VEIL, channels)
