@@ -14,14 +14,14 @@ def column(path, name):
     return np.array([float(row[name]) for row in read_csv(path)])
 
 
-@pytest.mark.parametrize(("width", "method"), [(8, "spectral"), (200, "kmeans")])
-def test_auto_finds_the_groups_and_new_images_join_them(width, method):
+@pytest.mark.parametrize("width", [8, 200])
+def test_auto_finds_the_groups_and_new_images_join_them(width):
     x, y = blobs(160, width, classes=4)
     stray = np.random.default_rng(1).normal(size=(1, width)) * 30
     np.savez("old.npz", features=x[:120])
     np.savez("new.npz", features=np.vstack([x[120:], stray]))
     found = cluster("old.npz", "out")
-    assert (found["clusters"], found["method"]) == (4, method)
+    assert (found["clusters"], found["method"]) == (4, "consensus")
     assert list(found["silhouettes"]) == list(range(2, 21))
 
     result("assign", "out", "new.npz", "--out", "new.csv")
@@ -31,12 +31,25 @@ def test_auto_finds_the_groups_and_new_images_join_them(width, method):
     assert column("new.csv", "outlier")[-1] == 1 and column("new.csv", "outlier").sum() < 3
 
 
+@pytest.mark.parametrize("width", [8, 200])
+def test_auto_finds_seven_pictures_that_have_twenty_copies_each(width):
+    kinds = np.arange(140) % 7
+    found = cluster(np.random.default_rng(0).normal(size=(7, width))[kinds])
+    assert found["clusters"] == 7 and clustering_accuracy(kinds, found["cluster"]) == 1
+
+
+def test_blank_frames_cost_one_cluster_at_most():
+    x, y = blobs(200, 100, classes=5)
+    found = cluster(np.vstack([x, np.zeros((800, 100), np.float32)]))
+    assert clustering_accuracy(y, found["cluster"][:200]) == 1 and found["clusters"] <= 6
+
+
 def test_a_graph_follows_curved_groups_that_k_means_would_cut():
     shell = np.arange(900) % 2
     directions = np.random.default_rng(0).normal(size=(900, 3))
     radii = (1 + shell) / np.linalg.norm(directions, axis=1)
     np.savez("f.npz", features=directions * radii[:, None])
-    assert cluster("f.npz", "out", 2)["method"] == "spectral"
+    cluster("f.npz", "out", 2)
     assert clustering_accuracy(shell, column("out/clusters.csv", "cluster")) == 1
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from tf_equivariant.analysis.heads import head_target
 from tf_equivariant.analysis.inputs import Columns, Labels, deliver, table_path, with_labels
 from tf_equivariant.analysis.naming import earlier_clusters, inherit, named
-from tf_equivariant.analysis.partition import Partition, Placement, find_partition
+from tf_equivariant.analysis.partition import MOST_CLUSTERS, Partition, Placement, find_partition
 from tf_equivariant.analysis.pixels import Pixels
 from tf_equivariant.analysis.report.render import render_report
 from tf_equivariant.analysis.report.sheets import upright_model
@@ -47,9 +47,8 @@ def cluster(
         features: A feature file, what `embed` returned, or an array [N, D]. Its own labels, if
             any, are not used.
         out: A folder for `clusters.csv`, `report.html` and `clusters.npz`.
-        clusters: How many; "auto" takes the count from 2 to 20 with the best silhouette.
-        method: "kmeans" or "spectral"; by default k-means above 64 dimensions, and below that
-            spectral, unless it spoils groups that k-means finds clearly.
+        clusters: How many; "auto" chooses from 2 to 20.
+        method: "consensus", the default; "kmeans"; or "spectral".
         labels: As `classify` takes them. They name the clusters and show in the report, and do
             not change the groups.
         previous: The folder of an earlier clustering. Groups that persist keep their numbers and
@@ -65,16 +64,9 @@ def cluster(
         "method"; "silhouettes" by count; any "export"; and "out", or with no `out` the columns
         "id", "cluster", "confidence" and "outlier", and "label" if clusters have names.
     """
-    if clusters != "auto" and not str(clusters).isdecimal():
-        raise UserError(f"--clusters must be a whole number or 'auto', not {clusters!r}")
     check_seed(seed)
-    folder, guard = (
-        None if out is None else as_path(out, "out"),
-        Guard(feature_file(features), labels),
-    )
-    if folder:
-        for name, mark in _MARKS.items():
-            guard.chosen(folder / name, mark)
+    folder = None if out is None else as_path(out, "out")
+    check_clustering(clusters, folder, Guard(feature_file(features), labels))
     saved = _earlier_file(previous, folder)
     earlier = Partition.read(saved) if saved else None
     features = _with_only(features, labels)
@@ -110,6 +102,20 @@ def cluster(
 
         summary["export"] = str(export_clusters(target, partition))
     return summary | ({"out": str(folder)} if folder else columns)
+
+
+def check_clustering(clusters: int | str, folder: Path | None, guard: Guard) -> None:
+    """Refuses what can be refused before there are features."""
+    if clusters != "auto":
+        if not str(clusters).isdecimal():
+            raise UserError(f"--clusters must be a whole number or 'auto', not {clusters!r}")
+        if int(clusters) < 2:
+            raise UserError(f"--clusters must be at least 2, not {clusters}")
+        if int(clusters) > MOST_CLUSTERS:
+            raise UserError(f"--clusters is limited to {MOST_CLUSTERS}; got {clusters}")
+    if folder:
+        for name, mark in _MARKS.items():
+            guard.chosen(folder / name, mark)
 
 
 def assign(

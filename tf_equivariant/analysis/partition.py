@@ -5,23 +5,19 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
-from sklearn.decomposition import PCA
-from sklearn.metrics import silhouette_score
-from sklearn.preprocessing import StandardScaler
 
+from tf_equivariant.analysis.grouping import METHODS, choose_count, silhouette
 from tf_equivariant.analysis.neighbours import Index
 from tf_equivariant.analysis.novelty import Novelty, neighbour_count
-from tf_equivariant.analysis.space import NARROW, Space
+from tf_equivariant.analysis.space import NARROW, Space, distinct_rows, sample_rows
 from tf_equivariant.artifacts.features import Features
 from tf_equivariant.errors import UserError, choose
-from tf_equivariant.evaluation.clustering import SPACES, check_clusterable, k_means
+from tf_equivariant.evaluation.clustering import check_clusterable
 from tf_equivariant.storage import FORMAT_VERSIONS, check_version, read_arrays, write_arrays
 
 MOST_CLUSTERS = 500
-_MOST_AUTOMATIC = 20
-_MOST_FITTED = 100_000
+_MOST_FITTED, _MOST_COPIES = 30_000, 30
 _DIMENSIONS = 64
-_CLEAR_SILHOUETTE = 0.35
 _NOVELTY = ("points", "scale", "axes", "usual", "limit")
 
 
@@ -95,57 +91,26 @@ def find_partition(
     features: Features, clusters: int | None, method: str | None, seed: int
 ) -> tuple[Partition, str, dict[int, float]]:
     """Returns the partition, the method used, and the silhouette of each count that was tried."""
-    values, random = features.values, np.random.default_rng(seed)
-    if clusters is not None and clusters > MOST_CLUSTERS:
-        raise UserError(f"--clusters is limited to {MOST_CLUSTERS}; got {clusters}")
-    if len(values) > _MOST_FITTED:
-        values = values[np.sort(random.choice(len(values), _MOST_FITTED, replace=False))]
+    values = features.values[sample_rows(len(features.values), _MOST_FITTED, seed)]
     check_clusterable(values, 2 if clusters is None else clusters)
-    # An autoencoder's code is a curved manifold, which a graph follows. Wide features are not.
-    narrow = values.shape[1] <= _DIMENSIONS
-    methods = [method] if method else ["kmeans", "spectral"] if narrow else ["kmeans"]
-    to_spaces = {name: choose(SPACES, name, "clustering method") for name in methods}
-
-    mean, projection = (
-        np.zeros_like(values[0]),
-        np.eye(min(values.shape[1], _DIMENSIONS), dtype="f4"),
-    )
-    if not narrow:
-        sample = values[random.permutation(len(values))[:20_000]]
-        scaler = StandardScaler().fit(sample)
-        pca = PCA(min(_DIMENSIONS, len(sample)), random_state=seed).fit(scaler.transform(sample))
-        mean, projection = (
-            scaler.mean_.astype("f4"),
-            (pca.components_ / scaler.scale_).T.astype("f4"),
-        )
-    reduced = Space(mean, projection, by_cosine=not narrow)
-    points = reduced.project(values)
-
-    most = int(np.clip(len(np.unique(points[:5_000], axis=0)) // 3, 2, _MOST_AUTOMATIC))
-    counts = [clusters] if clusters else range(2, most + 1)
-    judged, tried = random.permutation(len(points))[:3_000], {}
-    for name, to_space in to_spaces.items():
-        space = to_space(points, counts[-1])
-        found = {k: k_means(space[:, :k] if name == "spectral" else space, k, seed) for k in counts}
-        tried[name] = found, {k: _silhouette(points[judged], v[judged]) for k, v in found.items()}
-    method = _better_method({name: max(each.values()) for name, (_, each) in tried.items()})
-    found, evidence = tried[method]
-    members = found[max(evidence, key=evidence.__getitem__)]
+    method = method or "consensus"
+    divide = choose(METHODS, method, "clustering method")
+    # Hundreds of blank frames would otherwise outweigh everything else.
+    first, kinds = distinct_rows(values)
+    fitted = np.flatnonzero(_earlier_copies(kinds) < np.clip(len(first) // 10, 3, _MOST_COPIES))
+    space = Space.of(values[fitted], _DIMENSIONS, seed)
+    points = space.project(values)
+    count, evidence = (clusters, {}) if clusters else choose_count(points[fitted], seed)
+    found = divide(points[fitted], count, seed)
+    evidence[count] = silhouette(points[fitted], found, seed)
+    members = found[np.searchsorted(fitted, first)][kinds]
     by_size = np.argsort(np.argsort(-np.bincount(members), kind="stable"))
     names, novelty = ("",) * len(by_size), Novelty.of(values)
-    partition = Partition(reduced, points, by_size[members], names, novelty, features.fingerprint)
+    partition = Partition(space, points, by_size[members], names, novelty, features.fingerprint)
     return partition, method, evidence
 
 
-def _better_method(silhouettes: dict[str, float]) -> str:
-    """A graph draws better borders, but among clear groups it may spend a cluster on an island."""
-    if len(silhouettes) == 1:
-        return next(iter(silhouettes))
-    clear = silhouettes["kmeans"] >= _CLEAR_SILHOUETTE
-    spoilt = silhouettes["spectral"] < 0.98 * silhouettes["kmeans"]
-    return "kmeans" if clear and spoilt else "spectral"
-
-
-def _silhouette(points: np.ndarray, members: np.ndarray) -> float:
-    defined = 1 < len(np.unique(members)) < len(members)
-    return float(silhouette_score(points, members)) if defined else 0.0
+def _earlier_copies(kinds: np.ndarray) -> np.ndarray:
+    """Returns how often each of [N] integers has come before."""
+    order = np.argsort(kinds, kind="stable")
+    return (np.arange(len(kinds)) - np.searchsorted(kinds[order], kinds[order]))[order.argsort()]

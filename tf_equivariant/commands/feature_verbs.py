@@ -20,6 +20,22 @@ def head_lines(found: dict[str, Any]) -> list[str]:
     return [f"Export, for `predict`: {found['export']}"] if "export" in found else []
 
 
+def cluster_lines(found: dict[str, Any], clusters: str, out: Path) -> list[str]:
+    sizes, kept = [size for size in found["sizes"] if size], len(found["kept"])
+    evidence = ", ".join(f"{k}: {score:.2f}" for k, score in found["silhouettes"].items())
+    unclear = clusters == "auto" and max(found["silhouettes"].values()) < 0.25
+    return [
+        f"{found['clusters']} clusters of sizes {sizes}; {found['outliers']} outliers",
+        *([f"{kept} of them keep their earlier numbers and names"] * bool(kept)),
+        f"Silhouette by number of clusters (under 0.25 is weak): {evidence}",
+        *(
+            ["The groups run into one another, so choose a number that suits you: --clusters K"]
+            * unclear
+        ),
+        f"Wrote {out / 'clusters.csv'} and {out / 'report.html'}",
+    ]
+
+
 def options(arguments: Namespace, *names: str) -> dict[str, Any]:
     return {name: vars(arguments)[name] for name in names}
 
@@ -60,9 +76,7 @@ def cluster(parser: ArgumentParser) -> Run:
     parser.add_argument("features", help=FEATURES_HELP)
     parser.add_argument("--clusters", default="auto", metavar="K", help="a number, or auto [auto]")
     parser.add_argument("--out", type=Path, required=True, help="a folder")
-    parser.add_argument(
-        "--method", help="kmeans or spectral; by default it is chosen from the features"
-    )
+    parser.add_argument("--method", help="consensus, kmeans or spectral [consensus]")
     parser.add_argument("--labels", help=f"{LABELS_HELP}, to name the clusters and to go on from")
     earlier = parser.add_mutually_exclusive_group()
     earlier.add_argument(
@@ -81,17 +95,8 @@ def cluster(parser: ArgumentParser) -> Run:
 
         names = ("out", "clusters", "method", "labels", "previous", "data", "model", "export_dir")
         found = cluster(arguments.features, **options(arguments, *names, "seed"))
-        sizes, kept = [size for size in found["sizes"] if size], len(found["kept"])
-        evidence = ", ".join(f"{k}: {score:.2f}" for k, score in found["silhouettes"].items())
-        unclear = arguments.clusters == "auto" and max(found["silhouettes"].values()) < 0.25
-        return found, [
-            f"{found['clusters']} clusters of sizes {sizes}; {found['outliers']} outliers",
-            *([f"{kept} of them keep their earlier numbers and names"] * bool(kept)),
-            f"Silhouette by number of clusters (under 0.25 is weak): {evidence}",
-            *(["No number stands out, so choose one that suits you: --clusters K"] * unclear),
-            f"Wrote {arguments.out / 'clusters.csv'} and {arguments.out / 'report.html'}",
-            *head_lines(found),
-        ]
+        lines = cluster_lines(found, arguments.clusters, arguments.out)
+        return found, [*lines, *head_lines(found)]
 
     return run
 

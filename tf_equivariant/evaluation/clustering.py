@@ -22,10 +22,14 @@ def spectral_embedding(points: np.ndarray, dimensions: int) -> np.ndarray:
     This is scikit-learn's embedding. Its solver factorises the Laplacian, though, which takes
     many minutes and gigabytes for 70,000 points; Lanczos on the sparse graph takes seconds.
     """
-    count = len(points)
-    finder = NearestNeighbors(n_neighbors=min(_NEIGHBOURS, count) - 1, algorithm="brute")
+    finder = NearestNeighbors(n_neighbors=min(_NEIGHBOURS, len(points)) - 1, algorithm="brute")
     graph = finder.fit(points).kneighbors_graph()
-    graph = (graph + graph.T) / 2
+    return graph_embedding((graph + graph.T) / 2, dimensions)
+
+
+def graph_embedding(graph: sparse.sparray, dimensions: int) -> np.ndarray:
+    """The same, for symmetric links [N, N]."""
+    count, graph = graph.shape[0], graph.astype(float)
     root_degree = np.sqrt(np.asarray(graph.sum(1)).ravel())
     walk = sparse.diags(1 / root_degree) @ graph @ sparse.diags(1 / root_degree)
 
