@@ -122,6 +122,17 @@ class TrainingSettings:
     )
     holdout: int = option(1000, "images kept out for scores; at most a tenth of all", ge=0)
     init_from: str | None = option(None, "a run folder, of any method, to take weights from")
+    pretrained: str | None = option(
+        None,
+        "a frozen encoder to export beside the trained one, or with --steps 0 alone: a folder, "
+        "or a Hugging Face name such as facebook/dinov2-small",
+    )
+    pretrained_size: Size | None = option(None, "what it sees, in pixels; by default its own")
+    pretrained_share: float = option(0.55, "its share of the features' variance", ge=0, le=1)
+
+    @property
+    def trains_nothing(self) -> bool:
+        return 0 in (self.steps, self.epochs, self.minutes)
 
     def __post_init__(self) -> None:
         given = [flag(name) for name in BUDGETS if getattr(self, name) is not None]

@@ -204,3 +204,13 @@ def test_an_empty_version_is_passed_over(trained, caplog):
     shutil.copytree(trained("ae") / "export", "export")
     Path("export/2").mkdir()
     assert load("export").manifest.steps == 3 and "2 is not a whole export" in caplog.text
+
+
+def test_a_lone_image_goes_as_a_pair_where_that_is_faster(export, monkeypatch):
+    images, constant, sent = pictures(3, 12, 16), tf.constant, []
+    monkeypatch.setattr("tf_equivariant.hardware._processor", lambda: {"avx2"})
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "1")
+    model = load(export)
+    monkeypatch.setattr(tf, "constant", lambda rows: sent.append(len(rows)) or constant(rows))
+    np.testing.assert_allclose(model.encode(images[:1]), model.encode(images)[:1], atol=1e-5)
+    assert sent == [2, 3]

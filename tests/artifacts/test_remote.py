@@ -132,7 +132,7 @@ def test_an_endpoint_answers_as_the_folder_does(served, trained):
         lambda model: model.feature_maps(images)["pose"],
         lambda model: model.decode_transformation(images, images[::-1])["matrix"],
         lambda model: model.transform(images, [5, 0, 0, 1, 0]),
-        lambda model: model.run("encode_bytes", image_bytes=[content])["features"],
+        lambda model: model.run("encode_bytes", image_bytes=[content] * 2)["features"],
         lambda model: model.run("encode_transformed", images=images, parameters=nan)["features"],
     ):
         np.testing.assert_array_equal(use(there), use(here), strict=True)

@@ -57,7 +57,7 @@ def test_a_keras_application_has_maps_at_four_strides_and_round_trips():
 
 def test_nin_is_the_papers():
     nin = NIN()
-    shapes = [tuple(x.shape[1:]) for x in nin(pictures(1, 32, 32)).values()]
+    shapes = [tuple(x.shape[1:]) for x in nin(pictures(2, 32, 32)).values()]
     assert shapes == [(16, 16, 96), (8, 8, 192), (8, 8, 192), (8, 8, 192)]
     kernels = [(w.shape[0], w.shape[-1]) for w in nin.weights if w.ndim == 4]
     assert kernels == [(5, 192), (1, 160), (1, 96)] + [

@@ -1,5 +1,6 @@
 """Image files decoded inside the export, to the pixels that `load_image` gives."""
 
+import functools
 from collections.abc import Callable
 
 import tensorflow as tf
@@ -18,7 +19,12 @@ def decode_files(files: tf.Tensor, image: ImageFormat) -> tf.Tensor:
 
     Anything else, and a file past the pixel limit, fails with `InvalidArgumentError`.
     """
+    return _decoder(image)(files)
 
+
+# Tracing it is a third of a small model's export, and a search exports once for each trial.
+@functools.cache
+def _decoder(image: ImageFormat) -> Callable[[tf.Tensor], tf.Tensor]:
     def one(content: tf.Tensor) -> tf.Tensor:
         file = _File(content)
         if not image.intensity:
@@ -48,7 +54,11 @@ def decode_files(files: tf.Tensor, image: ImageFormat) -> tf.Tensor:
 
     # Few at a time: each holds a full-size picture.
     spec = tf.TensorSpec(image.shape, image.dtype)
-    return tf.map_fn(one, files, fn_output_signature=spec, parallel_iterations=4)
+    return tf.function(
+        lambda files: tf.map_fn(one, files, fn_output_signature=spec, parallel_iterations=4),
+        input_signature=[tf.TensorSpec([None], tf.string)],
+        autograph=False,
+    )
 
 
 class _File:

@@ -9,12 +9,13 @@ from tf_equivariant.artifacts.decoding import decode_files
 from tf_equivariant.data.fitting import fit, value_levels
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.description import PREPARED
+from tf_equivariant.recipes.joined import Frozen
 from tf_equivariant.recipes.method import Method, Tensors
 
 Endpoints = dict[str, Callable[..., Tensors]]
 
 
-def endpoints_of(model: Method, image: ImageFormat) -> Endpoints:
+def endpoints_of(model: Method | Frozen, image: ImageFormat) -> Endpoints:
     def shared(function: Callable[[tf.Tensor], Tensors]) -> Callable[[tf.Tensor], Tensors]:
         """Is traced and stored once, however many signatures call it."""
         spec = tf.TensorSpec([None, *image.shape], image.dtype)

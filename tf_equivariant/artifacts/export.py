@@ -12,12 +12,13 @@ from tf_equivariant.artifacts.saving import add_version
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.description import Description
 from tf_equivariant.errors import UserError
+from tf_equivariant.recipes.joined import Frozen
 from tf_equivariant.recipes.method import Method
 from tf_equivariant.settings import Config
 
 
 def export_model(
-    model: Method,
+    model: Method | Frozen,
     config: Config,
     image: ImageFormat,
     steps: int,
@@ -39,7 +40,7 @@ def export_model(
     return add_version(folder, endpoints_of(model, image), weights, draft)
 
 
-def fingerprint(model: Method, config: Config, image: ImageFormat) -> str:
+def fingerprint(model: Method | Frozen, config: Config, image: ImageFormat) -> str:
     """Digests all that decides the features."""
     # Defaults are left out, so that a release with more settings finds the same fingerprint.
     defaults = dataclasses.asdict(type(config.model)())
@@ -47,6 +48,8 @@ def fingerprint(model: Method, config: Config, image: ImageFormat) -> str:
     chosen |= {
         k: v for k, v in image.particulars().items() if k not in ("intensity_range", "frames")
     }
+    if isinstance(model, Frozen):
+        chosen["pretrained_size"] = tuple(model.encoder.size)
     form = (*image.shape, image.intensity_range)
     digest = hashlib.sha256(repr((form, sorted(chosen.items()))).encode())
     for weight in model.get_weights():

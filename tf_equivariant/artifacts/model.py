@@ -186,14 +186,22 @@ def load(location: PathLike, timeout: float = 60.0) -> Model:
     manifest = read_manifest(version)
     import tensorflow as tf
 
+    from tf_equivariant.hardware import slow_on_one_image
+
     try:
         saved = tf.saved_model.load(str(version))
     except Exception as error:  # Files, protocol buffers and kernels each have their own type.
         raise UserError(f"the export {version} is damaged; copy or export it again") from error
 
+    # An aligner takes its pairs one at a time anyway.
+    in_pairs = slow_on_one_image() and manifest.description.decodes != "registration"
+
     def call(signature: str, inputs: Arrays) -> Arrays:
+        count = len(next(iter(inputs.values())))
+        if in_pairs and count == 1:
+            inputs = {name: rows.repeat(2, 0) for name, rows in inputs.items()}
         outputs = saved.signatures[signature](**{k: tf.constant(v) for k, v in inputs.items()})
-        return {name: tensor.numpy() for name, tensor in outputs.items()}
+        return {name: tensor.numpy()[:count] for name, tensor in outputs.items()}
 
     return Model(manifest, call, version)
 

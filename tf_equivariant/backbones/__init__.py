@@ -7,6 +7,7 @@ from tf_equivariant.backbones.application import APPLICATIONS, Application
 from tf_equivariant.backbones.backbone import Backbone
 from tf_equivariant.backbones.convolutional import ConvolutionalBackbone
 from tf_equivariant.backbones.nin import NIN
+from tf_equivariant.backbones.pretrained import load_pretrained
 from tf_equivariant.backbones.quick import QuickConvNet
 from tf_equivariant.backbones.slim import SlimConvNet
 from tf_equivariant.backbones.small import SmallConvNet
@@ -30,6 +31,7 @@ __all__ = [
     "ConvolutionalBackbone",
     "SlimConvNet",
     "SmallConvNet",
+    "load_pretrained",
     "make_backbone",
     "register_backbone",
 ]

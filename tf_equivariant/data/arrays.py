@@ -3,6 +3,7 @@
 import dataclasses
 import gzip
 import logging
+import math
 import re
 import zlib
 from abc import abstractmethod
@@ -30,6 +31,7 @@ Parts = dict[str, tuple[np.ndarray, np.ndarray | None]]
 
 # Values up to 16 or so could be anything. Above that, they can be 8-bit levels.
 _LEAST_WHITE = 32
+_MOST_HELD = 2**28  # values
 
 
 class ArraySource(Source):
@@ -66,13 +68,14 @@ class ArraySource(Source):
             levels = array_frame(self.images[chunk].reshape(-1, width, channels)).levels(reading)
             return reading.pack(image_format.conform(levels.reshape(len(chunk), height, width, -1)))
 
+        # Much enlarged, as for a pretrained encoder, they are prepared only when they are read.
+        lazy = count * math.prod(reading.shape) > max(_MOST_HELD, 4 * self.images.size)
         with self._naming():
-            images = np.concatenate([prepared(chunk) for chunk in chunks])
+            images = np.concatenate(list(map(prepared, [rows[:1]] if lazy else chunks)))
         survey = Survey()
         survey.count("", array_frame(self.images[0]).form(image_format), count)
-        return Dataset(
-            self.catalog.take(rows), image_format, images.__getitem__, np.arange(count), survey
-        )
+        store, places = (prepared, rows) if lazy else (images.__getitem__, np.arange(count))
+        return Dataset(self.catalog.take(rows), image_format, store, places, survey)
 
     def _join(self, parts: Parts) -> tuple[np.ndarray, Catalog]:
         parts = {split: part for split, part in parts.items() if part[0].size}

@@ -55,7 +55,9 @@ def faintness(dataset: Dataset) -> str | None:
     forms, image = dataset.survey.forms, dataset.format
     # An 8-bit file is never scaled, but an array's mask is.
     scalable = any(form.dtype != "uint8" or form.axes == "YXC" for form in forms)
-    if brightest < _SLIVER and scalable:
+    # Under a range that was fitted to them, it is the shrinking that dims small sources.
+    fitted = image.intensity and not image.intensity_range
+    if brightest < _SLIVER and scalable and not fitted:
         return (
             f"the brightest value is only {brightest / 255:.1%} of white, so the images come out "
             "nearly black; give --intensity-range, such as 0 4095 for 12 bits or 0 1 for masks"

@@ -59,6 +59,10 @@ class ImageFormat:
         """Whether even an image of this shape is changed, so that none may be fitted twice."""
         return self.zoom != 1 or self.scale is not None
 
+    def without_fitting(self) -> "ImageFormat":
+        """Returns the format for images that are cut, padded and zoomed already."""
+        return dataclasses.replace(self, centre_crop=False, pad=False, zoom=1.0, scale=None)
+
     def fill(self, channels: int | None = None) -> np.ndarray:
         """Returns the background's levels, float32 [C]; or for a picture of other `channels`."""
         levels = np.array(self.background or [0] * self.channels, np.float32)

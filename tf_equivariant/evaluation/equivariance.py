@@ -28,13 +28,17 @@ def measure_equivariance(model: Model, dataset: Dataset, out: Path) -> dict[str,
     trained = model.manifest.description.ranges
     ranges = [trained[name] for name in PARAMETER_NAMES]
     images = dataset.read(slice(None))
-    codes = model.encode_prepared(images)
+
+    def encode(changes: np.ndarray) -> np.ndarray:
+        parameters = np.broadcast_to(changes + IDENTITY, (len(images), 5)).astype(np.float32)
+        return model.run_prepared("encode_transformed", images, parameters=parameters)["features"]
+
+    # Not the features, which may hold a pretrained encoder's too.
+    codes = encode(np.zeros(5))
 
     def respond(changes: np.ndarray) -> tuple[np.ndarray, float]:
         """Returns the mean change of the pose [5], and the error, for σ = identity + changes."""
-        parameters = np.broadcast_to(changes + IDENTITY, (len(images), 5)).astype(np.float32)
-        moved = model.run_prepared("encode_transformed", images, parameters=parameters)["features"]
-        difference = moved - codes
+        difference = encode(changes) - codes
         pose = difference[:, -5:].mean(0)
         difference[:, -5:] -= changes / CODE_UNITS
         return pose, float(np.square(difference).sum(1).mean())

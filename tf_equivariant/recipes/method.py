@@ -43,6 +43,8 @@ class Method(keras.Model):
 
     settings_class: ClassVar[type]
     uses_labels: ClassVar[bool] = False
+    # False if its job is not its features, so that `--pretrained` would add nothing to it.
+    joins_pretrained: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -153,16 +155,16 @@ class Method(keras.Model):
         return change(images, draws, strength)
 
     def resize(self, images: tf.Tensor) -> tf.Tensor:
-        """Brings a signature's `images` to the model's shape. Float32 ones are there already."""
-        if images.dtype == tf.float32:
-            return tf.cast(images, self.image.dtype)
-        return fit(images, self.image)
+        """Brings a signature's `images` to the model's shape. Float32 ones lack only its size."""
+        return fit(images, self._reading(images))
 
     def resizing_matrix(self, images: tf.Tensor) -> tf.Tensor:
         """Returns what `resize` does to the pixels of `images`, as float32 [3, 3]."""
-        if images.dtype == tf.float32:
-            return tf.eye(3)
-        return fitting_matrix(tf.shape(images)[1:3], self.image)
+        return fitting_matrix(tf.shape(images)[1:3], self._reading(images))
+
+    def _reading(self, images: tf.Tensor) -> ImageFormat:
+        prepared = images.dtype == tf.float32
+        return self.image.without_fitting() if prepared else self.image
 
     def objective(self, batch: Any, step: tf.Tensor, training: bool = True) -> Tensors:
         """Returns the terms [N], and their weighted sum as "loss", with the draws of `step`.

@@ -8,6 +8,7 @@ from tf_equivariant.recipes.method import Method
 from tf_equivariant.storage import read_json, write_json
 from tf_equivariant.training.building import build_model
 from tf_equivariant.training.checkpoints import named_variables, save_checkpoint
+from tf_equivariant.training.pretraining import alone, beside, load_encoder
 from tf_equivariant.training.run import Run
 from tf_equivariant.training.run_folder import Record, RunFolder, default_folders
 from tf_equivariant.training.snapshot import Snapshot
@@ -55,7 +56,12 @@ def export_run(run: Path, export_dir: Path | None = None) -> Path:
 
 
 def _export(model: Method, record: Record, step: int, folder: Path) -> Path:
-    return export_model(model, record.config, record.image, step, folder, record.class_names)
+    config, image = record.config, record.image
+    if not config.training.pretrained:
+        return export_model(model, config, image, step, folder, record.class_names)
+    encoder = load_encoder(config)
+    whole = beside(encoder, model, config, image) if step else alone(encoder, image)
+    return export_model(whole, config, whole.image, step, folder)
 
 
 def _whiten(run: Run, snapshot: Snapshot) -> bool:
@@ -74,11 +80,13 @@ def _scores(run: Run, snapshot: Snapshot) -> tuple[dict[str, float], str | None]
     """
     watched, others = run.plan.watched()
     voters, queries = others.labelled_sample(_SCORE_VOTERS), watched.labelled_sample(len(watched))
-    if not len(voters) or not len(queries):
+    pretrained = run.config.training.pretrained
+    if not len(voters) or not len(queries) or (pretrained and not run.position.step):
         return {}, None
     scores = {"knn": snapshot.knn(voters, queries)}
     snapshot.rewind()
     _whiten(run, snapshot)
     scores["knn_untrained"] = snapshot.knn(voters, queries)
     kind = "held-out" if len(run.plan.held_out) else "training"
-    return scores, f"{len(queries):,} {kind} images, against {len(voters):,} others"
+    phrase = f"{len(queries):,} {kind} images, against {len(voters):,} others"
+    return scores, phrase + ("; without the pretrained encoder" if pretrained else "")

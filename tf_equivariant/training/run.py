@@ -30,6 +30,7 @@ from tf_equivariant.training.labelled import fit_to_labels
 from tf_equivariant.training.memory import check_memory
 from tf_equivariant.training.optimizers import make_optimizer
 from tf_equivariant.training.plan import Plan, make_plan
+from tf_equivariant.training.pretraining import check_encoder
 from tf_equivariant.training.run_folder import (
     Record,
     RunFolder,
@@ -87,8 +88,10 @@ def open_run(config: Config) -> Iterator[Run]:
 def _prepare(config: Config, workers: Workers) -> Run:
     run_dir, export_dir = default_folders(config)
     folder = RunFolder(run_dir)
+    if config.training.pretrained and workers.is_chief:
+        check_encoder(config)
     config, selection, begun = _select(config, folder, workers)
-    if 0 not in (config.training.steps, config.training.epochs, config.training.minutes):
+    if not config.training.trains_nothing:
         batch = min(config.training.batch_size, len(selection.rows)) // workers.count
         check_memory(config, selection.format, batch)
     config, dataset, fingerprint = fit_to_labels(config, selection.load())

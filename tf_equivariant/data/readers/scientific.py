@@ -1,6 +1,7 @@
 """NumPy, FITS, MRC and DICOM files, each through its field's library."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -56,6 +57,8 @@ def open_fits(path: Path, channels: int | None) -> Iterator[Stack]:
 
 @contextmanager
 def open_mrc(path: Path, channels: int | None) -> Iterator[Stack]:
+    # RELION and older programs leave these fields empty, and their files are whole.
+    warnings.filterwarnings("ignore", "Map ID string|Unrecognised machine stamp", module="mrcfile")
     with from_extra("mrcfile", "MRC").mmap(path, permissive=True) as file:
         if (array := file.data) is None:
             raise Refusal("its MRC header is damaged, or the file is truncated")

@@ -35,6 +35,7 @@ class Aligner(Method):
     """Learns descriptors that find their own place in another view of the same scene."""
 
     settings_class = AlignerSettings
+    joins_pretrained = False
     settings: AlignerSettings
 
     def create_layers(self) -> None:

@@ -19,6 +19,7 @@ class Supervised(ConvolutionalMethod):
     settings_class = SupervisedSettings
     settings: SupervisedSettings
     uses_labels = True
+    joins_pretrained = False
 
     def create_layers(self) -> None:
         if self.settings.classes is None:

@@ -1,0 +1,73 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from tests.tiny_pretrained import write_dinov2, write_resnet
+from tf_equivariant import UserError
+from tf_equivariant.backbones import load_pretrained
+
+
+def pattern(height, width):
+    y, x, c = np.indices((height, width, 3))
+    return np.uint8(128 + 127 * np.sin(x * (c + 1) / 5 + y * y / (9 * height) + c))[None]
+
+
+# Each list is the start of `pooler_output` under transformers 5.27.
+@pytest.mark.parametrize(
+    ("write", "variant", "size", "wanted"),
+    [
+        (write_dinov2, False, (16, 28), [-0.7189, -0.5536, 1.6385, -2.2322, 0.5203, -0.2119]),
+        (write_dinov2, True, (16, 28), [0.0436, -1.0823, 0.3158, 0.0574, -0.1536, 0.6321]),
+        (write_resnet, "bottleneck", (45, 64), [0, 2.635, 1.3949, 0, 7.4104, 0]),
+        (write_resnet, "basic", (45, 64), [0, 6.5271, 0.3288, 1.7129, 0, 0.5881]),
+    ],
+)
+def test_features_are_the_reference_implementations(write, variant, size, wanted):
+    encoder = load_pretrained(write(Path("model"), variant), size)
+    found = encoder(pattern(*size))
+    np.testing.assert_allclose(found["features"][0, :6], wanted, atol=2e-4)
+    assert [*found] == ["block1", "block2", "block3", "block4", "features"]
+    assert not encoder.trainable_weights
+
+
+def test_the_real_dinov2_gives_the_reference_implementations_features():
+    try:
+        encoder = load_pretrained("facebook/dinov2-small")
+    except UserError as error:
+        if "Hugging Face" not in str(error):
+            raise
+        pytest.skip(str(error))
+    wanted = [-1.8801, 1.7269, -0.6406, -0.5379, -1.1363, -0.4594]
+    np.testing.assert_allclose(encoder(pattern(224, 224))["features"][0, :6], wanted, atol=1e-3)
+
+
+def test_it_takes_any_size_and_channels():
+    encoder, image = load_pretrained(write_dinov2(Path("model"))), pattern(23, 9)
+
+    def same(first, second):
+        np.testing.assert_allclose(*(encoder(x)["features"] for x in (first, second)), atol=1e-4)
+
+    assert encoder.size == (16, 16)
+    same(image[..., :1], image[..., :1].repeat(3, 3))
+    same(image.repeat(4, 3), image)
+    same(image[..., :2], np.float32(image[..., :2]) @ np.float32([[1, 0.5, 0], [0, 0.5, 1]]))
+
+
+def test_what_cannot_be_loaded_is_named():
+    def refused(cause, name="model", size=None):
+        with pytest.raises(UserError, match=cause):
+            load_pretrained(name, size)
+
+    weights = write_dinov2(Path("model")) / "model.safetensors"
+    refused("no such folder", "./models/mine/new")
+    refused("at least 4 px", size=(3, 3))
+    save_file({k: v for k, v in load_file(weights).items() if "cls" not in k}, weights)
+    refused("lacks 'embeddings.cls_token'")
+    weights.write_bytes(weights.read_bytes()[:-9])
+    refused("damaged")
+    Path("model/config.json").write_text('{"model_type": "bert"}')
+    refused("dinov2 or a resnet .* is bert")
+    weights.rename("model/pytorch_model.bin")
+    refused("pickled weights")
