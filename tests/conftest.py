@@ -1,16 +1,22 @@
+import gc
 import os
 import shutil
 import subprocess
 
-import numpy as np
-import pytest
-from filelock import FileLock
-
 from tf_equivariant.commands.console import start_tensorflow
 
+# Each worker has a core, and pools of more threads would only wait for one another.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    for variable in "TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS":
+        os.environ.setdefault(variable, "1")
 start_tensorflow()
+# Tracing makes objects by the million, and the usual threshold would collect far too often.
+gc.set_threshold(50_000)
 
+import numpy as np  # noqa: E402
+import pytest  # noqa: E402
 import tensorflow as tf  # noqa: E402
+from filelock import FileLock  # noqa: E402
 
 from tests.helpers import texture, tiny, write_shapes  # noqa: E402
 from tf_equivariant import embed  # noqa: E402

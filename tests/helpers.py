@@ -57,6 +57,12 @@ def tiny(method, folder, preset="fast", **changes):
     return config.replace(**settings | small | changes)
 
 
+def cut_short(method, preset="fast"):
+    """Returns settings that keep every kind of layer and term, in a graph half as large."""
+    short = {"last_block": "block2", "feature_layers": ["block2"], "crops": 2}
+    return {k: v for k, v in short.items() if k in preset_config(method, preset).flat()}
+
+
 def fitted(config, after_step=None):
     """Trains with no monitor, export or score, and returns the run."""
     watcher = after_step and SimpleNamespace(watching=contextlib.nullcontext, after_step=after_step)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from tests.helpers import cli, python, refusal, result
+from tests.helpers import cli, python, refusal, result, shared
 from tf_equivariant.commands import VERBS
 from tf_equivariant.commands.console import Parser
 from tf_equivariant.commands.flags import parse_config
@@ -118,3 +118,10 @@ def test_inspect(method, shapes):
     assert Image.open(found["picture"]).height > 2 * 96
     _, out, err = cli(*flags)
     assert "bar/\\x1b[2Jbad\\n\u202f.jpg: the file is empty" in out and "\x1b" not in out + err
+
+
+def test_inspect_raises_no_false_alarm_on_real_files():
+    assert cli("inspect", shared("data/formats/relion31.mrcs"))[::2] == (0, "")
+    assert (
+        "--intensity-range" not in cli("inspect", shared("data/formats/first_radio_galaxy.fits"))[2]
+    )

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.helpers import SMALL_NETWORK, pictures, tiny
+from tests.helpers import SMALL_NETWORK, cut_short, pictures, tiny
 from tf_equivariant.draws import Draws
 from tf_equivariant.geometry import to_pixels, transform_points, warp
 from tf_equivariant.geometry.coordinates import UNIT_CORNERS
@@ -20,7 +20,7 @@ PRESETS = [(m, preset) for m in RECIPES for preset in RECIPES[m].presets if pres
 
 def make(method, images, folder, preset="fast", **options):
     changes = {"classes": 3} if method == "supervised" else {}
-    settings = tiny(method, folder, preset, **changes).model
+    settings = tiny(method, folder, preset, **changes, **cut_short(method, preset)).model
     return RECIPES[method].model_class()(images.shape[1:], settings, **options)
 
 
@@ -75,7 +75,7 @@ def test_the_papers_aet_has_eight_linear_outputs_and_only_loss_nine():
     model = AET((32, 32, 3), preset_config("aetv2", "paper").model)
     assert model.decoder.dense.kernel.shape == (2 * 192, 8)
     assert model.term_weights() == {"geodesic": 1.0}
-    assert model(pictures(1, 32, 32)).shape == (1, 192)
+    assert model(pictures(2, 32, 32)).shape == (2, 192)
 
 
 def test_the_papers_aetv1_differs_from_aetv2_in_loss_and_decoder_alone():

@@ -11,7 +11,7 @@ from tests.helpers import python
 
 
 def test_a_run_killed_in_saving_training_and_export_ends_as_an_undisturbed_one(tmp_path):
-    training = ["trainers.aeae", "--preset", "paper", "--hidden-sizes", "500", "--batch-size", "32"]
+    training = ["trainers.aeae", "--preset", "paper", "--hidden-sizes", "200", "--batch-size", "32"]
     error, phases = compare(training, 800, 3, tmp_path)
     assert error < 1e-3 and phases["export"]
     assert not list(tmp_path.rglob(".partial-*"))

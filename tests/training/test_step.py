@@ -33,7 +33,7 @@ def two_steps(config):
 @pytest.mark.parametrize(
     ("method", "changes"),
     [
-        ("aetv2", {"optimizer": "sgd", **SHALLOW}),
+        ("aetv2", {"optimizer": "sgd", "crops": 2, **SHALLOW}),
         ("aetv1", PAPER | {"learning_rate": 1e-3}),
         ("aeae", {"optimizer": "adam"}),
         ("aeae", {"preset": "paper", "optimizer": "sgd", "replicas": 2}),

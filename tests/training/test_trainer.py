@@ -12,6 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.helpers import (
     cli,
+    cut_short,
     files,
     fitted,
     pictures,
@@ -68,15 +69,15 @@ def test_aeae_learns_features_that_beat_the_untrained_encoders(tmp_path):
 
 
 def test_aetv2_learns_features_that_clearly_beat_the_untrained_encoders(tmp_path):
-    # The class is the shape. Colour, which is all that an untrained encoder sees, is random.
-    random, labels = np.random.default_rng(0), np.arange(1_200) % 3
-    y, x = np.mgrid[:16, :16][:, None] - random.uniform(0, 6, (2, len(labels), 1, 1))
-    waves = np.choose(labels[:, None, None], [np.sin(x), np.sin(y), np.sin(x) * np.sin(y)])
-    colours = random.uniform(30, 225, (2, len(labels), 1, 1, 3))
-    images = colours[0] + (waves[..., None] > 0) * (colours[1] - colours[0]) / 4
-    np.savez("set.npz", images=np.uint8(images), labels=labels)
-    changes = {"last_block": "block2", "feature_layers": ["block2"], "feature_grid": 1}
-    changes |= {"backbone": "tiny", "steps": 150, "batch_size": 32, "whiten_features": False}
+    # The class is the direction of faint waves. An untrained encoder sees mostly their colour.
+    random, labels, (y, x) = np.random.default_rng(0), np.arange(600) % 4, np.mgrid[:16, :16]
+    angles = (labels + random.uniform(-0.3, 0.3, 600))[:, None, None] * np.pi / 4
+    waves = np.sin(x * np.cos(angles) + y * np.sin(angles) + random.uniform(0, 7, (600, 1, 1)))
+    colours = random.uniform(70, 170, (600, 1, 1, 1)) * random.uniform(0.75, 1.25, (600, 1, 1, 3))
+    np.savez("set.npz", images=np.uint8(colours + 14 * waves[..., None]), labels=labels)
+    changes = {"last_block": "block2", "feature_layers": ["block2"], "feature_grid": 1, "crops": 2}
+    changes |= {"backbone": "tiny", "steps": 250, "batch_size": 32, "whiten_features": False}
+    changes |= {"flip": False, "colour_jitter": 0.8}
     metrics = train(tiny("aetv2", tmp_path, data="set.npz", **changes))["metrics"]
     assert metrics["knn"] > 0.9 > 0.7 > metrics["knn_untrained"]
 
@@ -93,6 +94,7 @@ def test_supervised_training_learns_from_the_labelled_images_alone(tmp_path, sha
     rows = [f"{path.name},{path.parent.name}" for path in sorted(shapes.glob("*/*0[0-7].png"))]
     Path("labels.csv").write_text("\n".join(["file,label", *rows]))
     changes = {"labels": "labels.csv", "image_size": 8, "steps": 40, "colour_jitter": 0}
+    changes |= cut_short("supervised")
     model = load(train(tiny("supervised", tmp_path, data=str(shapes), **changes))["export"])
     every = load_dataset(DataSettings(str(shapes)), model.manifest.image)
     found = model.run("class_probabilities", images=every.read(slice(None)))["probabilities"]
@@ -138,7 +140,7 @@ def test_fewer_images_than_a_batch():
 @pytest.mark.parametrize("method", ["aetv2", "aeae", "dae", "aligner"])
 def test_a_resumed_run_equals_an_undisturbed_one(method, tmp_path):
     np.savez("set.npz", images=pictures(22, 8, 8))
-    settings = {"data": "set.npz", "steps": 7, "checkpoint_seconds": 0}
+    settings = {"data": "set.npz", "steps": 7, "checkpoint_seconds": 0, **cut_short(method)}
 
     def keep_step_3(position, figures):
         if position.step == 3:

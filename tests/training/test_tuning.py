@@ -57,14 +57,16 @@ def test_a_search_resumes_survives_failures_and_feeds_the_trainer(monkeypatch):
     )
 
 
-@pytest.mark.parametrize(("algorithm", "count"), [("hyperband", 2), ("bayesian", 6)])
-def test_without_labels(algorithm, count):
+def test_without_labels():
     np.savez("set.npz", images=pictures(100, 8, 8))
-    found = result(
-        *SEARCH, "--data", "set.npz", "--algorithm", algorithm, "--trials", count, "--steps", 9
-    )
-    assert found["objective"] == "retrieval" and len(found["trials"]) == count
-    assert found["trials"][0]["budget_share"] == (1 / 9 if algorithm == "hyperband" else 1)
+    found = result(*SEARCH, "--data", "set.npz", "--trials", 2, "--steps", 9)
+    assert found["objective"] == "retrieval" and len(found["trials"]) == 2
+    assert found["trials"][0]["budget_share"] == 1 / 9
+
+
+def test_a_bayesian_search_gives_each_trial_the_whole_budget(scored_at_once):
+    words = "--algorithm bayesian --trials 6 --steps 9 --vary learning-rate=1e-4:1e-2"
+    assert [row["budget_share"] for row in result(*SEARCH, *words.split())["trials"]] == [1] * 6
 
 
 @pytest.mark.filterwarnings("ignore:An input array is constant")

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.helpers import fitted, pictures, python, refusal
+from tests.helpers import cut_short, fitted, pictures, python, refusal
 from tf_equivariant.recipes import RECIPES, preset_config
 from tf_equivariant.training.checkpoints import latest_checkpoint
 
@@ -28,7 +28,9 @@ def exact(method):
     np.savez("set.npz", images=pictures(24, 16, 16), labels=np.arange(24) % 3)
     known, more = preset_config(method).flat(), {"hidden_sizes": [32], "sync_batch_norm": True}
     more |= {"patch_size": 32, "network_width": 4, "image_size": 16}
-    return EXACT | {name: value for name, value in more.items() if name in known}
+    return (
+        EXACT | cut_short(method) | {name: value for name, value in more.items() if name in known}
+    )
 
 
 def in_process(method, name, **changes):

@@ -1,6 +1,7 @@
 """How every command talks: results on stdout, notes on stderr, and one line for a mistake."""
 
 import argparse
+import gc
 import json
 import logging
 import os
@@ -120,9 +121,15 @@ def start_tensorflow(batches: bool = True) -> None:
     # Some are written straight to the descriptor, before any log level applies.
     stderr, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, 2)
+    # The import makes a million objects that never die, and the collector would keep visiting them.
+    first = "tensorflow" not in sys.modules
+    gc.disable()
     try:
         import tensorflow as tf
     finally:
+        if first:
+            gc.freeze()
+        gc.enable()
         os.dup2(stderr, 2)
         os.close(stderr)
         os.close(nowhere)

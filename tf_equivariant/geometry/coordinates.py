@@ -52,10 +52,17 @@ def _between(left: tf.Tensor, matrices: Any, right: tf.Tensor) -> tf.Tensor:
 
 
 def _pixels_from_unit(size: Size) -> tf.Tensor:
-    height, width = tf.unstack(tf.cast(size, tf.float64), 2)
+    height, width = _sides(size)
     return from_rows([width / 2, 0, (width - 1) / 2], [0, height / 2, (height - 1) / 2], [0, 0, 1])
 
 
 def _unit_from_pixels(size: Size) -> tf.Tensor:
-    height, width = tf.unstack(tf.cast(size, tf.float64), 2)
+    height, width = _sides(size)
     return from_rows([2 / width, 0, 1 / width - 1], [0, 2 / height, 1 / height - 1], [0, 0, 1])
+
+
+def _sides(size: Size) -> Any:
+    """Numbers stay numbers, which cost a graph no ops."""
+    if any(map(tf.is_tensor, tf.nest.flatten(size))):
+        return tf.unstack(tf.cast(size, tf.float64), 2)
+    return map(float, size)

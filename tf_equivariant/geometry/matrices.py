@@ -21,8 +21,10 @@ def widen(values: Any, trailing: tuple[int, ...], name: str) -> tuple[tf.Tensor,
 
 def from_rows(*rows: Sequence[Any]) -> tf.Tensor:
     """Builds [..., 3, 3] from entries that are numbers or tensors of one shape [...]."""
-    like = next(entry for row in rows for entry in row if tf.is_tensor(entry))
-    zero = tf.zeros_like(like)
+    tensors = [entry for row in rows for entry in row if tf.is_tensor(entry)]
+    if not tensors:
+        return tf.constant(rows, tf.float64)
+    zero = tf.zeros_like(tensors[0])
     return tf.stack([tf.stack([zero + entry for entry in row], -1) for row in rows], -2)
 
 
