@@ -82,7 +82,7 @@ def load_set(root: Path, name: str, out: Path) -> tuple[Path, np.ndarray, np.nda
         What to give as `--data`; the labels [N], in the order in which it is read; and bool [N],
         true for the third of the images that no setting was chosen on.
     """
-    source = root / SETS[name]
+    source = root / SETS.get(name, name)
     if source.is_dir():
         files = sorted(source.glob("*/*"))
         classes = np.array([file.parent.name for file in files])

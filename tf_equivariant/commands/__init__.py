@@ -2,14 +2,21 @@
 
 from collections.abc import Sequence
 
-from tf_equivariant.commands import align, feature_verbs, label_verbs, model_verbs, scoring_verbs
+from tf_equivariant.commands import (
+    align,
+    explore,
+    feature_verbs,
+    label_verbs,
+    model_verbs,
+    scoring_verbs,
+)
 from tf_equivariant.commands.console import Parser, console, show
 
 # A verb declares its arguments on a parser, and returns the function that runs it. That function
 # does its own imports, so that --help answers at once.
 VERBS = {
     declare.__name__.replace("_", "-"): declare
-    for group in (model_verbs, feature_verbs, label_verbs, align, scoring_verbs)
+    for group in (explore, model_verbs, feature_verbs, label_verbs, align, scoring_verbs)
     for declare in group.VERBS
 }
 

@@ -1,0 +1,135 @@
+"""`explore`: the whole job in one command."""
+
+import dataclasses
+import logging
+import shlex
+import sys
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tf_equivariant.commands.console import Outcome, Run, start_tensorflow
+from tf_equivariant.commands.feature_verbs import cluster_lines
+from tf_equivariant.commands.flags import DATA_HELP, EVERY_SPLIT, add_settings, given_settings
+from tf_equivariant.recipes import preset_config
+from tf_equivariant.settings import TrainingSettings, flag
+
+logger = logging.getLogger(__name__)
+
+PRETRAINED = "facebook/dinov2-small"
+_METHODS = ("posefree", "aetv2", "aeae")
+
+
+def explore(parser: ArgumentParser) -> Run:
+    """Go from images to clusters and a report, choosing the method by what the images show."""
+    reading = {*dataclasses.asdict(EVERY_SPLIT)} - {"data", "split"}
+    training = {"seed", "pretrained_size", "pretrained_share"}
+    parser.add_argument("data", help=DATA_HELP)
+    parser.add_argument("--out", type=Path, default="explored", help="a folder [explored]")
+    parser.add_argument("--minutes", default="5", metavar="N", help="for training [5]")
+    parser.add_argument("--clusters", default="auto", metavar="K", help="a number, or auto [auto]")
+    chosen = parser.add_argument_group("to override what it chooses")
+    chosen.add_argument("--method", choices=_METHODS)
+    chosen.add_argument("--flip", action=BooleanOptionalAction, help="a mirror changes nothing")
+    chosen.add_argument(
+        "--pretrained",
+        default=PRETRAINED,
+        metavar="X",
+        help=f"a Hugging Face name, a folder, or none for no download [{PRETRAINED}]",
+    )
+    add_settings(chosen, TrainingSettings(), training)
+    add_settings(parser.add_argument_group("reading"), EVERY_SPLIT, reading)
+
+    def run(arguments: Namespace) -> Outcome:
+        asked = given_settings(arguments, {*reading, *training, "minutes", "pretrained"})
+        # Checked before the slow imports, and in one spelling, so that "5.0" resumes "5".
+        checked = preset_config("aetv2").replace(**asked).flat()
+        asked = {k: list(v) if isinstance(v := checked[k], tuple) else v for k in asked}
+        asked |= {k: v for k in ("data", "method", "flip") if (v := vars(arguments)[k]) is not None}
+        out, clusters = arguments.out, arguments.clusters
+        from tf_equivariant.exploring.agenda import check_request
+
+        agenda = check_request(asked, out, clusters)
+        logger.info("Looking at %s.", arguments.data)
+        start_tensorflow()
+        from tf_equivariant.exploring.job import carry_out, decide
+
+        with _each_warning_once():
+            if not agenda:
+                agenda = decide(asked, clusters)
+                agenda.save(out)
+            settings = agenda.flags(asked, out)
+            commands = _commands(agenda.method, settings, out, clusters)
+            logger.info(
+                "Chose %s, since %s. These would do the same:", agenda.method, agenda.reason
+            )
+            for command in commands:
+                logger.info("  %s", command)
+            found = carry_out(preset_config(agenda.method).replace(**settings), out, clusters)
+        choice = {"recipe": agenda.method, "reason": agenda.reason, "commands": commands}
+        lines = [f"Model: {found['export']}", *cluster_lines(found, clusters, out)]
+        return {**found, **choice}, lines
+
+    return run
+
+
+def _commands(method: str, settings: Mapping[str, Any], out: Path, clusters: str) -> list[str]:
+    from tf_equivariant.exploring.agenda import PLACES
+
+    def some(*names: str) -> list[str]:
+        return _flags({name: settings[name] for name in names if name in settings})
+
+    model, features = str(out / "model"), str(out / "features.npz")
+    commands: list[list[Any]] = [
+        [f"trainers.{method}", *_flags(settings)],
+        ["tf_equivariant", "embed", model, *some(*PLACES), "--out", features],
+        [
+            "tf_equivariant",
+            "cluster",
+            features,
+            "--clusters",
+            clusters,
+            *some("seed"),
+            "--out",
+            out,
+        ],
+    ]
+    python = Path(sys.executable)
+    python = python.relative_to(Path.cwd()) if python.is_relative_to(Path.cwd()) else python
+    return [shlex.join(map(str, [python, "-m", *words])) for words in commands]
+
+
+def _flags(settings: Mapping[str, Any]) -> list[str]:
+    words = []
+    for name, value in settings.items():
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+        else:
+            values = value if isinstance(value, list) else ["none" if value is None else value]
+            words += [flag(name), *(f"{x:g}" if isinstance(x, float) else str(x) for x in values)]
+    return words
+
+
+@contextmanager
+def _each_warning_once() -> Iterator[None]:
+    """Each step reads the images, and would say the same of them."""
+    seen: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        fresh = record.getMessage() not in seen
+        seen.add(record.getMessage())
+        return fresh
+
+    handlers = list(logging.getLogger("tf_equivariant").handlers)
+    for handler in handlers:
+        handler.addFilter(is_new)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(is_new)
+
+
+VERBS = (explore,)

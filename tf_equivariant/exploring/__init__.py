@@ -1,0 +1,1 @@
+"""One command from images to a report."""
