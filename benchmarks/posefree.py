@@ -65,8 +65,8 @@ def untrained_features(out: Path) -> np.ndarray:
 def copy_scores(model: Model, data: Path, features: np.ndarray, clusters: int) -> dict[str, float]:
     """Returns how often, in percent, a turned copy finds its original first, and keeps its cluster.
 
-    Copies are made from the files, and are mirrored if the model ignores that. Any but a square
-    gets a larger canvas, as in an image editor.
+    Copies are made from the files, and are mirrored if the model ignores that. Their canvas is
+    that of `upright`: larger, unless the image is about square.
     """
     rows, image = np.arange(min(_COPIES, len(features))), model.manifest.image
     frames = select(DataSettings(str(data)), image).source.specimens(rows, len(rows))

@@ -4,6 +4,7 @@ import tensorflow as tf
 
 from tf_equivariant.draws import Draws
 from tf_equivariant.geometry import Isometry, transform_points, warp
+from tf_equivariant.geometry.uprighting import upright_side
 
 
 def three(flip=True):
@@ -64,3 +65,8 @@ def test_samples_cover_the_group_evenly(flip):
     assert np.histogram(drawn.angle, 4, (-180, 180))[0] == pytest.approx([1_000] * 4, rel=0.1)
     assert np.mean(drawn.mirrored) == pytest.approx(flip / 2, abs=0.03)
     assert 1.99 < np.abs(drawn.shift).max() <= 2
+
+
+@pytest.mark.parametrize(("size", "side"), [((8, 8), 8), ((224, 222), 224), ((30, 40), 50)])
+def test_only_a_tight_crop_is_shown_on_a_larger_square(size, side):
+    assert upright_side(size) == side

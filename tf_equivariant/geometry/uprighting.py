@@ -23,10 +23,12 @@ def before_fitting(poses: Isometry, fitting: tf.Tensor) -> Isometry:
 def upright_side(size: Any) -> tf.Tensor:
     """Returns the side of the square in which an image of (H, W) `size` is shown turned.
 
-    A square keeps its size. Any other shape is likely a tight crop, and gets its diagonal.
+    A frame within 2% of a square keeps its size. Any other is likely a tight crop, and gets its
+    diagonal.
     """
     diagonal = tf.cast(tf.math.ceil(tf.norm(tf.cast(size, tf.float32))), tf.int32)
-    return tf.where(size[0] == size[1], size[0], diagonal)
+    longer = tf.reduce_max(size)
+    return tf.where(50 * tf.abs(size[0] - size[1]) <= longer, longer, diagonal)
 
 
 def upright_matrix(poses: Isometry, side: tf.Tensor) -> tf.Tensor:
