@@ -10,8 +10,9 @@ import signal
 import sqlite3
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NoReturn
 
 from tf_equivariant.errors import UserError, is_disk_full
@@ -136,6 +137,14 @@ def start_tensorflow(batches: bool = True) -> None:
     tf.get_logger().setLevel(logging.CRITICAL)
     # Its level is set again by whatever imports absl next.
     logging.getLogger("absl").disabled = True
+
+
+def skipped_note(done: Mapping[str, Any]) -> str:
+    return f"; skipped {len(done['skipped']):,} files" if done["skipped"] else ""
+
+
+def short_path(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def show(result: Any, lines: list[str], as_json: bool) -> None:

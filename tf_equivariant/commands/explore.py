@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tf_equivariant.commands.console import Outcome, Run, start_tensorflow
+from tf_equivariant.commands.console import Outcome, Run, short_path, start_tensorflow
 from tf_equivariant.commands.feature_verbs import cluster_lines
 from tf_equivariant.commands.flags import DATA_HELP, EVERY_SPLIT, add_settings, given_settings
 from tf_equivariant.recipes import preset_config
@@ -96,8 +96,7 @@ def _commands(method: str, settings: Mapping[str, Any], out: Path, clusters: str
             out,
         ],
     ]
-    python = Path(sys.executable)
-    python = python.relative_to(Path.cwd()) if python.is_relative_to(Path.cwd()) else python
+    python = short_path(Path(sys.executable))
     return [shlex.join(map(str, [python, "-m", *words])) for words in commands]
 
 

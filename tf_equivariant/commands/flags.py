@@ -48,6 +48,12 @@ def add_settings(
         )
 
 
+def add_reading(parser: Any, names: Collection[str]) -> None:
+    """Adds the last flags of a verb that runs a model, maybe a served one, over `--data`."""
+    parser.add_argument("--timeout", type=float, default=60, help="seconds a request to a URL [60]")
+    add_settings(parser, EVERY_SPLIT, names)
+
+
 def _is_switch(kind: Any) -> bool:
     return kind in (bool, bool | None)
 

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from tf_equivariant.commands.console import MODEL_HELP, Outcome, Run, start_tensorflow
+from tf_equivariant.commands.console import MODEL_HELP, Outcome, Run, skipped_note, start_tensorflow
 from tf_equivariant.commands.feature_verbs import (
     FEATURES_HELP,
     LABELS_HELP,
@@ -11,7 +11,11 @@ from tf_equivariant.commands.feature_verbs import (
     head_lines,
     options,
 )
-from tf_equivariant.commands.flags import DATA_HELP, EVERY_SPLIT, add_settings, given_settings
+from tf_equivariant.commands.flags import (
+    DATA_HELP,
+    add_reading,
+    given_settings,
+)
 
 
 def _add_tables(parser: ArgumentParser) -> None:
@@ -82,8 +86,7 @@ def predict(parser: ArgumentParser) -> Run:
     parser.add_argument("model", help=MODEL_HELP)
     parser.add_argument("--data", required=True, help=DATA_HELP)
     parser.add_argument("--out", required=True, help="NAME.csv")
-    parser.add_argument("--timeout", type=float, default=60, help="seconds a request to a URL [60]")
-    add_settings(parser, EVERY_SPLIT, names)
+    add_reading(parser, names)
 
     def run(arguments: Namespace) -> Outcome:
         start_tensorflow()
@@ -91,9 +94,8 @@ def predict(parser: ArgumentParser) -> Run:
 
         model = load(arguments.model, arguments.timeout)
         done = predict(model, arguments.data, arguments.out, **given_settings(arguments, names))
-        skipped = f"; skipped {len(done['skipped']):,} files" if done["skipped"] else ""
         line = "Wrote {images:,} predictions to {out}; {outliers:,} are outliers".format_map(done)
-        return done, [line + skipped]
+        return done, [line + skipped_note(done)]
 
     return run
 

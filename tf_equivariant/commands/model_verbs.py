@@ -6,8 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tf_equivariant.commands.console import MODEL_HELP, Outcome, Run, start_tensorflow
-from tf_equivariant.commands.flags import DATA_HELP, EVERY_SPLIT, add_settings, given_settings
+from tf_equivariant.commands.console import MODEL_HELP, Outcome, Run, skipped_note, start_tensorflow
+from tf_equivariant.commands.flags import (
+    DATA_HELP,
+    EVERY_SPLIT,
+    add_reading,
+    add_settings,
+    given_settings,
+)
 from tf_equivariant.paths import OUR_PICTURE, Guard
 from tf_equivariant.recipes import RECIPES, preset_config
 from tf_equivariant.settings import TrainingSettings
@@ -83,8 +89,7 @@ def embed(parser: ArgumentParser) -> Run:
     parser.add_argument("--data", required=True, help=DATA_HELP)
     parser.add_argument("--out", required=True, help="NAME.npz, or NAME.csv")
     parser.add_argument("--projector", metavar="DIR", help="also write TensorBoard projector files")
-    parser.add_argument("--timeout", type=float, default=60, help="seconds a request to a URL [60]")
-    add_settings(parser, EVERY_SPLIT, names)
+    add_reading(parser, names)
 
     def run(arguments: Namespace) -> Outcome:
         start_tensorflow()
@@ -92,9 +97,8 @@ def embed(parser: ArgumentParser) -> Run:
 
         model, options = load(arguments.model, arguments.timeout), given_settings(arguments, names)
         done = embed(model, arguments.data, arguments.out, projector=arguments.projector, **options)
-        skipped = f"; skipped {len(done['skipped']):,} files" if done["skipped"] else ""
         shape = f"{done['images']:,} × {done['dimensions']:,}"
-        return done, [f"Wrote {shape} features to {done['out']}{skipped}"]
+        return done, [f"Wrote {shape} features to {done['out']}{skipped_note(done)}"]
 
     return run
 
@@ -105,8 +109,7 @@ def upright(parser: ArgumentParser) -> Run:
     parser.add_argument("model", help=f"a pose-free model: {MODEL_HELP}")
     parser.add_argument("--data", required=True, help=DATA_HELP)
     parser.add_argument("--out", required=True, help="a folder for poses.csv and the images")
-    parser.add_argument("--timeout", type=float, default=60, help="seconds a request to a URL [60]")
-    add_settings(parser, EVERY_SPLIT, names)
+    add_reading(parser, names)
 
     def run(arguments: Namespace) -> Outcome:
         start_tensorflow()
@@ -114,9 +117,8 @@ def upright(parser: ArgumentParser) -> Run:
 
         model = load(arguments.model, arguments.timeout)
         done = upright(model, arguments.data, arguments.out, **given_settings(arguments, names))
-        skipped = f"; skipped {len(done['skipped']):,} files" if done["skipped"] else ""
         line = "Wrote poses.csv and {images:,} images in {out}; {unsure:,} poses are unsure"
-        return done, [line.format_map(done) + skipped]
+        return done, [line.format_map(done) + skipped_note(done)]
 
     return run
 

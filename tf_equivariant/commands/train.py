@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tf_equivariant.commands.console import Parser, console, show, start_tensorflow
+from tf_equivariant.commands.console import Parser, console, short_path, show, start_tensorflow
 from tf_equivariant.commands.flags import parse_config
 from tf_equivariant.settings import Config, flag
 
@@ -39,7 +39,7 @@ def main(method: str, description: str | None = None, argv: Sequence[str] | None
 def _closing_lines(config: Config, summary: dict[str, Any]) -> list[str]:
     from tf_equivariant.artifacts.manifest import read_manifest
 
-    export, metrics = _short(Path(summary["export"])), summary["metrics"]
+    export, metrics = short_path(Path(summary["export"])), summary["metrics"]
     lines = [f"Export after {summary['steps']:,} steps: {export}"]
     if summary["scored_on"]:
         lines.append(
@@ -47,7 +47,7 @@ def _closing_lines(config: Config, summary: dict[str, Any]) -> list[str]:
             f"{metrics['knn_untrained']:.1%} ({summary['scored_on']})"
         )
     # By this interpreter's own name, since its environment may not be activated.
-    program = [_short(Path(sys.executable)), "-m", "tf_equivariant"]
+    program = [short_path(Path(sys.executable)), "-m", "tf_equivariant"]
     data = [(flag(name), getattr(config.data, name)) for name in ("data", "data_dir", "labels")]
     embed = ["embed", export, *(word for pair in data if pair[1] for word in pair)]
     then = ["evaluate", "knn"] if summary["scored_on"] else ["cluster", "--out", "clusters"]
@@ -55,7 +55,3 @@ def _closing_lines(config: Config, summary: dict[str, Any]) -> list[str]:
     if read_manifest(Path(export)).description.decodes == "registration":
         commands = [["align", export, "SOURCE", "TARGET", "--overlay", "overlay.png"]]
     return [*lines, "Next:", *(f"  {shlex.join([*program, *words])}" for words in commands)]
-
-
-def _short(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
