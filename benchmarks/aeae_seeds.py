@@ -2,7 +2,8 @@
 
 import tempfile
 
-from tf_equivariant.commands.console import Parser, console, start_tensorflow
+from tf_equivariant.commands.console import Parser, console
+from tf_equivariant.commands.startup import prepare_tensorflow
 from tf_equivariant.recipes import preset_config
 
 
@@ -12,7 +13,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--steps", type=int, default=400)
     arguments = parser.parse_args()
-    start_tensorflow()
+    prepare_tensorflow()
     from tf_equivariant.training.trainer import train
 
     print("| Seed | Collapsed | Reconstruction spread | kNN | Untrained kNN |")

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks.tables import cells, markdown
-from tf_equivariant.commands.console import Parser, console, start_tensorflow
+from tf_equivariant.commands.console import Parser, console
+from tf_equivariant.commands.startup import prepare_tensorflow
 from tf_equivariant.errors import UserError
 from tf_equivariant.recipes import preset_config
 from tf_equivariant.settings import DataSettings
@@ -31,7 +32,7 @@ def measure(name: str, method: str, seed: int, arguments: argparse.Namespace) ->
     folder = arguments.out / f"{name}-{method}-{seed}"
     if (folder / "scores.json").exists():
         return read_json(folder / "scores.json")
-    start_tensorflow()
+    prepare_tensorflow()
     from tf_equivariant.artifacts.embedding import embed
     from tf_equivariant.artifacts.features import Features, read_features
     from tf_equivariant.data.loading import load_dataset

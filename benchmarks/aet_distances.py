@@ -6,7 +6,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from scipy.linalg import expm
 
-from tf_equivariant.commands.console import Parser, console, start_tensorflow
+from tf_equivariant.commands.console import Parser, console
+from tf_equivariant.commands.startup import prepare_tensorflow
 from tf_equivariant.storage import staged
 
 
@@ -31,7 +32,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=10, help="the picture shows the first")
     parser.add_argument("--out", type=Path, default=Path("distances.png"))
     arguments = parser.parse_args()
-    start_tensorflow()
+    prepare_tensorflow()
     draws = [squared_distances(arguments.count, seed) for seed in range(arguments.seeds)]
     figure = Figure((11, 3.4), layout="constrained")
     for axes, (name, distances) in zip(figure.subplots(1, 3), draws[0][1].items(), strict=True):

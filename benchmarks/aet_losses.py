@@ -4,7 +4,8 @@ import argparse
 from pathlib import Path
 
 from benchmarks.tables import cells, markdown, mean_and_deviation
-from tf_equivariant.commands.console import Parser, console, start_tensorflow
+from tf_equivariant.commands.console import Parser, console
+from tf_equivariant.commands.startup import prepare_tensorflow
 from tf_equivariant.recipes import preset_config
 from tf_equivariant.settings import DataSettings
 from tf_equivariant.storage import read_json, write_json
@@ -28,7 +29,7 @@ def measure(row: str, seed: int, arguments: argparse.Namespace) -> dict[str, flo
     folder = arguments.out / f"{row}-{seed}"
     if (folder / "scores.json").exists():
         return read_json(folder / "scores.json")
-    start_tensorflow()
+    prepare_tensorflow()
     from tf_equivariant import embed, evaluate, load
     from tf_equivariant.data.loading import load_dataset
     from tf_equivariant.evaluation.decoding import measure_decoding

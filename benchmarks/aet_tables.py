@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.tables import cells, markdown
-from tf_equivariant.commands.console import Parser, console, start_tensorflow
+from tf_equivariant.commands.console import Parser, console
+from tf_equivariant.commands.startup import prepare_tensorflow
 from tf_equivariant.evaluation.probe_recipes import ProbeSettings
 from tf_equivariant.recipes import preset_config
 from tf_equivariant.settings import DataSettings
@@ -28,7 +29,7 @@ TRAINING_FLAGS = ("epochs", "batch_size")
 
 def measure(row: str, arguments: argparse.Namespace) -> dict[str, Any]:
     """Returns one model's probes, by table."""
-    start_tensorflow()
+    prepare_tensorflow()
     from tf_equivariant import load
     from tf_equivariant.data.loading import load_dataset
     from tf_equivariant.evaluation.probes import probe

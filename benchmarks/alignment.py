@@ -11,7 +11,8 @@ import numpy as np
 
 from benchmarks.tables import markdown
 from tf_equivariant import UserError, load_image
-from tf_equivariant.commands.console import Parser, console, start_tensorflow
+from tf_equivariant.commands.console import Parser, console
+from tf_equivariant.commands.startup import prepare_tensorflow
 
 _SIZE, _PATCH, _SHIFT = (320, 240), 128, 32
 _GAIN, _NOISE = 0.2, 3.0
@@ -137,7 +138,7 @@ def main() -> None:
     photographs = [load_image(path) for path in sorted(arguments.data.iterdir())]
     if len(photographs) < 2 or not 0 < arguments.unrelated < arguments.pairs:
         raise UserError("give at least two photographs, and more --pairs than --unrelated")
-    start_tensorflow(batches=False)
+    prepare_tensorflow(batches=False)
     contenders = {location: ours(location) for location in arguments.models} | peers()
 
     headings = ["Median, px", "Mean, px", "ms", "≤ 1 px", "≤ 3 px", "Confident", "Of those, ≤ 3 px"]

@@ -13,7 +13,8 @@ from skimage import data
 
 from benchmarks.tables import markdown
 from tf_equivariant import align, load
-from tf_equivariant.commands.console import Parser, console, start_tensorflow
+from tf_equivariant.commands.console import Parser, console
+from tf_equivariant.commands.startup import prepare_tensorflow
 
 _FRAMES = 21
 
@@ -34,7 +35,7 @@ def main() -> None:
     parser.add_argument("model", help="an export of trainers.aligner")
     parser.add_argument("weak", help="one that has hardly trained, for the pairs that do not match")
     arguments = parser.parse_args()
-    start_tensorflow(batches=False)
+    prepare_tensorflow(batches=False)
     with tempfile.TemporaryDirectory() as name:
         folder, scene = Path(name), data.retina()
         frames = [folder / f"{number}.png" for number in range(_FRAMES)]

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks.tables import cells, markdown, mean_and_deviation
-from tf_equivariant.commands.console import Parser, console, start_tensorflow
+from tf_equivariant.commands.console import Parser, console
+from tf_equivariant.commands.startup import prepare_tensorflow
 from tf_equivariant.recipes import preset_config
 from tf_equivariant.settings import DataSettings
 from tf_equivariant.storage import read_json, write_json
@@ -30,7 +31,7 @@ def measure(name: str, row: str, seed: int, arguments: argparse.Namespace) -> di
     if (folder / "scores.json").exists():
         return read_json(folder / "scores.json")
     began = time.monotonic()
-    start_tensorflow()
+    prepare_tensorflow()
     from tf_equivariant import cluster, embed, load
     from tf_equivariant.artifacts.features import Features
     from tf_equivariant.data.loading import load_dataset

@@ -13,7 +13,8 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from benchmarks.tables import markdown
-from tf_equivariant.commands.console import Parser, console, start_tensorflow
+from tf_equivariant.commands.console import Parser, console
+from tf_equivariant.commands.startup import prepare_tensorflow
 
 Change = Callable[[Image.Image, np.random.Generator], Image.Image]
 Pair = frozenset[str]
@@ -146,7 +147,7 @@ def main() -> None:
     parser.add_argument("sets", nargs="+", type=Path, help="folders with a folder for each class")
     parser.add_argument("--time", nargs="+", type=int, metavar="N", help="time N images instead")
     arguments = parser.parse_args()
-    start_tensorflow()
+    prepare_tensorflow()
     lines = []
     for each in arguments.time or arguments.sets:
         with tempfile.TemporaryDirectory() as folder:

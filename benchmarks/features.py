@@ -9,7 +9,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.tables import cells, markdown, mean_and_deviation
-from tf_equivariant.commands.console import Parser, console, start_tensorflow
+from tf_equivariant.commands.console import Parser, console
+from tf_equivariant.commands.startup import prepare_tensorflow
 from tf_equivariant.recipes import preset_config
 from tf_equivariant.settings import DataSettings
 from tf_equivariant.storage import read_json, write_json
@@ -34,7 +35,7 @@ def measure(row: str, minutes: float, seed: int, arguments: argparse.Namespace) 
     if (folder / "scores.json").exists():
         return read_json(folder / "scores.json")
     began = time.monotonic()
-    start_tensorflow()
+    prepare_tensorflow()
     from tf_equivariant import embed, evaluate
     from tf_equivariant.artifacts.features import Features, read_features
     from tf_equivariant.data.loading import load_dataset

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tf_equivariant.commands.console import Parser, console, start_tensorflow
+from tf_equivariant.commands.console import Parser, console
+from tf_equivariant.commands.startup import prepare_tensorflow
 
 
 def compare(
@@ -64,7 +65,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--kills", type=int, default=20)
     arguments, flags = parser.parse_known_args()
-    start_tensorflow()
+    prepare_tensorflow()
     with tempfile.TemporaryDirectory() as folder:
         training = [f"trainers.{arguments.method}", *flags]
         error, phases = compare(training, arguments.steps, arguments.kills, Path(folder))

@@ -11,7 +11,8 @@ from sklearn.preprocessing import StandardScaler
 
 import tf_equivariant as tfe
 from benchmarks.tables import markdown, mean_and_deviation
-from tf_equivariant.commands.console import Parser, console, start_tensorflow
+from tf_equivariant.commands.console import Parser, console
+from tf_equivariant.commands.startup import prepare_tensorflow
 
 _SEEDS, _ROUNDS = 5, 5
 Row = dict[str, str]
@@ -156,7 +157,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=100, help="0 for the untrained encoder")
     parser.add_argument("--out", type=Path, default="runs/labelling", help="keeps the models")
     arguments = parser.parse_args()
-    start_tensorflow()
+    prepare_tensorflow()
     names = [source.name for source in arguments.sets]
     studies = [prepare(s, arguments.out, arguments.method, arguments.steps) for s in arguments.sets]
     columns = [

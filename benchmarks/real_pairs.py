@@ -16,7 +16,8 @@ from benchmarks.alignment import by_keypoints, ours
 from benchmarks.tables import markdown
 from tf_equivariant import UserError, load_image
 from tf_equivariant.analysis.registration.motions import centre, moved
-from tf_equivariant.commands.console import Parser, console, start_tensorflow
+from tf_equivariant.commands.console import Parser, console
+from tf_equivariant.commands.startup import prepare_tensorflow
 
 _RIGHT, _WRONG = 5, 20  # pixels
 SIFT = cv2.SIFT.create(4_000)
@@ -50,7 +51,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if not (given := list(pairs(arguments.data))):
         raise UserError(f"there is no SCENE/H1to2p in {arguments.data}")
-    start_tensorflow(batches=False)
+    prepare_tensorflow(batches=False)
     contenders = {location: ours(location) for location in arguments.models} | {"SIFT": BY_SIFT}
     for contender in contenders.values():
         contender(given[0].source, given[0].target)

@@ -14,7 +14,8 @@ from benchmarks.tables import markdown
 from tf_equivariant import align, load, load_image
 from tf_equivariant.analysis.alignment import overlaid
 from tf_equivariant.analysis.registration.motions import moved
-from tf_equivariant.commands.console import Parser, console, start_tensorflow
+from tf_equivariant.commands.console import Parser, console
+from tf_equivariant.commands.startup import prepare_tensorflow
 
 _NEAR = 3  # pixels
 _PAIRS = {
@@ -33,7 +34,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="OpenCV's samples/data")
     parser.add_argument("--picture", type=Path, required=True, help="to write")
     arguments = parser.parse_args()
-    start_tensorflow(batches=False)
+    prepare_tensorflow(batches=False)
     model, rows = load(arguments.model), []
     figure = Figure((11, 2.25 * len(_PAIRS)), layout="constrained")
     for (name, files), axes in zip(_PAIRS.items(), figure.subplots(len(_PAIRS), 4), strict=True):

@@ -16,7 +16,8 @@ from skimage import data, registration
 from benchmarks.tables import markdown
 from tf_equivariant import Model, load, register
 from tf_equivariant.analysis.registration.motions import centre, moved, similarity
-from tf_equivariant.commands.console import Parser, console, start_tensorflow
+from tf_equivariant.commands.console import Parser, console
+from tf_equivariant.commands.startup import prepare_tensorflow
 
 _SIDE, _FRAMES, _PHOTONS, _OFFSET = 256, 30, 200, 100
 _MIDDLE = centre((_SIDE, _SIDE))
@@ -121,7 +122,7 @@ def main() -> None:
         ("And a turn of 10°", 10): rigid,
     }
     if arguments.model:
-        start_tensorflow(batches=False)
+        prepare_tensorflow(batches=False)
         with_model = ours("rigid", load(arguments.model))
         trials["And 100° a frame", 100 * (_FRAMES - 1)] = {"register --model": with_model}
     rows, shown = [], scenes()

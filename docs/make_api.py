@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tf_equivariant.commands.console import start_tensorflow
+from tf_equivariant.commands.startup import prepare_tensorflow
 
 MODULES = ["", ".methods", ".recipes", ".backbones", ".geometry", ".layers", ".losses"]
 PAGE = Path(__file__).with_name("api.md")
@@ -52,5 +52,5 @@ def _text(thing: Any) -> str:
 
 
 if __name__ == "__main__":
-    start_tensorflow()
+    prepare_tensorflow()
     PAGE.write_text(render(), encoding="utf-8")

@@ -1,17 +1,14 @@
-import gc
 import os
 import shutil
 import subprocess
 
-from tf_equivariant.commands.console import start_tensorflow
+from tf_equivariant.commands.startup import prepare_tensorflow
 
 # Each worker has a core, and pools of more threads would only wait for one another.
 if "PYTEST_XDIST_WORKER" in os.environ:
     for variable in "TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS":
         os.environ.setdefault(variable, "1")
-start_tensorflow()
-# Tracing makes objects by the million, and the usual threshold would collect far too often.
-gc.set_threshold(50_000)
+prepare_tensorflow()
 
 import numpy as np  # noqa: E402
 import pytest  # noqa: E402

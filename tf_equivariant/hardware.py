@@ -1,10 +1,45 @@
-"""What the machine has: its precisions, and its memory."""
+"""What the machine has: its devices, their precisions, and its memory."""
 
 import os
+import re
+import shutil
+import subprocess
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
-import tensorflow as tf
+
+
+def gpus() -> list[Any]:
+    """Returns those that TensorFlow will use."""
+    import tensorflow as tf
+
+    return tf.config.get_visible_devices("GPU")
+
+
+def _gpu_details() -> list[dict[str, Any]]:
+    import tensorflow as tf
+
+    return [tf.config.experimental.get_device_details(each) for each in gpus()]
+
+
+def describe_devices() -> str:
+    """Returns words such as "the CPU (8 cores)" or "2 × NVIDIA L4"."""
+    if names := [each.get("device_name", "GPU") for each in _gpu_details()]:
+        return ", ".join(f"{names.count(name)} × {name}" for name in dict.fromkeys(names))
+    return f"the CPU ({os.cpu_count()} cores)"
+
+
+def unused_card() -> str | None:
+    """Returns the name of an NVIDIA card that the driver lists, unless the user hid them all."""
+    program = shutil.which("nvidia-smi")
+    if program and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+        with suppress(OSError, subprocess.TimeoutExpired):
+            listing = subprocess.run([program, "-L"], capture_output=True, text=True, timeout=5)
+            if found := re.search(r"^GPU \d+: (.+?)( \(UUID.*)?$", listing.stdout, re.MULTILINE):
+                return found[1]
+    return None
 
 
 def dtype_policy(precision: str) -> str:
@@ -15,9 +50,12 @@ def dtype_policy(precision: str) -> str:
 
 def has_bfloat16() -> bool:
     """Whether bfloat16 is faster than float32 here. Where it is emulated, it is far slower."""
-    if gpus := tf.config.get_visible_devices("GPU"):
-        details = map(tf.config.experimental.get_device_details, gpus)
+    if details := _gpu_details():
         return all(each.get("compute_capability", (0, 0)) >= (8, 0) for each in details)
+    return processor_has_bfloat16()
+
+
+def processor_has_bfloat16() -> bool:
     turned_off = os.environ.get("TF_ENABLE_ONEDNN_OPTS") in ("0", "false")
     return not turned_off and bool(_processor() & {"avx512_bf16", "amx_bf16"})
 
@@ -26,10 +64,10 @@ def slow_on_one_image() -> bool:
     """Whether a convolution takes hundreds of times longer on one image than on two.
 
     For a batch of one, TensorFlow hands oneDNN the kernel in a layout that only its AVX-512 code
-    and its reference loop can read.
+    and its reference loop can read. A constant kernel with a bias is spared.
     """
     turned_on = os.environ.get("TF_ENABLE_ONEDNN_OPTS") in ("1", "true")
-    return turned_on and "avx512f" not in _processor() and not tf.config.get_visible_devices("GPU")
+    return turned_on and "avx512f" not in _processor() and not gpus()
 
 
 def _processor() -> set[str]:

@@ -150,6 +150,7 @@ class RunSettings:
         None, "devices on this machine: by default every GPU; with no GPU, logical CPUs"
     )
     xla: Literal["auto", "on", "off"] = option("auto", "compile the step; auto does so on GPUs")
+    deterministic: bool = option(False, "on a GPU, use only kernels that repeat exactly; slower")
     checkpoint_seconds: float = option(20.0, "time between checkpoints", ge=0)
     worker_timeout: float = option(300.0, "seconds to wait for the other workers", gt=0)
 

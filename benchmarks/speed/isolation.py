@@ -5,14 +5,14 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from tf_equivariant.commands.console import start_tensorflow
+from tf_equivariant.commands.startup import prepare_tensorflow
 
 Figures = dict[str, float]
 
 
 def _call(module: str, function: str, *arguments: Any) -> Figures:
     if module != "in_torch":
-        start_tensorflow()
+        prepare_tensorflow()
     return getattr(importlib.import_module(f"benchmarks.speed.{module}"), function)(*arguments)
 
 

@@ -10,6 +10,7 @@ from tensorflow_serving.apis import prediction_log_pb2
 
 from tests.helpers import picture, pictures, python, relative_error, run_in_cpp, save, texture, tiny
 from tf_equivariant import UserError, load
+from tf_equivariant.artifacts import local
 from tf_equivariant.artifacts.export import export_model
 from tf_equivariant.artifacts.warmup import WARMUP
 from tf_equivariant.data.format import ImageFormat
@@ -206,11 +207,14 @@ def test_an_empty_version_is_passed_over(trained, caplog):
     assert load("export").manifest.steps == 3 and "2 is not a whole export" in caplog.text
 
 
-def test_a_lone_image_goes_as_a_pair_where_that_is_faster(export, monkeypatch):
-    images, constant, sent = pictures(3, 12, 16), tf.constant, []
+@pytest.mark.parametrize(("method", "wanted"), [("posefree", [2, 3]), ("aetv2", [1, 3])])
+def test_a_lone_image_goes_as_a_pair_unless_the_kernels_are_constants(
+    method, wanted, trained, monkeypatch
+):
+    images, run, sent = pictures(3, 12, 16), local._run, []
     monkeypatch.setattr("tf_equivariant.hardware._processor", lambda: {"avx2"})
     monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "1")
-    model = load(export)
-    monkeypatch.setattr(tf, "constant", lambda rows: sent.append(len(rows)) or constant(rows))
+    monkeypatch.setattr(local, "_run", lambda *x: sent.append(len(x[-1]["images"])) or run(*x))
+    model = load(trained(method) / "export")
     np.testing.assert_allclose(model.encode(images[:1]), model.encode(images)[:1], atol=1e-5)
-    assert sent == [2, 3]
+    assert sent == wanted

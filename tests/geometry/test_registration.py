@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from tests.helpers import texture
 from tf_equivariant.geometry import corner_error, transform_points, warp
-from tf_equivariant.geometry.fitting import fit_homography
+from tf_equivariant.geometry.fitting import fit_homographies
 from tf_equivariant.geometry.refinement import refine
 from tf_equivariant.geometry.views import Pyramids, View, overlap, whole_view
 
@@ -17,8 +17,13 @@ def grey(seed):
     return np.float32(texture(*SIZE, seed)[None, ..., :1])
 
 
-def fitted(*matches):
-    return fit_homography(*(tf.constant(each, tf.float32) for each in matches), 0.01)
+def fitted(source, target, weights):
+    # Beside a pair that has no plane, which must make no difference.
+    pairs = source, [target[::-1], target], [weights] * 2
+    return [
+        x[1]
+        for x in fit_homographies(*(tf.constant(x, tf.float32) for x in map(np.array, pairs)), 0.01)
+    ]
 
 
 @tf.function(input_signature=[tf.TensorSpec([1, *SIZE, 1])] * 2, autograph=False)

@@ -3,13 +3,12 @@ import pytest
 import tensorflow as tf
 
 from tests.helpers import corner_gap, pictures, texture
-from tf_equivariant.backbones import SlimConvNet
 from tf_equivariant.draws import Draws
 from tf_equivariant.geometry import to_pixels, warp
 from tf_equivariant.geometry.interpolation import pixel_grid
 from tf_equivariant.geometry.views import Pyramids
 from tf_equivariant.methods import Aligner
-from tf_equivariant.recipes.aligner import matching
+from tf_equivariant.recipes import matching
 from tf_equivariant.recipes.aligner.guesses import list_guesses, score_next, unscored
 from tf_equivariant.recipes.aligner.patch_pairs import draw_pairs
 from tf_equivariant.recipes.aligner.recipe import AlignerSettings
@@ -54,17 +53,6 @@ def test_with_a_reach_the_nearest_of_equal_matches_wins():
     places, chances = matching.best_matches(maps, maps, reach=2)
     np.testing.assert_allclose(places[0], matching.query_places(maps), atol=0.01)
     assert np.min(chances) > 0.99
-
-
-def test_the_folded_backbone_gives_the_same_maps_from_constants():
-    backbone, images = SlimConvNet(), np.float32(pictures(2, 16, 24, 1))
-    backbone(images, training=True)
-    random = np.random.default_rng(0)
-    backbone.set_weights([w * random.uniform(0.5, 1.5, w.shape) for w in backbone.get_weights()])
-    folded = tf.function(backbone.folded(), autograph=False).get_concrete_function(images)
-    assert not folded.variables
-    for name, wanted in backbone(images).items():
-        np.testing.assert_allclose(folded(images)[name], wanted, atol=1e-4)
 
 
 def test_the_search_covers_the_ranges_and_starts_with_no_change():

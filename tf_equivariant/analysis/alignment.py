@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
+from tf_equivariant import progress
 from tf_equivariant.analysis.registration import tiffs
 from tf_equivariant.analysis.registration.estimation import Match, Reference
 from tf_equivariant.analysis.registration.motions import MOTIONS
@@ -97,7 +97,7 @@ def align_frames(
                 guard.chosen(folder / f"{stem}{suffix}", _OUR_FRAME)
     reference, found, skipped = _read(target, intensity_range), [], {}
     model = load_aligner(model)
-    for name, stem in zip(tqdm(names, disable=None), stems, strict=True):
+    for name, stem in zip(progress.bar("aligning", names), stems, strict=True):
         try:
             frame = _read(frames / name, intensity_range)
         except UnreadableImage as error:

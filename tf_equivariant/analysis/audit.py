@@ -18,7 +18,7 @@ from tf_equivariant.analysis.inputs import (
 )
 from tf_equivariant.analysis.pixels import Pixels
 from tf_equivariant.analysis.thumbnails import captioned, thumbnails, write_contact_sheet
-from tf_equivariant.artifacts.features import FeatureSource, feature_file
+from tf_equivariant.artifacts.features import FeatureSource, feature_files
 from tf_equivariant.errors import UserError
 from tf_equivariant.paths import Guard, PathLike, as_path
 from tf_equivariant.storage import check_picture_name, write_picture
@@ -52,7 +52,9 @@ def audit(
         by label and then by suggestion; and "out", or with no `out` the columns.
     """
     given_features, features = features, with_labels(features, labels)
-    guard = Guard(feature_file(given_features), labels, data, features.data and features.data.data)
+    guard = Guard(
+        *feature_files(given_features), labels, data, features.data and features.data.data
+    )
     out = table_path(out, guard)
     for name, path in {"sheet": sheet, "confusion": confusion}.items():
         if path is not None:

@@ -16,7 +16,7 @@ from tf_equivariant.analysis.inputs import (
     with_labels,
 )
 from tf_equivariant.analysis.novelty import Novelty
-from tf_equivariant.artifacts.features import FeatureSource, feature_file
+from tf_equivariant.artifacts.features import FeatureSource, feature_files
 from tf_equivariant.artifacts.model import Model
 from tf_equivariant.errors import UserError
 from tf_equivariant.paths import Guard, PathLike
@@ -45,7 +45,7 @@ def classify(
         at a time, which is None if a class has only one; any "export"; and "out", or with no `out`
         the columns.
     """
-    out = table_path(out, Guard(feature_file(features), labels))
+    out = table_path(out, Guard(*feature_files(features), labels))
     features = with_labels(features, labels)
     catalog, target = features.catalog, head_target(features, model, export_dir)
     known, given = known_labels(catalog)

@@ -13,7 +13,7 @@ from tf_equivariant.analysis.partition import MOST_CLUSTERS, Partition, Placemen
 from tf_equivariant.analysis.pixels import Pixels
 from tf_equivariant.analysis.report.render import render_report
 from tf_equivariant.analysis.report.sheets import upright_model
-from tf_equivariant.artifacts.features import Features, FeatureSource, feature_file, read_features
+from tf_equivariant.artifacts.features import Features, FeatureSource, feature_files, read_features
 from tf_equivariant.artifacts.model import Model
 from tf_equivariant.data.dataset import Catalog
 from tf_equivariant.errors import UserError, check_seed
@@ -66,7 +66,7 @@ def cluster(
     """
     check_seed(seed)
     folder = None if out is None else as_path(out, "out")
-    check_clustering(clusters, folder, Guard(feature_file(features), labels))
+    check_clustering(clusters, folder, Guard(*feature_files(features), labels))
     saved = _earlier_file(previous, folder)
     earlier = Partition.read(saved) if saved else None
     features = _with_only(features, labels)
@@ -129,7 +129,7 @@ def assign(
         out: A CSV for the columns of `clusters.csv`. Without it, they are returned.
     """
     saved = _saved_file(as_path(clusters, "clusters"))
-    out = table_path(out, Guard(feature_file(features), saved, saved.with_suffix(".csv")))
+    out = table_path(out, Guard(*feature_files(features), saved, saved.with_suffix(".csv")))
     partition, features = Partition.read(saved), read_features(features, labelled=False)
     features.require_fingerprint(partition.fingerprint, "the clusters")
     features.require_width(len(partition.space.mean), "the clusters")

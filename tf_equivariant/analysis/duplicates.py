@@ -14,7 +14,7 @@ from tf_equivariant.analysis.inputs import table_path
 from tf_equivariant.analysis.pixels import Pixels
 from tf_equivariant.analysis.similarity import SearchIndex
 from tf_equivariant.analysis.thumbnails import thumbnails, write_contact_sheet
-from tf_equivariant.artifacts.features import FeatureSource, feature_file, read_features
+from tf_equivariant.artifacts.features import FeatureSource, feature_files, read_features
 from tf_equivariant.errors import UserError
 from tf_equivariant.paths import Guard, PathLike, as_path
 from tf_equivariant.storage import check_picture_name, write_csv
@@ -59,8 +59,8 @@ def duplicates(
     given = [(features, data), *([] if against is None else [(against, against_data)])]
     sets = [read_features(each, labelled=False) for each, _ in given]
     guard = Guard(
-        feature_file(features),
-        feature_file(against),
+        *feature_files(features),
+        *feature_files(against),
         data,
         against_data,
         *(s.data and s.data.data for s in sets),

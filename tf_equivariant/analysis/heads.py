@@ -7,8 +7,8 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
+from tf_equivariant import progress
 from tf_equivariant.analysis.inputs import deliver, table_path
 from tf_equivariant.artifacts.features import Features
 from tf_equivariant.artifacts.manifest import Manifest, find_version, read_manifest
@@ -77,7 +77,7 @@ def predict(
     with TemporaryDirectory() as folder:  # An array is in memory again once it is loaded.
         dataset = load_dataset(data_settings(data, Path(folder), **settings), model.manifest.image)
     parts = []
-    with tqdm(desc="predicting", total=len(dataset), leave=False, disable=None) as bar:
+    with progress.bar("predicting", total=len(dataset)) as bar:
         for batch in dataset.batches():
             parts.append(_answers(model, batch))
             bar.update(len(batch))

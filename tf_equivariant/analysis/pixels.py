@@ -11,8 +11,8 @@ from typing import TypeVar
 
 import numpy as np
 from PIL import Image
-from tqdm import tqdm
 
+from tf_equivariant import progress
 from tf_equivariant.artifacts.features import Features
 from tf_equivariant.data.folder import ImageFolder
 from tf_equivariant.data.format import ImageFormat
@@ -82,7 +82,7 @@ class Pixels:
             return None if (levels := self.levels(row)) is None else function(levels)
 
         missing, threads = 0, THREADS if self.folder else 1
-        bar = tqdm(desc="reading", total=len(rows), leave=False, disable=None)
+        bar = progress.bar("reading", total=len(rows))
         with ThreadPoolExecutor(threads) as pool, bar:
             for start in range(0, len(rows), _CHUNK):
                 for found in (pool.map if threads > 1 else map)(

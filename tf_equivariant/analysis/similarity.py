@@ -3,8 +3,6 @@
 from typing import Any
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 
 from tf_equivariant.artifacts.features import FeatureSource, read_features
 from tf_equivariant.artifacts.model import Images, Model, loaded
@@ -57,6 +55,9 @@ class SearchIndex:
 
     def duplicates(self, threshold: float = 0.8) -> list[list[str]]:
         """Returns groups of ids, largest first, that are linked by at least this similarity."""
+        # Imported here, since it takes longer than a search does.
+        from scipy import sparse
+
         values = self.features.values
         if not 0 < threshold <= 1:
             raise UserError(f"--threshold must be above 0 and at most 1, not {threshold}")
@@ -74,7 +75,7 @@ class SearchIndex:
                 links = group[start + rows], group[other + columns]
                 if (links[0] != links[1]).any():
                     graph = sparse.coo_array((np.ones(len(rows)), links), (count, count))
-                    group = connected_components(graph, directed=False)[1][group]
+                    group = sparse.csgraph.connected_components(graph, directed=False)[1][group]
         groups: dict[int, list[str]] = {}
         for row in np.flatnonzero(np.bincount(group)[group] > 1):
             groups.setdefault(group[row], []).append(self.features.catalog.ids[row])

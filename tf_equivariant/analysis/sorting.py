@@ -9,8 +9,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
+from tf_equivariant import progress
 from tf_equivariant.data.dataset import Catalog
 from tf_equivariant.data.folder import ImageFolder
 from tf_equivariant.data.label_files import with_label_file
@@ -57,7 +56,7 @@ def sort(table: PathLike, data: PathLike, out: PathLike, *, copy: bool = False) 
         if not (place.is_file() and filecmp.cmp(place, places[place])):
             raise UserError(f"{place} is another file, and is not replaced; give a new --out")
     _warn_of_strays(out, set(places), set(groups))
-    for place in tqdm(sorted(places.keys() - taken), "sorting", leave=False, disable=None):
+    for place in progress.bar("sorting", sorted(places.keys() - taken)):
         place.parent.mkdir(parents=True, exist_ok=True)
         (_copy if copy else _link)(places[place], place)
     return {

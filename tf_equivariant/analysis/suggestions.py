@@ -9,7 +9,7 @@ from tf_equivariant.analysis.classifier import fit_classifier
 from tf_equivariant.analysis.inputs import Labels, deliver, table_path, with_labels
 from tf_equivariant.analysis.neighbours import Index
 from tf_equivariant.analysis.space import Space, sample_rows
-from tf_equivariant.artifacts.features import Features, FeatureSource, feature_file
+from tf_equivariant.artifacts.features import Features, FeatureSource, feature_files
 from tf_equivariant.errors import UserError, check_seed
 from tf_equivariant.paths import Guard, PathLike
 
@@ -40,7 +40,7 @@ def suggest(
     check_seed(seed)
     if not 1 <= count <= MOST_SUGGESTED:
         raise UserError(f"--count must be from 1 to {MOST_SUGGESTED:,}, not {count}")
-    out = table_path(out, Guard(feature_file(features), labels))
+    out = table_path(out, Guard(*feature_files(features), labels))
     features = with_labels(features, labels)
     if not len(rows := rows_to_label(features, count, seed)):
         raise UserError("every image has a label already; `audit` looks for wrong ones")

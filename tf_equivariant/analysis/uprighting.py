@@ -12,8 +12,8 @@ import numpy as np
 import tensorflow as tf
 import tifffile
 from PIL import Image, PngImagePlugin
-from tqdm import tqdm
 
+from tf_equivariant import progress
 from tf_equivariant.artifacts.model import Model, loaded
 from tf_equivariant.data.dataset import Dataset
 from tf_equivariant.data.fitting import fitting_matrix
@@ -72,7 +72,7 @@ def upright(model: Model | PathLike, data: Data, out: PathLike, **settings: Any)
     frames = selection.source.specimens(np.array([row_of[name] for name in ids]), len(ids))
     rows, turn = [], _turner(image)
     jobs = zip(files, frames, _poses(model, dataset), strict=True)
-    for file, frame, (pose, confidence) in tqdm(jobs, "turning", len(ids), False, disable=None):
+    for file, frame, (pose, confidence) in progress.bar("turning", jobs, len(ids)):
         values, fill = _picture(frame, image) if pictures else _values(frame)
         own, turned = turn(np.float32(values - fill), *pose)
         file.parent.mkdir(parents=True, exist_ok=True)

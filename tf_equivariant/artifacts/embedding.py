@@ -1,27 +1,23 @@
 """Runs a model over a data set."""
 
-import hashlib
-import io
 import itertools
-import shutil
-import zipfile
-from collections.abc import Iterator
-from contextlib import suppress
+import re
+from contextlib import closing
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
+from tf_equivariant.artifacts.encoding import Encoding
 from tf_equivariant.artifacts.features import feature_facts, write_features
+from tf_equivariant.artifacts.local import LocalExport
 from tf_equivariant.artifacts.model import Model, loaded
 from tf_equivariant.artifacts.projector import MOST_POINTS, check_projector, write_projector
-from tf_equivariant.data.dataset import Dataset
 from tf_equivariant.data.given import Data, data_settings
 from tf_equivariant.data.intensity import IntensityRange
-from tf_equivariant.data.loading import load_dataset
-from tf_equivariant.errors import UserError
+from tf_equivariant.data.loading import select
+from tf_equivariant.errors import UserError, choose
+from tf_equivariant.hardware import processor_has_bfloat16
 from tf_equivariant.paths import Guard, PathLike, as_path
 from tf_equivariant.settings import Frames
 from tf_equivariant.storage import write_csv
@@ -39,6 +35,8 @@ def embed(
     frames: Frames | None = None,
     strict: bool = False,
     projector: PathLike | None = None,
+    shard: str | None = None,
+    precision: str = "float32",
 ) -> dict[str, Any]:
     """Finds the features of every usable image.
 
@@ -54,6 +52,9 @@ def embed(
         frames: What a stack is: "first", "each", "mean" or "max"; by default as in training.
         strict: Whether an unreadable file is an error, not a warning.
         projector: A folder to fill for TensorBoard's projector.
+        shard: "K/N" takes only the Kth of N equal parts, counted from 1. The other steps read the
+            parts' files as one.
+        precision: "bfloat16" is quicker on processors that have it, and differs by about 1%.
 
     Returns:
         "images", "encoded" (how many were not in `out`), "dimensions", "fingerprint", "skipped"
@@ -68,7 +69,8 @@ def embed(
         guard.named(out)
     if projector is not None:
         check_projector(as_path(projector, "projector"), guard)
-    model = loaded(model)
+    part = None if shard is None else _parse_shard(shard)
+    model = _at_precision(loaded(model), precision)
     settings = data_settings(
         data,
         split=split,
@@ -78,25 +80,29 @@ def embed(
         frames=frames,
         strict=strict,
     )
-    dataset = load_dataset(settings, model.manifest.image)
+    selection = select(settings, model.manifest.image)
+    selection = selection.shard(*part) if part else selection
 
-    encoder, digests = _Encoder(model, out), np.zeros(len(dataset), np.uint64)
-    first = next(rest := encoder.batches(dataset, digests))
-    batches, width = itertools.chain([first], rest), first.shape[1]
-    facts = feature_facts(dataset, model, settings)
-    result = {"out": str(out)} if out else {"features": np.concatenate(list(batches)), **facts}
-    if out and out.suffix == ".npz":
-        # The digests are whole by the time that they are written, after the features.
-        write_features(out, batches, {**facts, "digests": digests})
-    elif out:
-        headings = [f"f{index}" for index in range(width)]
-        write_csv(
-            out, dataset.catalog.columns(), (headings, itertools.chain.from_iterable(batches))
-        )
+    with closing(Encoding(model, out)) as encoder:
+        with encoder.head_start() as selection.source.on_decoded:
+            dataset = selection.load()
+        digests = np.zeros(len(dataset), np.uint64)
+        first = next(rest := encoder.batches(dataset, digests))
+        batches, width = itertools.chain([first], rest), first.shape[1]
+        facts = feature_facts(dataset, model, settings, part)
+        result = {"out": str(out)} if out else {"features": np.concatenate(list(batches)), **facts}
+        if out and out.suffix == ".npz":
+            # The digests are whole by the time that they are written, after the features.
+            write_features(out, batches, {**facts, "digests": digests})
+        elif out:
+            headings = [f"f{index}" for index in range(width)]
+            rows = itertools.chain.from_iterable(batches)
+            write_csv(out, dataset.catalog.columns(), (headings, rows))
     if projector is not None:
         shown = dataset.sample(MOST_POINTS)
-        values = _Encoder(model, out).batches(shown, np.zeros(len(shown), np.uint64))
-        write_projector(Path(projector), np.concatenate(list(values)), shown)
+        with closing(Encoding(model, out)) as again:
+            values = np.concatenate([*again.batches(shown, np.zeros(len(shown), np.uint64))])
+        write_projector(Path(projector), values, shown)
     return {
         "images": len(dataset),
         "encoded": encoder.encoded,
@@ -107,57 +113,19 @@ def embed(
     }
 
 
-class _Encoder:
-    """Encodes what an earlier file lacks. An image is known by its pixels, whatever its name."""
-
-    def __init__(self, model: Model, earlier: Path | None) -> None:
-        self.model, self.encoded = model, 0
-        self._digests, self._values = np.zeros(0, np.uint64), np.zeros((0, 0), np.float32)
-        if earlier:
-            # A file that is absent, damaged, older or another's has nothing to offer.
-            with suppress(OSError, KeyError, ValueError, EOFError, zipfile.BadZipFile):
-                self._open(earlier)
-        self._order = np.argsort(self._digests)
-
-    def _open(self, path: Path) -> None:
-        with zipfile.ZipFile(path) as archive:
-            fingerprint, digests = (
-                np.load(io.BytesIO(archive.read(f"{key}.npy")))
-                for key in ("fingerprint", "digests")
-            )
-            if str(fingerprint) != self.model.manifest.fingerprint:
-                return
-            # A nameless copy, which is verified as it is made, and need not fit in memory.
-            with archive.open("features.npy") as member, TemporaryFile(dir=path.parent) as copy:
-                np.lib.format.read_magic(member)
-                shape, by_column, dtype = np.lib.format.read_array_header_1_0(member)
-                if (shape[:-1], by_column, dtype) == (digests.shape, False, np.float32):
-                    shutil.copyfileobj(member, copy)
-                    copy.flush()
-                    self._values, self._digests = np.memmap(copy, dtype, "r", shape=shape), digests
-
-    def batches(self, dataset: Dataset, digests: np.ndarray) -> Iterator[np.ndarray]:
-        """Yields features [n, D] in order, and fills in the images' `digests` [N]."""
-        size = dataset.format.batch_size
-        with tqdm(desc="embedding", total=len(dataset), leave=False, disable=None) as bar:
-            for number, images in enumerate(dataset.batches()):
-                own = digests[number * size : (number + 1) * size]
-                own[:] = [_digest(image) for image in images]
-                yield self._encode(images, own)
-                bar.update(len(images))
-
-    def _encode(self, images: np.ndarray, digests: np.ndarray) -> np.ndarray:
-        if not len(self._digests):
-            self.encoded += len(images)
-            return self.model.encode_prepared(images)
-        places = np.searchsorted(self._digests, digests, sorter=self._order)
-        rows = self._order.take(places, mode="clip")
-        values, new = np.array(self._values[rows]), self._digests[rows] != digests
-        if new.any():
-            self.encoded += int(new.sum())
-            values[new] = self.model.encode_prepared(images[new])
-        return values
+def _parse_shard(shard: str) -> tuple[int, int]:
+    found = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", str(shard))
+    if not found or not 1 <= int(found[1]) <= int(found[2]):
+        raise UserError(f"--shard takes K/N, with K from 1 to N, such as 1/8; not {shard!r}")
+    return int(found[1]), int(found[2])
 
 
-def _digest(image: np.ndarray) -> int:
-    return int.from_bytes(hashlib.blake2b(image.tobytes(), digest_size=8).digest())
+def _at_precision(model: Model, precision: str) -> Model:
+    if not choose({"float32": False, "bfloat16": True}, precision, "precision"):
+        return model
+    if model.location is None:
+        raise UserError("a served model has its server's precision; leave out --precision")
+    if not processor_has_bfloat16():
+        raise UserError("this processor has no bfloat16, so it would be slower; use float32")
+    call = LocalExport(model.location, model.manifest, bfloat16=True)
+    return Model(model.manifest, call, model.location)

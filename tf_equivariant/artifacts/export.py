@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -9,14 +10,17 @@ import numpy as np
 from tf_equivariant.artifacts.endpoints import endpoints_of
 from tf_equivariant.artifacts.manifest import Manifest
 from tf_equivariant.artifacts.saving import add_version
+from tf_equivariant.backbones import Backbone
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.description import Description
 from tf_equivariant.errors import UserError
-from tf_equivariant.recipes.joined import Frozen
+from tf_equivariant.progress import doing
+from tf_equivariant.recipes.joined import Frozen, Joined
 from tf_equivariant.recipes.method import Method
 from tf_equivariant.settings import Config
 
 
+@doing("exporting")
 def export_model(
     model: Method | Frozen,
     config: Config,
@@ -37,7 +41,9 @@ def export_model(
         config.method, config.preset, config.flat(), image, steps, digest, [], description
     )
     weights = [weight.value for weight in model.weights]
-    return add_version(folder, endpoints_of(model, image), weights, draft)
+    backbone = getattr(model.trained if isinstance(model, Joined) else model, "backbone", None)
+    with backbone.frozen() if isinstance(backbone, Backbone) else nullcontext():
+        return add_version(folder, endpoints_of(model, image), weights, draft)
 
 
 def fingerprint(model: Method | Frozen, config: Config, image: ImageFormat) -> str:

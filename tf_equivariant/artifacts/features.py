@@ -5,13 +5,14 @@ import itertools
 import json
 import os
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tf_equivariant.artifacts.merging import merge
 from tf_equivariant.artifacts.model import Model
 from tf_equivariant.data.dataset import Catalog, Dataset
 from tf_equivariant.data.format import ImageFormat
@@ -26,7 +27,7 @@ _CHUNK = 10_000
 
 @dataclasses.dataclass(frozen=True)
 class Features:
-    """A feature file's content. Files that other programs made lack the last four."""
+    """A feature file's content. Files that other programs made lack the last five."""
 
     values: np.ndarray  # float32 [N, D]
     catalog: Catalog
@@ -34,6 +35,7 @@ class Features:
     data: DataSettings | None = None  # where the images were
     image: ImageFormat | None = None
     model: Path | None = None  # where the export was, unless it was served
+    shard: tuple[int, int] | None = None  # which of how many
 
     def require_fingerprint(self, fingerprint: str | None, other: str) -> None:
         if self.fingerprint != fingerprint:
@@ -49,11 +51,13 @@ class Features:
             )
 
 
-# A file; or what `embed` returned, a file's arrays by key, or the features [N, D] alone.
-FeatureSource = Features | PathLike | Mapping[str, Any] | np.ndarray
+# A file, or a list of them; or what `embed` returned, a file's arrays by key, or features [N, D].
+FeatureSource = Features | PathLike | Sequence[PathLike] | Mapping[str, Any] | np.ndarray
 
 
-def feature_facts(dataset: Dataset, model: Model, data: DataSettings) -> dict[str, Any]:
+def feature_facts(
+    dataset: Dataset, model: Model, data: DataSettings, shard: tuple[int, int] | None
+) -> dict[str, Any]:
     """Returns all that a feature file holds beside the features and their digests."""
     catalog = dataset.catalog
     # Absolute, so that reports find the pictures from any working folder.
@@ -65,6 +69,7 @@ def feature_facts(dataset: Dataset, model: Model, data: DataSettings) -> dict[st
         "data": places,
         "image": dataclasses.asdict(dataset.format),
         "model": model.location and str(real(model.location)),
+        "shard": shard,
     }
     facts = {
         "ids": catalog.ids,
@@ -90,11 +95,13 @@ def write_features(path: Path, batches: Iterable[np.ndarray], facts: Mapping[str
                     np.save(file, np.array(fact))
 
 
-def feature_file(features: FeatureSource | None) -> PathLike | None:
-    """Returns the file that the features are in, if they are in one."""
-    if isinstance(features, Mapping) and "features" not in features:
-        return features.get("out")
-    return features if isinstance(features, str | os.PathLike) else None
+def feature_files(features: FeatureSource | None) -> list[PathLike]:
+    """Returns the files that the features are in, if they are in any."""
+    given: Any = features
+    if isinstance(given, Mapping) and "features" not in given:
+        given = given.get("out")
+    given = given if isinstance(given, list | tuple) else [given]
+    return list(given) if all(isinstance(each, str | os.PathLike) for each in given) else []
 
 
 def read_features(features: FeatureSource, labelled: bool = True) -> Features:
@@ -104,8 +111,10 @@ def read_features(features: FeatureSource, labelled: bool = True) -> Features:
     """
     if isinstance(features, Features):
         return features
-    if file := feature_file(features):
-        path, arrays = str(file), read_arrays(Path(file))
+    if len(files := feature_files(features)) > 1:
+        return merge([(Path(file), read_features(file, labelled)) for file in files])
+    if files:
+        path, arrays = str(files[0]), read_arrays(Path(files[0]))
     else:
         given = features if isinstance(features, Mapping) else {"features": features}
         path, arrays = "the input", {}
@@ -138,7 +147,7 @@ def read_features(features: FeatureSource, labelled: bool = True) -> Features:
         source = parsed(_Source, json.loads(str(arrays["source"])), path)
     except (KeyError, ValueError):  # Another program has none, or means something else by it.
         return Features(values, catalog, fingerprint)
-    return Features(values, catalog, fingerprint, source.data, source.image, source.model)
+    return Features(values, catalog, fingerprint, **vars(source))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,6 +155,7 @@ class _Source:
     data: DataSettings
     image: ImageFormat
     model: Path | None = None
+    shard: tuple[int, int] | None = None
 
 
 def _labels(

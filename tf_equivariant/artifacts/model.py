@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from tf_equivariant.artifacts import remote
+from tf_equivariant.artifacts.local import Arrays, LocalExport
 from tf_equivariant.artifacts.manifest import Manifest, find_version, read_manifest
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.frames import array_frame
@@ -20,7 +20,6 @@ from tf_equivariant.description import PREPARED
 from tf_equivariant.errors import UserError
 from tf_equivariant.paths import PathLike, as_path
 
-Arrays = dict[str, np.ndarray]
 Images = np.ndarray | Sequence[np.ndarray | PathLike]
 
 
@@ -180,30 +179,23 @@ def load(location: PathLike, timeout: float = 60.0) -> Model:
             `/versions/N` or `/labels/NAME` if you do not want the newest.
         timeout: Seconds that an endpoint may take over one request.
     """
-    if isinstance(location, str) and "://" in location:
-        return Model(*remote.connect(location, timeout))
-    version = find_version(as_path(location, "the model"))
+    model = loaded(location, timeout)
+    if isinstance(model._call, LocalExport):
+        model._call.open()
+    return model
+
+
+def loaded(model: Model | PathLike, timeout: float = 60.0) -> Model:
+    """Like `load`, but TensorFlow waits for the first call, so that mistakes are refused sooner."""
+    if isinstance(model, Model):
+        return model
+    if isinstance(model, str) and "://" in model:
+        from tf_equivariant.artifacts import remote
+
+        return Model(*remote.connect(model, timeout))
+    version = find_version(as_path(model, "the model"))
     manifest = read_manifest(version)
-    import tensorflow as tf
-
-    from tf_equivariant.hardware import slow_on_one_image
-
-    try:
-        saved = tf.saved_model.load(str(version))
-    except Exception as error:  # Files, protocol buffers and kernels each have their own type.
-        raise UserError(f"the export {version} is damaged; copy or export it again") from error
-
-    # An aligner takes its pairs one at a time anyway.
-    in_pairs = slow_on_one_image() and manifest.description.decodes != "registration"
-
-    def call(signature: str, inputs: Arrays) -> Arrays:
-        count = len(next(iter(inputs.values())))
-        if in_pairs and count == 1:
-            inputs = {name: rows.repeat(2, 0) for name, rows in inputs.items()}
-        outputs = saved.signatures[signature](**{k: tf.constant(v) for k, v in inputs.items()})
-        return {name: tensor.numpy()[:count] for name, tensor in outputs.items()}
-
-    return Model(manifest, call, version)
+    return Model(manifest, LocalExport(version, manifest), version)
 
 
 def _unpack(files: dict[str, bytes]) -> Model:
@@ -213,7 +205,3 @@ def _unpack(files: dict[str, bytes]) -> Model:
         path.write_bytes(content)
     weakref.finalize(model := load(folder), shutil.rmtree, folder, ignore_errors=True)
     return model
-
-
-def loaded(model: Model | PathLike) -> Model:
-    return model if isinstance(model, Model) else load(model)

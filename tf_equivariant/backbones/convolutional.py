@@ -1,11 +1,15 @@
 """What our own backbones share."""
 
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tf_equivariant.backbones.backbone import Backbone
+from tf_equivariant.backbones.folding import Step, fold
 from tf_equivariant.errors import choose
 from tf_equivariant.layers import FusedBatchNormalization
 from tf_equivariant.layers.convolution import Conv2D
@@ -29,6 +33,7 @@ class ConvolutionalBackbone(Backbone):
             end = choose({name: end for end, name in enumerate(blocks, 1)}, last_block, "block")
             blocks = dict(list(blocks.items())[:end])
         self.blocks = blocks
+        self._folded: Callable[[str], list[Step]] | None = None
 
     def define_blocks(self) -> dict[str, list[keras.Layer]]:
         """Returns each block's layers, in order, made with `self.dtype_policy`."""
@@ -74,10 +79,20 @@ class ConvolutionalBackbone(Backbone):
         x = tf.cast(centred(images), self.compute_dtype)
         maps = {}
         for name, block in self.blocks.items():
-            for layer in block:
-                x = layer(x, training=training)
+            if self._folded and not training:
+                x = functools.reduce(lambda x, step: step(x), self._folded(name), x)
+            else:
+                x = functools.reduce(lambda x, layer: layer(x, training=training), block, x)
             maps[name] = x
         return maps
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        self._folded = {name: fold(block) for name, block in self.blocks.items()}.__getitem__
+        try:
+            yield
+        finally:
+            self._folded = None
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "last_block": self.last_block}

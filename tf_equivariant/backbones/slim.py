@@ -1,12 +1,8 @@
 """A backbone narrow enough for large inputs on a processor."""
 
-from collections.abc import Callable
-
 import keras
-import numpy as np
-import tensorflow as tf
 
-from tf_equivariant.backbones.convolutional import ConvolutionalBackbone, centred
+from tf_equivariant.backbones.convolutional import ConvolutionalBackbone
 
 
 @keras.saving.register_keras_serializable("tf_equivariant")
@@ -26,26 +22,3 @@ class SlimConvNet(ConvolutionalBackbone):
             "block2": block("block2", 32, 2),
             "block3": block("block3", 64, 3),
         }
-
-    def folded(self) -> Callable[[tf.Tensor], dict[str, tf.Tensor]]:
-        """Returns inference in float32, with today's weights and normalisations as constants.
-
-        Without AVX-512, oneDNN is 500 times slower on a batch of one image, unless the kernel is
-        a constant and has a bias.
-        """
-        units = []
-        for name, block in self.blocks.items():
-            for convolution, norm in zip(block[::3], block[1::3], strict=True):
-                gamma, beta, mean, variance = norm.get_weights()
-                scale = gamma / np.sqrt(variance + norm.epsilon)
-                kernel = convolution.get_weights()[0] * scale
-                units.append((name, kernel, convolution.strides, beta - mean * scale))
-
-        def call(images: tf.Tensor) -> dict[str, tf.Tensor]:
-            x, maps = centred(images), {}
-            for name, kernel, strides, bias in units:
-                x = tf.nn.relu(tf.nn.bias_add(tf.nn.conv2d(x, kernel, strides, "SAME"), bias))
-                maps[name] = x
-            return maps
-
-        return call

@@ -11,6 +11,8 @@ from tf_equivariant.commands import (
     scoring_verbs,
 )
 from tf_equivariant.commands.console import Parser, console, show
+from tf_equivariant.commands.startup import prepare_tensorflow
+from tf_equivariant.progress import status_line
 
 # A verb declares its arguments on a parser, and returns the function that runs it. That function
 # does its own imports, so that --help answers at once.
@@ -23,6 +25,7 @@ VERBS = {
 
 def main(argv: Sequence[str] | None = None) -> None:
     with console():
+        prepare_tensorflow(keras=False)
         description = "Uses the models that `python -m trainers.METHOD` trains."
         parser = Parser("tf-equivariant", description=description)
         verbs = parser.add_subparsers(metavar="VERB", required=True)
@@ -31,5 +34,6 @@ def main(argv: Sequence[str] | None = None) -> None:
             verb.set_defaults(run=declare(verb))
             verb.add_argument("--json", action="store_true", help="print the result as JSON")
         arguments = parser.parse_args(argv)
-        result, lines = arguments.run(arguments)
+        with status_line():
+            result, lines = arguments.run(arguments)
         show(result, lines, arguments.json)

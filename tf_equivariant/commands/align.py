@@ -5,8 +5,9 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
-from tf_equivariant.commands.console import MODEL_HELP, Outcome, Run, start_tensorflow
+from tf_equivariant.commands.console import MODEL_HELP, Outcome, Run
 from tf_equivariant.commands.flags import EVERY_SPLIT, add_settings, given_settings
+from tf_equivariant.commands.startup import prepare_tensorflow
 from tf_equivariant.settings import DataSettings, checked
 
 _MOTION_HELP = "translation, rigid, similarity, affine or homography [%(default)s]"
@@ -27,7 +28,7 @@ def align(parser: ArgumentParser) -> Run:
         data = checked(DataSettings, given_settings(arguments, ["intensity_range"]))
         options = {name: getattr(arguments, name) for name in ("warped", "overlay", "motion")}
         options["intensity_range"] = data.intensity_range
-        start_tensorflow(batches=False)
+        prepare_tensorflow(batches=False, keras=False)
         from tf_equivariant.analysis import alignment
 
         given = arguments.model, arguments.source, arguments.target
@@ -58,8 +59,7 @@ def register(parser: ArgumentParser) -> Run:
     def run(arguments: Namespace) -> Outcome:
         names = "out", "table", "plot", "motion", "reference", "channel", "crop", "model"
         options = {name: getattr(arguments, name) for name in names}
-        if arguments.model:
-            start_tensorflow(batches=False)
+        prepare_tensorflow(batches=False, keras=False)
         from tf_equivariant.analysis.registration import stacks
 
         found = stacks.register(arguments.stack, **options)

@@ -1,7 +1,6 @@
 """How every command talks: results on stdout, notes on stderr, and one line for a mistake."""
 
 import argparse
-import gc
 import json
 import logging
 import os
@@ -15,6 +14,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
+from tqdm import tqdm
+
+from tf_equivariant.commands.startup import prepare_tensorflow
 from tf_equivariant.errors import UserError, is_disk_full
 
 # A verb's result, and the lines that say it to a person.
@@ -37,8 +39,6 @@ class Parser(argparse.ArgumentParser):
 
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import tqdm
-
         prefix = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
         tqdm.write(prefix + _one_line(record.getMessage()), file=sys.stderr)
 
@@ -56,6 +56,7 @@ def _one_line(text: str) -> str:
 @contextmanager
 def console() -> Iterator[None]:
     """Surrounds a command. A mistake ends it with one line and exit status 2."""
+    prepare_tensorflow()
     logger, notes = logging.getLogger("tf_equivariant"), _Notes()
     logger.setLevel(logging.INFO)
     logger.addHandler(notes)
@@ -104,39 +105,6 @@ def _explain(error: Exception) -> str | None:
     if isinstance(error, OSError):
         return f"{error.filename}: {error.strerror}" if error.filename else str(error)
     return None
-
-
-def start_tensorflow(batches: bool = True) -> None:
-    """Imports TensorFlow without its notices. Set TF_CPP_MIN_LOG_LEVEL=0 to see them.
-
-    `batches` says whether the network will see several images at a time.
-    """
-    os.environ["KERAS_BACKEND"] = "tensorflow"
-    # TensorFlow leaves it off on processors without AVX-512. There too it is faster on batches,
-    # but its convolution of one image is 500 times slower.
-    if batches:
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-    if os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "0":
-        return
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    # Some are written straight to the descriptor, before any log level applies.
-    stderr, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
-    os.dup2(nowhere, 2)
-    # The import makes a million objects that never die, and the collector would keep visiting them.
-    first = "tensorflow" not in sys.modules
-    gc.disable()
-    try:
-        import tensorflow as tf
-    finally:
-        if first:
-            gc.freeze()
-        gc.enable()
-        os.dup2(stderr, 2)
-        os.close(stderr)
-        os.close(nowhere)
-    tf.get_logger().setLevel(logging.CRITICAL)
-    # Its level is set again by whatever imports absl next.
-    logging.getLogger("absl").disabled = True
 
 
 def skipped_note(done: Mapping[str, Any]) -> str:

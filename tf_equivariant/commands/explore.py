@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tf_equivariant.commands.console import Outcome, Run, short_path, start_tensorflow
+from tf_equivariant.commands.console import Outcome, Run, short_path
 from tf_equivariant.commands.feature_verbs import cluster_lines
 from tf_equivariant.commands.flags import DATA_HELP, EVERY_SPLIT, add_settings, given_settings
 from tf_equivariant.recipes import preset_config
@@ -53,7 +53,6 @@ def explore(parser: ArgumentParser) -> Run:
 
         agenda = check_request(asked, out, clusters)
         logger.info("Looking at %s.", arguments.data)
-        start_tensorflow()
         from tf_equivariant.exploring.job import carry_out, decide
 
         with _each_warning_once():

@@ -4,9 +4,9 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
-from tf_equivariant.commands.console import MODEL_HELP, Outcome, Run, start_tensorflow
+from tf_equivariant.commands.console import MODEL_HELP, Outcome, Run
 
-FEATURES_HELP = "an .npz file from `embed`"
+FEATURES_HELP = "an .npz file from `embed`, or several"
 LABELS_HELP = "a table of file name and label"
 MOVED_HELP = "where the images are, if they have moved since `embed`"
 
@@ -43,7 +43,7 @@ def options(arguments: Namespace, *names: str) -> dict[str, Any]:
 def evaluate(parser: ArgumentParser) -> Run:
     """Score features against their labels."""
     parser.add_argument("protocol", help="knn, linear, svm, kmeans or spectral")
-    parser.add_argument("features", help=FEATURES_HELP)
+    parser.add_argument("features", nargs="+", help=FEATURES_HELP)
     parser.add_argument("--dimensions", type=int, help="use only this many leading dimensions")
     parser.add_argument(
         "--repeats", type=int, help="seeds to average [5 to cluster, 1 to classify]"
@@ -73,7 +73,7 @@ def evaluate(parser: ArgumentParser) -> Run:
 
 def cluster(parser: ArgumentParser) -> Run:
     """Group images, and write a table and a report."""
-    parser.add_argument("features", help=FEATURES_HELP)
+    parser.add_argument("features", nargs="+", help=FEATURES_HELP)
     parser.add_argument("--clusters", default="auto", metavar="K", help="a number, or auto [auto]")
     parser.add_argument("--out", type=Path, required=True, help="a folder")
     parser.add_argument("--method", help="consensus, kmeans or spectral [consensus]")
@@ -90,7 +90,6 @@ def cluster(parser: ArgumentParser) -> Run:
     parser.add_argument("--seed", type=int, default=0)
 
     def run(arguments: Namespace) -> Outcome:
-        start_tensorflow()
         from tf_equivariant import cluster
 
         names = ("out", "clusters", "method", "labels", "previous", "data", "model", "export_dir")
@@ -104,7 +103,7 @@ def cluster(parser: ArgumentParser) -> Run:
 def assign(parser: ArgumentParser) -> Run:
     """Place new images in saved clusters."""
     parser.add_argument("clusters", help="the folder that `cluster` wrote")
-    parser.add_argument("features", help="the new images' features, from the same model")
+    parser.add_argument("features", nargs="+", help="the new images' features, from the same model")
     parser.add_argument("--out", required=True, help="NAME.csv")
 
     def run(arguments: Namespace) -> Outcome:
@@ -128,11 +127,17 @@ def search(parser: ArgumentParser) -> Run:
     parser.add_argument("--data", help=MOVED_HELP)
 
     def run(arguments: Namespace) -> Outcome:
-        start_tensorflow()
         from tf_equivariant import SearchIndex
         from tf_equivariant.analysis.thumbnails import check_contact_sheet, draw_neighbours
 
-        index = SearchIndex(arguments.features)
+        # Two lists in a row are more than argparse can tell apart.
+        files = [arguments.features]
+        while arguments.model.endswith(".npz") and Path(arguments.model).is_file():
+            if len(arguments.images) == 1:
+                parser.error("after the feature files, give a model and at least one image")
+            files.append(arguments.model)
+            arguments.model = arguments.images.pop(0)
+        index = SearchIndex(files)
         if arguments.sheet:
             check_contact_sheet(arguments.sheet, index.features, arguments.data, *arguments.images)
         found = index.search(arguments.model, arguments.images, arguments.count)
@@ -150,8 +155,10 @@ def search(parser: ArgumentParser) -> Run:
 
 def duplicates(parser: ArgumentParser) -> Run:
     """Find copies of images, also turned, mirrored, cropped or shrunken ones."""
-    parser.add_argument("features", help=FEATURES_HELP)
-    parser.add_argument("--against", metavar="G.npz", help="find only copies of this set's images")
+    parser.add_argument("features", nargs="+", help=FEATURES_HELP)
+    parser.add_argument(
+        "--against", nargs="+", metavar="G.npz", help="find only copies of this set's images"
+    )
     parser.add_argument("--out", metavar="NAME.csv", help="also write a table")
     parser.add_argument("--sheet", metavar="NAME.png", help="draw the first 50 groups")
     parser.add_argument(

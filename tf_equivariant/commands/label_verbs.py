@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from tf_equivariant.commands.console import MODEL_HELP, Outcome, Run, skipped_note, start_tensorflow
+from tf_equivariant.commands.console import MODEL_HELP, Outcome, Run, skipped_note
 from tf_equivariant.commands.feature_verbs import (
     FEATURES_HELP,
     LABELS_HELP,
@@ -19,7 +19,7 @@ from tf_equivariant.commands.flags import (
 
 
 def _add_tables(parser: ArgumentParser) -> None:
-    parser.add_argument("features", help=FEATURES_HELP)
+    parser.add_argument("features", nargs="+", help=FEATURES_HELP)
     parser.add_argument("--labels", help=f"{LABELS_HELP}; by default the features' own")
     parser.add_argument("--out", required=True, help="NAME.csv")
 
@@ -65,8 +65,6 @@ def classify(parser: ArgumentParser) -> Run:
     add_head_flags(parser, "the classifier")
 
     def run(arguments: Namespace) -> Outcome:
-        if arguments.export_dir:
-            start_tensorflow()
         from tf_equivariant import classify
 
         names = ("out", "labels", "model", "export_dir")
@@ -89,10 +87,10 @@ def predict(parser: ArgumentParser) -> Run:
     add_reading(parser, names)
 
     def run(arguments: Namespace) -> Outcome:
-        start_tensorflow()
-        from tf_equivariant import load, predict
+        from tf_equivariant import predict
+        from tf_equivariant.artifacts.model import loaded
 
-        model = load(arguments.model, arguments.timeout)
+        model = loaded(arguments.model, arguments.timeout)
         done = predict(model, arguments.data, arguments.out, **given_settings(arguments, names))
         line = "Wrote {images:,} predictions to {out}; {outliers:,} are outliers".format_map(done)
         return done, [line + skipped_note(done)]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tf_equivariant.commands.console import MODEL_HELP, Outcome, Run, skipped_note, start_tensorflow
+from tf_equivariant.commands.console import MODEL_HELP, Outcome, Run, skipped_note
 from tf_equivariant.commands.flags import (
     DATA_HELP,
     EVERY_SPLIT,
@@ -45,7 +45,9 @@ def inspect(parser: ArgumentParser) -> Run:
         guard = Guard(config.data.data, config.data.labels)
         out = guard.named(arguments.out) if arguments.out else guard.chosen(_PICTURE, OUR_PICTURE)
         check_picture_name(out)
-        start_tensorflow()
+        from tf_equivariant.data.loading import source_kind
+
+        source_kind(config.data.data)
         from tf_equivariant.training.inspection import inspect_data
 
         found = inspect_data(config, out)
@@ -89,14 +91,18 @@ def embed(parser: ArgumentParser) -> Run:
     parser.add_argument("--data", required=True, help=DATA_HELP)
     parser.add_argument("--out", required=True, help="NAME.npz, or NAME.csv")
     parser.add_argument("--projector", metavar="DIR", help="also write TensorBoard projector files")
+    parser.add_argument("--shard", metavar="K/N", help="only the Kth of N parts, counted from 1")
+    parser.add_argument("--precision", default="float32", help="float32 or bfloat16 [float32]")
     add_reading(parser, names)
 
     def run(arguments: Namespace) -> Outcome:
-        start_tensorflow()
-        from tf_equivariant import embed, load
+        from tf_equivariant import embed
+        from tf_equivariant.artifacts.model import loaded
 
-        model, options = load(arguments.model, arguments.timeout), given_settings(arguments, names)
-        done = embed(model, arguments.data, arguments.out, projector=arguments.projector, **options)
+        model = loaded(arguments.model, arguments.timeout)
+        options = given_settings(arguments, names)
+        options |= {name: vars(arguments)[name] for name in ("projector", "shard", "precision")}
+        done = embed(model, arguments.data, arguments.out, **options)
         shape = f"{done['images']:,} × {done['dimensions']:,}"
         return done, [f"Wrote {shape} features to {done['out']}{skipped_note(done)}"]
 
@@ -112,10 +118,13 @@ def upright(parser: ArgumentParser) -> Run:
     add_reading(parser, names)
 
     def run(arguments: Namespace) -> Outcome:
-        start_tensorflow()
-        from tf_equivariant import load, upright
+        from tf_equivariant.artifacts.model import loaded
+        from tf_equivariant.data.loading import source_kind
 
-        model = load(arguments.model, arguments.timeout)
+        model = loaded(arguments.model, arguments.timeout)
+        source_kind(arguments.data)
+        from tf_equivariant import upright
+
         done = upright(model, arguments.data, arguments.out, **given_settings(arguments, names))
         line = "Wrote poses.csv and {images:,} images in {out}; {unsure:,} poses are unsure"
         return done, [line.format_map(done) + skipped_note(done)]
@@ -129,7 +138,9 @@ def export(parser: ArgumentParser) -> Run:
     parser.add_argument("--export-dir", type=Path, help="by default as for the trainer")
 
     def run(arguments: Namespace) -> Outcome:
-        start_tensorflow()
+        from tf_equivariant.training.run_folder import RunFolder
+
+        RunFolder(arguments.run_dir).record()
         from tf_equivariant.training.finishing import export_run
 
         version = export_run(arguments.run_dir, arguments.export_dir)

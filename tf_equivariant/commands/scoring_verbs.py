@@ -6,7 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tf_equivariant.commands.console import MODEL_HELP, Outcome, Run, start_tensorflow
+from tf_equivariant.commands.console import MODEL_HELP, Outcome, Run
 from tf_equivariant.commands.flags import DATA_HELP, EVERY_SPLIT, add_settings, given_settings
 from tf_equivariant.errors import UserError
 from tf_equivariant.evaluation.probe_recipes import ProbeSettings
@@ -119,11 +119,10 @@ def _declare_inputs(parser: ArgumentParser, data_settings: Collection[str]) -> N
 def _inputs(arguments: Namespace) -> tuple["Model", "Dataset"]:
     given = given_settings(arguments, dataclasses.asdict(EVERY_SPLIT))
     settings = checked(DataSettings, {"split": "all", **given})
-    start_tensorflow()
-    from tf_equivariant import load
+    from tf_equivariant.artifacts.model import loaded
     from tf_equivariant.data.loading import load_dataset
 
-    model = load(arguments.model)
+    model = loaded(arguments.model)
     return model, load_dataset(settings, model.manifest.image)
 
 

@@ -1,14 +1,18 @@
 """`python -m trainers.METHOD`."""
 
+import logging
 import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tf_equivariant.commands.console import Parser, console, short_path, show, start_tensorflow
+from tf_equivariant.commands.console import Parser, console, short_path, show
 from tf_equivariant.commands.flags import parse_config
+from tf_equivariant.progress import status_line
 from tf_equivariant.settings import Config, flag
+
+logger = logging.getLogger(__name__)
 
 
 def main(method: str, description: str | None = None, argv: Sequence[str] | None = None) -> None:
@@ -23,17 +27,24 @@ def main(method: str, description: str | None = None, argv: Sequence[str] | None
         parser = Parser(f"python -m trainers.{method}", "%(prog)s [options]", description)
         parser.add_argument("--json", action="store_true", help="print the summary as JSON")
         config, arguments = parse_config(method, parser, argv)
-        start_tensorflow()
-        from tf_equivariant.training.fitting import Interrupted
-        from tf_equivariant.training.trainer import train
-
-        try:
-            summary = train(config)
-        except Interrupted as stop:
-            print(stop, file=sys.stderr)
-            sys.exit(128 + stop.signal)
+        with status_line():
+            summary = _train(config)
         if summary:
             show(summary, _closing_lines(config, summary), arguments.json)
+
+
+def _train(config: Config) -> dict[str, Any] | None:
+    from tf_equivariant.training.preflight import check_command
+
+    check_command(config)
+    from tf_equivariant.training.fitting import Interrupted
+    from tf_equivariant.training.trainer import train
+
+    try:
+        return train(config)
+    except Interrupted as stop:
+        logger.info("%s", stop)
+        sys.exit(128 + stop.signal)
 
 
 def _closing_lines(config: Config, summary: dict[str, Any]) -> list[str]:

@@ -2,15 +2,18 @@
 
 import shlex
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tf_equivariant.commands.console import Parser, console, show, start_tensorflow
+from tf_equivariant.commands.console import Parser, console, show
 from tf_equivariant.commands.flags import parse_config
 from tf_equivariant.errors import UserError
 from tf_equivariant.paths import real
+from tf_equivariant.progress import status_line
 from tf_equivariant.recipes import RECIPES
+from tf_equivariant.settings import Config
 
 
 def main(description: str | None, argv: Sequence[str] | None = None) -> None:
@@ -40,22 +43,28 @@ def main(description: str | None, argv: Sequence[str] | None = None) -> None:
         if config.run.run_dir or config.run.export_dir:
             raise UserError("each trial has its own run and export folders; give --out instead")
 
-        start_tensorflow()
-        from tf_equivariant.training.run_folder import default_folders
-        from tf_equivariant.training.tuning import default_space, tune
-
-        pairs = (text.partition("=") for text in arguments.vary or ())
-        space = {name.replace("-", "_"): values for name, _, values in pairs} or {
-            # A setting that the user gave stays as given.
-            name: values
-            for name, values in default_space(config).items()
-            if name not in arguments
-        }
-        out = arguments.out or Path(f"{default_folders(config)[0]}-search")
-        result = tune(
-            config, out, space, arguments.algorithm, arguments.trials, arguments.objective
-        )
+        with status_line():
+            out, result = _search(config, arguments)
         show(result, _lines(method, out, result), arguments.json)
+
+
+def _search(config: Config, arguments: Namespace) -> tuple[Path, dict[str, Any]]:
+    from tf_equivariant.data.loading import source_kind
+
+    source_kind(config.data.data)
+    from tf_equivariant.training.run_folder import default_folders
+    from tf_equivariant.training.tuning import default_space, tune
+
+    pairs = (text.partition("=") for text in arguments.vary or ())
+    space = {name.replace("-", "_"): values for name, _, values in pairs} or {
+        # A setting that the user gave stays as given.
+        name: values
+        for name, values in default_space(config).items()
+        if name not in arguments
+    }
+    out = arguments.out or Path(f"{default_folders(config)[0]}-search")
+    result = tune(config, out, space, arguments.algorithm, arguments.trials, arguments.objective)
+    return out, result
 
 
 def _lines(method: str, out: Path, result: dict[str, Any]) -> list[str]:

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 import platformdirs
-from tqdm import tqdm
 
+from tf_equivariant import progress
 from tf_equivariant.data.dataset import UNLABELLED, Catalog, Dataset, Survey
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.frames import Form
@@ -37,6 +37,13 @@ class Record(NamedTuple):
     label: int = UNLABELLED
     fault: str | None = None
     pixels: bytes = b""
+
+
+def as_images(pixels: bytes, image: ImageFormat) -> np.ndarray:
+    """Returns records' pixels as packed images [n, H, W, C]."""
+    return np.frombuffer(pixels, np.uint16 if image.intensity else np.uint8).reshape(
+        -1, *image.shape
+    )
 
 
 def cache_folder() -> Path:
@@ -95,7 +102,7 @@ class ImageCache:
             look_up(index, digests[index].tobytes())
 
         missing = np.flatnonzero(rows == _MISSING)
-        records = tqdm(decode(missing), "decoding", len(missing), leave=False, disable=None)
+        records = progress.bar("decoding", decode(missing), len(missing))
         insert = f"INSERT OR IGNORE INTO images VALUES (?, ?, ?, ?{', ?' * len(Form._fields)})"
         for chunk in self._chunks(zip(missing, records, strict=True)):
             # Faults are not stored: a permission or an extra can mend one with no change of file.
@@ -132,8 +139,7 @@ class ImageCache:
             pixels if zlib.crc32(pixels) == checksum else self._mend(row, checksum, decode_again)
             for row, checksum, pixels in found
         ]
-        dtype = np.uint16 if self.format.intensity else np.uint8
-        return np.frombuffer(b"".join(blobs), dtype).reshape(-1, *self.format.shape)
+        return as_images(b"".join(blobs), self.format)
 
     def _mend(self, row: int, checksum: int, decode_again: Callable[[int], bytes]) -> bytes:
         if zlib.crc32(pixels := decode_again(row)) != checksum:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tf_equivariant.data.cache import ImageCache, Record
+from tf_equivariant.data.cache import ImageCache, Record, as_images
 from tf_equivariant.data.dataset import Dataset
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.frames import Frame, frame_of, whole_stack
@@ -86,10 +86,15 @@ class ImageFolder(Source):
             stacks = np.where(numbers[indices] == _WHOLE, None, files[indices])
             for name, places in itertools.groupby(range(len(indices)), stacks.__getitem__):
                 run = indices[list(places)]
-                if name is None:
-                    yield from self._of_files(files[run], image_format)
-                else:
-                    yield from self._of_stack(str(name), numbers[run], image_format)
+                for record in (
+                    self._of_files(files[run], image_format)
+                    if name is None
+                    else self._of_stack(str(name), numbers[run], image_format)
+                ):
+                    if record.pixels:
+                        packed = as_images(record.pixels, image_format)[0]
+                        self.on_decoded(image_format.unpack(packed))
+                    yield record
 
         return ImageCache(self.root, image_format).dataset(catalog, key, records)[0]
 

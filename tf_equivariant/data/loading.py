@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import re
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -35,6 +36,17 @@ class Selection:
     format: ImageFormat
     guessed_channels: bool
     labelled: Catalog | None  # the source's, if the label file had a say in the split
+
+    def shard(self, number: int, count: int) -> Self:
+        """Returns one of `count` runs of rows, counted from 1."""
+        if count > len(self.rows):
+            raise UserError(f"there are only {len(self.rows):,} images; give fewer shards")
+        labelled, table = self.labelled, self.source.settings.labels
+        if table and labelled is None:
+            # Against every image, or the other shards' rows would be taken for mistakes.
+            labelled = with_label_file(self.source.catalog.take(self.rows), Path(table), False)
+        start, end = (len(self.rows) * k // count for k in (number - 1, number))
+        return dataclasses.replace(self, rows=self.rows[start:end], labelled=labelled)
 
     def load(self) -> Dataset:
         """Reads the images, and warns of what is amiss."""

@@ -1,7 +1,7 @@
 """What every kind of data states."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -21,6 +21,8 @@ class Source(ABC):
 
     def __init__(self, settings: DataSettings, channels: int | None = None) -> None:
         self.settings, self.channels = settings, channels
+        # A source whose decoding is slow hands this each prepared image [H, W, C] on the way.
+        self.on_decoded: Callable[[np.ndarray], None] = lambda image: None
 
     @staticmethod
     @abstractmethod

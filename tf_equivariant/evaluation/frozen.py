@@ -5,8 +5,8 @@ import tempfile
 from collections.abc import Sequence
 
 import numpy as np
-from tqdm import tqdm
 
+from tf_equivariant import progress
 from tf_equivariant.artifacts.model import Arrays, Model
 from tf_equivariant.data.cache import cache_folder
 from tf_equivariant.data.dataset import Dataset
@@ -79,7 +79,7 @@ class FrozenLayers:
         cache_folder().mkdir(parents=True, exist_ok=True)
         with (
             tempfile.TemporaryFile(dir=cache_folder()) as file,
-            tqdm(desc="encoding", total=len(dataset), leave=False, disable=None) as bar,
+            progress.bar("encoding", total=len(dataset)) as bar,
         ):
             for batch in dataset.batches():
                 maps = self.plain(batch).values()

@@ -44,7 +44,10 @@ class WhitenedConv2D(keras.layers.Conv2D):
         variances, axes = np.linalg.eigh(covariance)
         self.whitening.assign(axes / np.sqrt(variances + _FLOOR * variances.mean() + 1e-6) @ axes.T)
 
-    def convolution_op(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    def on_patches(self, kernel: tf.Tensor) -> tf.Tensor:
+        """Returns the float32 kernel that does the same to patches as they are."""
         mixed = self.whitening.value @ tf.reshape(tf.cast(kernel, tf.float32), [-1, self.filters])
-        mixed = tf.cast(tf.reshape(mixed, kernel.shape), inputs.dtype)
-        return super().convolution_op(inputs, mixed)
+        return tf.reshape(mixed, kernel.shape)
+
+    def convolution_op(self, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        return super().convolution_op(inputs, tf.cast(self.on_patches(kernel), inputs.dtype))

@@ -3,7 +3,7 @@
 import dataclasses
 import pkgutil
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tf_equivariant.settings import DataSettings, ModelSettings, RunSettings, TrainingSettings
 
@@ -32,6 +32,7 @@ class Preset:
             user gives none.
         data: How images are read.
         run: How often to save, and the like.
+        former: Settings that it once had. A run that began with them keeps them when it resumes.
     """
 
     model: ModelSettings
@@ -39,6 +40,7 @@ class Preset:
     default_steps: Callable[[int, int], int] = lambda images, epoch: max(20 * epoch, 1_000)
     data: DataSettings = dataclasses.field(default_factory=DataSettings)
     run: RunSettings = dataclasses.field(default_factory=RunSettings)
+    former: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,18 +1,23 @@
 """Checkpoints: one `.npz` file each, with every variable by name and the run's position."""
 
+from __future__ import annotations
+
 import dataclasses
 import json
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-import keras
 import numpy as np
 
 from tf_equivariant.errors import UserError
-from tf_equivariant.recipes.method import Method
 from tf_equivariant.storage import FORMAT_VERSIONS, check_version, parsed, read_arrays, write_arrays
+
+if TYPE_CHECKING:
+    import keras
+
+    from tf_equivariant.recipes.method import Method
 
 logger = logging.getLogger(__name__)
 

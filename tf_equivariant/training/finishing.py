@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from tf_equivariant.artifacts.export import export_model
+from tf_equivariant.progress import doing
 from tf_equivariant.recipes.method import Method
 from tf_equivariant.storage import read_json, write_json
 from tf_equivariant.training.building import build_model
@@ -73,6 +74,7 @@ def _whiten(run: Run, snapshot: Snapshot) -> bool:
     return True
 
 
+@doing("scoring")
 def _scores(run: Run, snapshot: Snapshot) -> tuple[dict[str, float], str | None]:
     """Returns kNN accuracy, trained and untrained, and a phrase for what it was scored on.
 

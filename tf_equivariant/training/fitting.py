@@ -4,6 +4,8 @@ import logging
 import time
 from contextlib import nullcontext
 
+from tf_equivariant.hardware import describe_devices
+from tf_equivariant.progress import doing
 from tf_equivariant.training.loop import run_loop
 from tf_equivariant.training.monitor import Monitor
 from tf_equivariant.training.run import Run
@@ -34,7 +36,7 @@ def fit(run: Run, monitor: Monitor | None = None) -> None:
 
     if run.plan.progress(position) < 1:
         _announce(run)
-        with monitor.watching(position) if monitor else nullcontext():
+        with doing("training"), monitor.watching(position) if monitor else nullcontext():
             stopped = run_loop(run, after_step)
     if chief and not 0 < position.step == run.resumed_from_step:
         run.save()
@@ -45,9 +47,10 @@ def fit(run: Run, monitor: Monitor | None = None) -> None:
 def _announce(run: Run) -> None:
     config, plan, replicas = run.config, run.plan, run.workers.replicas
     logger.info(
-        "Training %s (%s) on %s images of %d×%d×%d for %s, in %s on %d device%s.",
+        "Training %s (%s) on %s images of %d×%d×%d for %s, in %s on %s%s.",
         *(config.method, config.preset, f"{len(plan.training):,}", *run.record.image.shape),
-        *(plan.describe(), run.model.compute_dtype, replicas, "s" * (replicas > 1)),
+        *(plan.describe(), run.model.compute_dtype, describe_devices()),
+        f", as {replicas} replicas" * (replicas > 1),
     )
     if run.position.step:
         logger.info("Resuming from step %d.", run.position.step)

@@ -4,8 +4,8 @@ import dataclasses
 import logging
 
 import numpy as np
-from tqdm import tqdm
 
+from tf_equivariant import progress
 from tf_equivariant.backbones.pretrained import Pretrained, load_pretrained
 from tf_equivariant.data.dataset import Survey
 from tf_equivariant.data.format import ImageFormat
@@ -59,7 +59,7 @@ def beside(encoder: Pretrained, model: Method, config: Config, image: ImageForma
 
     def encode(images: np.ndarray) -> dict[str, np.ndarray]:
         batches = np.array_split(images, -(-len(images) // 16))
-        parts = [joined.parts(each) for each in tqdm(batches, "joining", leave=False, disable=None)]
+        parts = [joined.parts(each) for each in progress.bar("joining", batches)]
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     posed = None

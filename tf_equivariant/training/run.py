@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -14,6 +15,7 @@ import numpy as np
 from tf_equivariant.data.loading import Selection, select
 from tf_equivariant.errors import UserError
 from tf_equivariant.hardware import dtype_policy
+from tf_equivariant.progress import doing
 from tf_equivariant.recipes import find_preset
 from tf_equivariant.recipes.method import Method, Tensors
 from tf_equivariant.settings import Config
@@ -35,11 +37,14 @@ from tf_equivariant.training.run_folder import (
     Record,
     RunFolder,
     Stored,
+    as_begun,
     binding_settings,
     default_folders,
 )
 from tf_equivariant.training.step import make_update
 from tf_equivariant.training.workers import Workers
+
+logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
@@ -85,6 +90,7 @@ def open_run(config: Config) -> Iterator[Run]:
         yield run
 
 
+@doing("preparing the run")
 def _prepare(config: Config, workers: Workers) -> Run:
     run_dir, export_dir = default_folders(config)
     folder = RunFolder(run_dir)
@@ -116,7 +122,7 @@ def _select(
     other = (begun or RunFolder(Path(origin)).stored()) if origin else None
     config = with_backbone_of(config, other) if other else config
     if workers.is_chief:
-        folder.check_settings(config)
+        folder.check_settings(as_begun(config, begun))
     if workers.count > 1:
         # Only the chief need have the run's folder, and a format that is fitted anew may differ.
         stored = json.loads(
@@ -124,6 +130,8 @@ def _select(
         )
         begun = stored and parsed(Stored, stored, "the chief's run")
     if begun:
+        if config != (config := as_begun(config, begun)):
+            logger.info("This run began under an earlier preset, whose settings it keeps.")
         return config, select(config.data, begun.image, begun.file_splits), begun
     usual = find_preset(config.method, config.preset).data.channels
     return config, select(config.data, None, True, other.image if other else None, usual), None

@@ -13,7 +13,7 @@ from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.loading import data_name
 from tf_equivariant.errors import UserError
 from tf_equivariant.paths import Guard
-from tf_equivariant.recipes import default_config, find_recipe
+from tf_equivariant.recipes import default_config, find_preset, find_recipe, preset_config
 from tf_equivariant.settings import Config, RunSettings, flag
 from tf_equivariant.storage import (
     FORMAT_VERSIONS,
@@ -23,7 +23,6 @@ from tf_equivariant.storage import (
     read_json,
     write_json,
 )
-from tf_equivariant.training.building import build_model
 from tf_equivariant.training.checkpoints import Checkpoint, has_trained, latest_checkpoint
 
 # These do not change what is learned, or are checked through the data and the weights.
@@ -104,6 +103,9 @@ class RunFolder:
             raise UserError(f"{self.path} has no checkpoint yet; let the run go on for longer")
         if checkpoint.version > 1:
             return checkpoint
+        # Imported here, so that a command can check its folder before TensorFlow loads.
+        from tf_equivariant.training.building import build_model
+
         record = self.record()
         return checkpoint.renamed(build_model(record.config, record.image))
 
@@ -158,3 +160,14 @@ def binding_settings(config: Config) -> dict[str, str]:
         for name, value in values.items()
         if name not in _FREE
     }
+
+
+def as_begun(config: Config, begun: Stored | None) -> Config:
+    """Keeps what an earlier form of the preset gave a run, where the user has left the preset's."""
+    former = find_preset(config.method, config.preset).former
+    if not begun or not former or (begun.method, begun.preset) != (config.method, config.preset):
+        return config
+    before = default_config(begun.method, begun.preset).replace(**begun.settings).flat()
+    asked, usual = config.flat(), preset_config(config.method, config.preset).flat()
+    kept = {name: old for name, old in former.items() if before[name] == old}
+    return config.replace(**{k: old for k, old in kept.items() if asked[k] == usual[k]})

@@ -28,6 +28,8 @@ class Workers:
         self.count, self.is_chief = _place()
         self._deadline: float | None = None
         devices = _devices(settings.replicas)
+        if settings.deterministic:
+            tf.config.experimental.enable_op_determinism()
         if self.count > 1:
             threading.Thread(target=self._watch, daemon=True).start()
             with self.together():

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 from scipy import ndimage
-from tqdm import tqdm
 
+from tf_equivariant import progress
 from tf_equivariant.analysis.copies.candidates import CHUNK, SIDE, Guesses, guesses
 from tf_equivariant.analysis.copies.confirmation import FINEST, confirm, screen
 from tf_equivariant.analysis.copies.squares import blur, square
@@ -85,7 +85,7 @@ def confirmed_pairs(sets: Sequence[Pixels], found: Survey) -> Iterator[tuple[int
 
     first, second, matrices = _likeliest(found, len(sets))
     pairs = []
-    for at in tqdm(range(len(first)), "confirming", leave=False, disable=None):
+    for at in progress.bar("confirming", range(len(first))):
         a, b = picture(first[at]), picture(second[at])
         if a and b and (score := confirm((a, b), matrices[at])):
             pairs.append((score, first[at], second[at]))
@@ -107,7 +107,7 @@ def _likeliest(found: Survey, sets: int) -> Guesses:
     rows = [found.distinct(number) for number in range(sets)]
     for asking, among in zip(rows, rows[::-1], strict=True):
         chunks = guesses(found.squares, asking, among) if len(among) else ()
-        for guessed in tqdm(chunks, "searching", -(-len(asking) // CHUNK), False, disable=None):
+        for guessed in progress.bar("searching", chunks, -(-len(asking) // CHUNK)):
             parts += _screened(found, guessed)
     if not parts:
         return Guesses(*np.zeros((3, 0), int))

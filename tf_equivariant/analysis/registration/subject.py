@@ -4,8 +4,8 @@ import logging
 from collections.abc import Iterator
 
 import numpy as np
-from tqdm import tqdm
 
+from tf_equivariant import progress
 from tf_equivariant.analysis.registration.motions import Size
 from tf_equivariant.analysis.registration.movies import Movie, open_still
 from tf_equivariant.data.frames import frame_of
@@ -43,7 +43,7 @@ class Subject:
 
     def frames(self, series: np.ndarray) -> Iterator[np.ndarray | None]:
         """Yields the sum of each time's slices, given their numbers [time, depth]."""
-        for slices in tqdm(series.tolist(), unit="frame", leave=False, disable=None, delay=1):
+        for slices in progress.bar("reading frames", series.tolist()):
             try:
                 yield sum(map(self._frame, slices[1:]), self._frame(slices[0]))
             except UnreadableImage as error:

@@ -14,7 +14,7 @@ from tf_equivariant.analysis.pixels import Pixels
 from tf_equivariant.analysis.thumbnails import SIDE, thumbnail
 from tf_equivariant.artifacts.features import Features
 from tf_equivariant.artifacts.manifest import read_manifest
-from tf_equivariant.artifacts.model import Model, load, loaded
+from tf_equivariant.artifacts.model import Model, loaded
 from tf_equivariant.errors import UserError
 from tf_equivariant.paths import PathLike
 
@@ -36,7 +36,7 @@ def recorded_upright(features: Features) -> bool:
 def upright_model(features: Features, given: Model | PathLike | None) -> Model | None:
     """Returns the features' model, if it turns images upright."""
     if given is None:
-        return load(features.model) if features.model and recorded_upright(features) else None
+        return loaded(features.model) if features.model and recorded_upright(features) else None
     model = loaded(given)
     features.require_fingerprint(model.manifest.fingerprint, "the model")
     return model if "upright" in model.manifest.signatures else None

@@ -25,7 +25,7 @@ class DINOv2(Pretrained):
             "ya,xb,abc->yxc", rows, columns, places[1:].reshape(side, side, -1), optimize=True
         )
         found = {
-            "patches": stored[f"{stem}.projection.weight"].transpose(2, 3, 1, 0),
+            "patches": stored[f"{stem}.projection.weight"].transpose(2, 3, 1, 0).reshape(-1, width),
             "places": table + stored[f"{stem}.projection.bias"],
             "class": stored["embeddings.cls_token"][0] + places[:1],
             "gain": stored["layernorm.weight"],
@@ -49,8 +49,16 @@ class DINOv2(Pretrained):
 
     def encode(self, pixels: tf.Tensor) -> dict[str, tf.Tensor]:
         frozen, maps = self.frozen, {}
-        patches = tf.nn.conv2d(pixels, frozen["patches"], self.patch, "VALID") + frozen["places"]
-        width, count = patches.shape[-1], self.grid[0] * self.grid[1]
+        (rows, columns), (inputs, width) = self.grid, frozen["patches"].shape
+        # A product, since a convolution may be slow on one image: see `hardware`.
+        cut = tf.nn.space_to_depth(
+            pixels[:, : rows * self.patch, : columns * self.patch], self.patch
+        )
+        patches = tf.reshape(cut, [-1, inputs]) @ frozen["patches"].value
+        patches, count = (
+            tf.reshape(patches, [-1, rows, columns, width]) + frozen["places"],
+            rows * columns,
+        )
         first = tf.tile(frozen["class"].value[None], [tf.shape(pixels)[0], 1, 1])
         tokens = tf.concat([first, tf.reshape(patches, [-1, count, width])], 1)
         ends = {-(-quarter * self.depth // 4): f"block{quarter}" for quarter in range(1, 5)}

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_equivariant.geometry.fitting import fit_homography
+from tf_equivariant.geometry.fitting import fit_homographies
 from tf_equivariant.geometry.matrices import adjugate, unit_corner
 from tf_equivariant.geometry.views import Pyramids, View, centring, landing, whole_view
-from tf_equivariant.recipes.aligner import matching
+from tf_equivariant.recipes import matching
 from tf_equivariant.recipes.aligner.patch_pairs import TURN_STEP, ZOOM_STEP
 from tf_equivariant.recipes.aligner.recipe import AlignerSettings
 
@@ -20,6 +20,7 @@ Describe = Callable[[tf.Tensor], tf.Tensor]
 # The aspects by which an unturned image is widened, as if it had been seen from the side.
 _SLANTS = (2.0, 0.5)
 _MOST_ZOOM_STEPS = 3
+_STRIDE = 4  # pixels in a descriptor's side
 # In pixels of a view: the unit of the points that are fitted, and a match's usual error.
 _UNIT, _TOLERANCE = 96, 2.0
 
@@ -100,9 +101,9 @@ def match_views(
 
     `size` is the first image's. With a `reach` in pixels, the views are taken to be near alike.
     """
-    ends, chances = matching.best_matches(first, second, reach / matching.STRIDE)
+    ends, chances = matching.best_matches(first, second, reach / _STRIDE)
     cells = matching.query_places(first), ends[0]
-    starts, ends = (matching.STRIDE * (each + 0.5) - 0.5 for each in cells)
+    starts, ends = (_STRIDE * (each + 0.5) - 0.5 for each in cells)
     _, inside = landing(adjugate(view.matrix), tf.cast(starts, tf.float64), size)
     weights = tf.where(inside, tf.sqrt(chances[0]), 0.0)
     frames = centring(view.size, _UNIT), centring(other.size, _UNIT)
@@ -110,6 +111,6 @@ def match_views(
         (places + tf.cast(frame[:2, 2], tf.float32)) / _UNIT
         for places, frame in zip((starts, ends), frames, strict=True)
     )
-    fit, agreed = fit_homography(starts, ends, weights, _TOLERANCE / _UNIT)
-    matrix = adjugate(frames[1] @ other.matrix) @ fit @ frames[0] @ view.matrix
+    fit, agreed = fit_homographies(starts, ends[None], weights[None], _TOLERANCE / _UNIT)
+    matrix = adjugate(frames[1] @ other.matrix) @ fit[0] @ frames[0] @ view.matrix
     return unit_corner(matrix), tf.reduce_sum(agreed * weights)

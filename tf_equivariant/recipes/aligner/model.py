@@ -1,5 +1,6 @@
 """AETv2 for alignment: the two feature maps are correlated, not pooled."""
 
+import functools
 from collections.abc import Callable
 
 import keras
@@ -9,25 +10,17 @@ import tensorflow as tf
 from tf_equivariant.backbones import SlimConvNet
 from tf_equivariant.description import Traits, Transformations
 from tf_equivariant.draws import Draws
-from tf_equivariant.geometry import (
-    geodesic_loss,
-    homography_from_points,
-    to_pixels,
-    transform_points,
-)
+from tf_equivariant.geometry import geodesic_loss
 from tf_equivariant.geometry.warping import GREY, grey, resize
 from tf_equivariant.layers.pooling import pool_to_grid
-from tf_equivariant.recipes.aligner import matching
+from tf_equivariant.recipes import matching
 from tf_equivariant.recipes.aligner.patch_pairs import draw_pairs
 from tf_equivariant.recipes.aligner.recipe import AlignerSettings
 from tf_equivariant.recipes.aligner.registration import register
 from tf_equivariant.recipes.method import Method, Tensors
 
 # The geodesic loss is taken on quadruples of the matches that lie farthest in these directions.
-_ANGLES = np.radians(np.add.outer([22, 45, 68], [0, 90, 180, 270]))
-_DIRECTIONS = np.stack([np.cos(_ANGLES), np.sin(_ANGLES)], -1, dtype=np.float32)
-# A quadruple with a smaller triangle, as a share of the patch, is too near a pole of that loss.
-_LEAST_TRIANGLE = 0.04
+_DEGREES = 22, 45, 68
 
 
 @keras.saving.register_keras_serializable("tf_equivariant")
@@ -73,34 +66,18 @@ class Aligner(Method):
         return {"matching": 1.0, "geodesic": self.settings.geodesic_weight}
 
     def terms(self, images: tf.Tensor, draws: Draws, training: bool) -> Tensors:
-        source, target, true, wanted, visible = self._described_pairs(images, draws, training)
-        size = tf.shape(target)[1:3]
-        cells, scores = matching.around(matching.correlate(source, target), wanted, size)
-        # Bilinear labels, whose mean is the true place.
-        labels = tf.reduce_prod(tf.nn.relu(1 - tf.abs(cells - wanted[..., None, :])), -1)
-        entropies = -tf.reduce_sum(labels * scores, -1)
-
-        # Around the true cell, so that a gross mismatch, which the fit drops, meets no pole.
-        found = matching.expected_places(cells, scores)
-        places = matching.query_places(source)
-        reach = tf.einsum("kcx,qx->kcq", _DIRECTIONS, places) + 1e4 * visible[:, None, None]
-        picks = tf.argmax(reach, -1)
-        starts, ends = tf.gather(places, picks), tf.gather(found, picks, batch_dims=1)
-        starts, ends = ((2 * x + 1) / tf.cast(size, tf.float32) - 1 for x in (starts, ends))
-        predicted = homography_from_points(starts, ends)
-        distances = geodesic_loss(true[:, None], predicted, self.settings.residual_weight)
-        sound = _is_spread(starts) & _is_spread(ends)
-        sound &= tf.reduce_all(tf.gather(visible, picks, batch_dims=1) > 0, -1)
-        return {
-            "matching": self._by_image(entropies, visible),
-            "geodesic": self._by_image(distances, tf.cast(sound, tf.float32)),
-        }
+        distance = functools.partial(geodesic_loss, residual_weight=self.settings.residual_weight)
+        found = matching.losses(*self._described_pairs(images, draws, training), distance, _DEGREES)
+        shape = [-1, self.settings.pairs_per_image]
+        entropy, error = (tf.reduce_mean(tf.reshape(each, shape), 1) for each in found)
+        return {"matching": entropy, "geodesic": error}
 
     def diagnostics(self, images: tf.Tensor, draws: Draws) -> Tensors:
-        source, target, _, wanted, visible = self._described_pairs(images, draws, False)
+        source, target, true = self._described_pairs(images, draws, False)
+        wanted, visible = matching.true_places(source, true)
         errors = tf.norm(matching.best_matches(source, target)[0] - wanted, axis=-1)
         right = tf.cast(errors < 1, tf.float32)
-        return {"matches_within_4_px": tf.reduce_mean(self._by_image(right, visible))}
+        return {"matches_within_4_px": tf.reduce_mean(matching.mean_of(right, visible))}
 
     def pictures(self, images: tf.Tensor, draws: Draws) -> dict[str, list[tf.Tensor]]:
         *views, _ = draw_pairs(grey(images), draws, self.settings)
@@ -111,14 +88,9 @@ class Aligner(Method):
         return Traits(("block3",), Transformations("registration", ranges), "slim")
 
     def endpoints(self) -> dict[str, Callable[..., Tensors]]:
-        backbone = self.backbone.folded()
-
-        def describe(grey: tf.Tensor) -> tf.Tensor:
-            return self._descriptors(backbone(_even_contrast(grey)))
-
         def decode_transformation(source: tf.Tensor, target: tf.Tensor) -> Tensors:
             matrices, confidences = tf.map_fn(
-                lambda pair: register(describe, self.settings, *pair),
+                lambda pair: register(self.describe, self.settings, *pair),
                 (source, target),
                 parallel_iterations=1,
                 fn_output_signature=(tf.TensorSpec([3, 3]), tf.TensorSpec([])),
@@ -129,26 +101,11 @@ class Aligner(Method):
 
     def _described_pairs(
         self, images: tf.Tensor, draws: Draws, training: bool
-    ) -> tuple[tf.Tensor, ...]:
-        """Returns both descriptor maps, the matrices, each query's true place, and 1 if inside."""
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """Returns both descriptor maps, and the unit-frame matrices between them."""
         *patches, true = draw_pairs(grey(images), draws, self.settings)
         source, target = tf.split(self.describe(tf.concat(patches, 0), training), 2)
-        side = self.settings.patch_size // matching.STRIDE
-        wanted = transform_points(to_pixels(true, (side, side)), matching.query_places(source))
-        visible = tf.reduce_all((wanted >= 0) & (wanted <= side - 1), -1)
-        return (
-            source,
-            target,
-            true,
-            tf.clip_by_value(wanted, 0, side - 1),
-            tf.cast(visible, "float32"),
-        )
-
-    def _by_image(self, values: tf.Tensor, counted: tf.Tensor) -> tf.Tensor:
-        """Returns each image's mean [N] of the counted values [pairs, K]."""
-        totals = (tf.reduce_sum(each, -1) for each in (values * counted, counted))
-        means = tf.math.divide_no_nan(*totals)
-        return tf.reduce_mean(tf.reshape(means, [-1, self.settings.pairs_per_image]), 1)
+        return source, target, true
 
 
 def _enlarged(maps: tf.Tensor, factor: int) -> tf.Tensor:
@@ -165,11 +122,3 @@ def _even_contrast(grey: tf.Tensor) -> tf.Tensor:
 
     detail = grey - local_mean(grey)
     return GREY + 64 * detail * tf.math.rsqrt(local_mean(tf.square(detail)) + 25)
-
-
-def _is_spread(corners: tf.Tensor) -> tf.Tensor:
-    """Whether unit-frame quadrilaterals [..., 4, 2] are clockwise, with no thin triangle."""
-    first = tf.roll(corners, -1, -2) - corners
-    second = tf.roll(first, -1, -2)
-    areas = (first[..., 0] * second[..., 1] - first[..., 1] * second[..., 0]) / 2
-    return tf.reduce_all(areas / 4 > _LEAST_TRIANGLE, -1)

@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_equivariant.geometry.matrices import adjugate, unit_corner
-from tf_equivariant.geometry.views import LEAST_SIDE, Pyramids, mean_side, size_of, stretch
-from tf_equivariant.geometry.warping import grey, resize
+from tf_equivariant.geometry.polishing import working_copy
+from tf_equivariant.geometry.views import Pyramids, mean_side, size_of, stretch
 from tf_equivariant.recipes.aligner.guesses import (
     Describe,
     Scored,
@@ -21,8 +21,6 @@ from tf_equivariant.recipes.aligner.guesses import (
 from tf_equivariant.recipes.aligner.recipe import AlignerSettings
 from tf_equivariant.recipes.aligner.trial import Found, try_matrix
 
-# Larger images are shrunk to this mean side, which bounds the time and the memory.
-_FINEST_SIDE = 1_024
 # Matching sees a large image at this many patch sides.
 _LARGEST_VIEW = 1.5
 # With the first score, a guess is tried at once; with the second, if it is among the best when all
@@ -40,7 +38,7 @@ def register(
     describe: Describe, settings: AlignerSettings, source: tf.Tensor, target: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns the pixel matrix [3, 3] between two uint8 images [H, W, C], and its confidence."""
-    (first, from_source), (second, from_target) = _working_copy(source), _working_copy(target)
+    (first, from_source), (second, from_target) = working_copy(source), working_copy(target)
     sides = [mean_side(size_of(image)) for image in (source, target)]
     least = tf.minimum(*sides)
     side = tf.clip_by_value(least, settings.patch_size, _LARGEST_VIEW * settings.patch_size)
@@ -91,14 +89,3 @@ def _search(
         (0, resized, start),
         shape_invariants=(zero.shape, Found(*(x.shape for x in resized)), shapes),
     )[1]
-
-
-def _working_copy(image: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Returns a grey [1, H, W, 1] of bounded size, and the matrix from the image to it."""
-    size = size_of(image)
-    scale = tf.minimum(_FINEST_SIDE / mean_side(size), 1)
-    smaller = tf.cast(tf.math.ceil(scale * tf.cast(size, tf.float64)), tf.int32)
-    smaller = tf.maximum(smaller, LEAST_SIDE)
-    copy = resize(image[None], smaller)
-    # Three times as fast as `grey` itself.
-    return tf.tensordot(copy, grey(tf.eye(image.shape[-1])), 1), stretch(size, smaller)

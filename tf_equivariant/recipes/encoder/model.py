@@ -67,9 +67,13 @@ class ConvolutionalMethod(Method):
         return self.settings.sync_batch_norm
 
     def call(self, images: tf.Tensor) -> tf.Tensor:
-        features = self._pooled(images)
         if self.settings.mirror_features and self.settings.flip:
-            features = (features + self._pooled(tf.reverse(images, [2]))) / 2
+            plain, mirrored = tf.split(
+                self._pooled(tf.concat([images, tf.reverse(images, [2])], 0)), 2
+            )
+            features = (plain + mirrored) / 2
+        else:
+            features = self._pooled(images)
         return self.whitening(features) if self.whitening else features
 
     def _pooled(self, images: tf.Tensor) -> tf.Tensor:

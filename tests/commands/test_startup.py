@@ -1,0 +1,84 @@
+import contextlib
+import os
+import pty
+import subprocess
+import termios
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import python
+from tf_equivariant import hardware
+
+VERB = "tf_equivariant"
+
+
+def imports(*words, **environment):
+    """Returns a command's status, its notes, and which of the heavy packages it imported."""
+    command = python("-X", "importtime", "-m", *words)
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+    lines = done.stderr.splitlines()
+    notes = [line for line in lines if not line.startswith("import time:")]
+    names = {line.split("|")[-1].strip() for line in lines}
+    return done.returncode, notes, names & {"tensorflow", "keras"}
+
+
+def test_mistakes_are_refused_before_tensorflow_loads(trained, export, shapes, features):
+    for words in (
+        ["trainers.aetv2", "--data", "./absent"],
+        ["trainers.aetv2", "--data", shapes, "--split", "test"],
+        ["trainers.aetv2", "--labels", "absent.csv"],
+        ["trainers.aetv2", "--run-dir", trained("aetv2") / "run", "--seed", 1],
+        [VERB, "inspect", "./absent"],
+        [VERB, "export", "absent"],
+        [VERB, "embed", export, "--data", "./absent", "--out", "f.npz"],
+        [VERB, "search", features, export, "absent.png"],
+        [VERB, "align", export, "a.png", "b.png"],
+    ):
+        status, notes, heavy = imports(*words)
+        assert (status, len(notes), heavy) == (2, 1, set()), words
+
+
+def test_cluster_needs_no_tensorflow_and_search_no_keras(export, shapes, features):
+    assert imports(VERB, "cluster", features, "--clusters", 3, "--out", "c") == (0, [], set())
+    query = shapes / "bar/bar00.png"
+    assert imports(VERB, "search", features, export, query) == (0, [], {"tensorflow"})
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    Path("nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: NVIDIA L4 (UUID: GPU-1)'\n")
+    Path("nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path.cwd()}{os.pathsep}{os.environ['PATH']}")
+
+
+@pytest.mark.usefixtures("driver")
+def test_a_card_that_tensorflow_cannot_use_is_named(export, shapes, features, monkeypatch):
+    # No card has this number, so that TensorFlow has none on any machine.
+    words = VERB, "search", features, export, shapes / "bar/bar00.png"
+    (warning,) = imports(*words, CUDA_VISIBLE_DEVICES="99")[1]
+    assert "NVIDIA L4, so the CPU" in warning and "[gpu]" in warning
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+    assert hardware.unused_card() is None
+
+
+def test_devices_are_named(monkeypatch):
+    assert hardware.describe_devices().startswith("the CPU (")
+    monkeypatch.setattr(hardware, "_gpu_details", lambda: [{"device_name": "NVIDIA L4"}] * 2)
+    assert hardware.describe_devices() == "2 × NVIDIA L4"
+
+
+def test_a_terminal_shows_the_work_and_then_only_the_result(export, shapes, features):
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 80))
+    command = python("-m", VERB, "search", features, export, shapes / "bar/bar00.png")
+    with subprocess.Popen(command, stdout=theirs, stderr=theirs):
+        os.close(theirs)
+        shown = b""
+        with contextlib.suppress(OSError):
+            while chunk := os.read(ours, 4_096):
+                shown += chunk
+    os.close(ours)
+    *status, blank, first = shown.decode().split("\r\n")[0].split("\r")
+    assert status[1].startswith("working...") and "loading TensorFlow..." in "".join(status)
+    assert not blank.strip() and first.endswith("bar00.png")
