@@ -9,8 +9,8 @@ class Transformations:
     """What `decode_transformation` recovers.
 
     Args:
-        kind: "affine": the five parameters, from the codes. "homography": a coarse one, between
-            two small views. "registration": an exact homography between images of any size.
+        kind: "affine": the five parameters, from the codes. "homography": one of the AET papers'
+            kind. "registration": any homography between two views of a scene.
             "isometry": the turn, mirror and shift between two poses.
         ranges: How far training strayed from the identity, by parameter.
     """

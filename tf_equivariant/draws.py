@@ -1,5 +1,6 @@
 """Random numbers that depend on the seed, the step and the example, and on nothing else."""
 
+import copy
 import math
 
 import tensorflow as tf
@@ -48,6 +49,13 @@ class Draws:
             start = tf.cast(context.replica_id_in_sync_group, tf.int32) * size
             unit = unit[start : start + size]
         return low + (high - low) * tf.reshape(unit, [self.count, *shape])
+
+    def repeated(self, times: int) -> "Draws":
+        """Returns a source of other numbers, for `tf.repeat(examples, times, 0)`."""
+        self._calls += 1
+        other = copy.copy(self)
+        other.count, other._calls = self.count * times, self._calls * 1_000
+        return other
 
     def chance(self, probability: float, *shape: int) -> tf.Tensor:
         """Returns bool [count, *shape], true with the given probability."""

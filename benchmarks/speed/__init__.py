@@ -1,1 +1,1 @@
-"""Times the papers' networks here, in tuned PyTorch and in stock Keras."""
+"""Times our networks here and in tuned PyTorch."""

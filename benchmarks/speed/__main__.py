@@ -1,22 +1,17 @@
-"""Times training and encoding, beside tuned PyTorch and stock Keras. Run nothing else meanwhile."""
+"""Times training and encoding, beside tuned PyTorch. Run nothing else meanwhile."""
 
+import itertools
 import os
 import statistics
-import sys
 import tempfile
 
 from benchmarks.speed.isolation import Figures, alone
 from benchmarks.speed.timing import NETWORKS
 from benchmarks.tables import markdown
 from tf_equivariant.commands.console import Parser, console
+from tf_equivariant.hardware import processor_has_bfloat16
 
-OURS, TORCH = "tf-equivariant", ("PyTorch, bfloat16", "PyTorch, float32")
-CONTENDERS = {
-    OURS: ("ours",),
-    TORCH[0]: ("in_torch", True),
-    TORCH[1]: ("in_torch", False),
-    "Stock Keras, float32": ("in_keras",),
-}
+CONTENDERS = {"tf-equivariant": "ours", "PyTorch": "in_torch"}
 COLUMNS = {
     "training": ("Training, examples/s", ",.1f"),
     "memory": ("Peak MB", ",.0f"),
@@ -25,24 +20,22 @@ COLUMNS = {
 }
 
 
-def report(name: str, rounds: list[dict[str, Figures]], rates: Figures) -> str:
-    found = {
-        who: {key: statistics.median(each[who][key] for each in rounds) for key in figures}
-        for who, figures in rounds[0].items()
-    }
+def report(name: str, rounds: list[list[Figures]]) -> list[list[str]]:
+    """Returns a row of medians for each contender, and one of our ratios to PyTorch by round."""
+
+    def cell(key: str, who: int) -> str:
+        return f"{statistics.median(each[who][key] for each in rounds):{COLUMNS[key][1]}}"
+
+    def ratio(key: str) -> str:
+        found = [ours[key] / theirs[key] for ours, theirs in rounds]
+        return f"{statistics.median(found):.2f} ({min(found):.2f} to {max(found):.2f})"
+
+    timed = rounds[0][0]
     rows = [
-        [who, *(f"{x[k]:{form}}" for k, (_, form) in COLUMNS.items())] for who, x in found.items()
+        [f"{name}, {who}", *(cell(key, place) if key in timed else "" for key in COLUMNS)]
+        for place, who in enumerate(CONTENDERS)
     ]
-    ratios = [r[OURS]["training"] / max(r[who]["training"] for who in TORCH) for r in rounds]
-    ratio = found[OURS]["training"] / max(found[who]["training"] for who in TORCH)
-    shares = [found[OURS][key] * found[TORCH[0]][f"{key}_flop"] / rates[key] for key in rates]
-    return (
-        f"{markdown([name, *(title for title, _ in COLUMNS.values())], rows)}\n\n"
-        f"Training is {ratio:.2f} times PyTorch's better "
-        f"({min(ratios):.2f} to {max(ratios):.2f} by round). Reading the input takes "
-        f"{found[OURS]['input_share']:.1%} of a step. Training and encoding reach "
-        f"{shares[0]:.0%} and {shares[1]:.0%} of the matrix product's rate.\n"
-    )
+    return [*rows, ["Ratio", *(ratio(key) if key in timed else "" for key in COLUMNS)]]
 
 
 def main() -> None:
@@ -51,21 +44,17 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=6, help="of each timing of training")
     parser.add_argument("--rounds", type=int, default=3, help="the table gives their medians")
     arguments = parser.parse_args()
-    rates = alone("ours", "product_rates", arguments.seconds)
-    print(
-        "A large matrix product, in GFLOP/s:", *(f"{v / 1e9:.0f} ({k})" for k, v in rates.items())
-    )
+    # Where bfloat16 is emulated, nobody would use it.
+    precisions = ["float32", *["bfloat16"] * processor_has_bfloat16()]
     with tempfile.TemporaryDirectory() as os.environ["TF_EQUIVARIANT_CACHE"]:
-        for name in arguments.networks:
+        for name, precision in itertools.product(arguments.networks, precisions):
+            given = name, arguments.seconds, precision == "bfloat16"
             rounds = [
-                {
-                    who: alone(module, "run", name, arguments.seconds, *more)
-                    for who, (module, *more) in CONTENDERS.items()
-                }
+                [alone(module, "run", *given) for module in CONTENDERS.values()]
                 for _ in range(max(arguments.rounds, 1))
             ]
-            print(report(name, rounds, rates))
-            sys.stdout.flush()
+            headings = [precision, *(title for title, _ in COLUMNS.values())]
+            print(markdown(headings, report(name, rounds)), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -5,30 +5,39 @@ from collections.abc import Sequence
 
 import torch
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.speed.timing import AEAE_SIZES, ALEXNET_LAYERS, NETWORKS, NIN_BLOCKS, measure
+from benchmarks.speed.timing import (
+    AEAE_SIZES,
+    ALEXNET_LAYERS,
+    DEFAULT_LAYERS,
+    NETWORKS,
+    NIN_BLOCKS,
+    measure,
+)
 
 
 def run(name: str, seconds: float, bfloat16: bool) -> dict[str, float]:
-    """Also counts the operations of one example, in training and in encoding."""
     network = NETWORKS[name]
-    model = {"NIN": _nin, "AlexNet": _alexnet, "AEAE": _aeae}[name]()
-    model = model.to(memory_format=torch.channels_last)
+    make = {"NIN": _nin, "AlexNet": _alexnet, "AEAE": _aeae, "Default": _default}.get(name, _dino)
+    model = make().to(memory_format=torch.channels_last)
     early, late, decoder = model
     optimizer = torch.optim.Adam(model.parameters(), 1e-5, fused=True)
-    views = torch.rand(2 * network.batch_size, *network.seen).permute(0, 3, 1, 2)
+    views = torch.rand(network.views * network.batch_size, *network.seen).permute(0, 3, 1, 2)
+    shape = network.stored if name == "Default" else network.seen
+    images = torch.rand(network.batch_size, *shape).permute(0, 3, 1, 2)
 
     def step() -> None:
         optimizer.zero_grad()
         with torch.autocast("cpu", enabled=bfloat16):
-            first, second = late(early(views)).chunk(2)
+            codes = late(early(views))
+            first, second = codes.chunk(2)
             if name == "AEAE":
                 clean, moved = views.flatten(1).chunk(2)
                 drawn = decoder(torch.cat([first, second, first + 0.1]))
                 loss = nn.functional.mse_loss(drawn, torch.cat([clean, moved, moved]))
             else:
-                loss = decoder(torch.cat([first, second], 1)).float().square().mean()
+                given = codes if name == "Default" else torch.cat([first, second], 1)
+                loss = decoder(given).float().square().mean()
         loss.backward()
         optimizer.step()
 
@@ -36,14 +45,11 @@ def run(name: str, seconds: float, bfloat16: bool) -> dict[str, float]:
         if model.training:
             model.eval()
         with torch.no_grad(), torch.autocast("cpu", enabled=bfloat16):
-            early(views[:count])
+            some = images[:count]
+            # The default's features are of the mirror image too.
+            early(torch.cat([some, some.flip(3)]) if name == "Default" else some)
 
-    found = measure(network, step, encode, seconds)
-    for key, call in {"training": step, "encoding": lambda: encode(network.batch_size)}.items():
-        with FlopCounterMode(display=False) as counter:
-            call()
-        found[f"{key}_flop"] = counter.get_total_flops() / network.batch_size
-    return found
+    return measure(network, step, encode, seconds)
 
 
 def _unit(inputs: int, width: int, kernel: int, stride: int, padding: int) -> list[nn.Module]:
@@ -54,6 +60,31 @@ def _unit(inputs: int, width: int, kernel: int, stride: int, padding: int) -> li
 def _parts(*parts: Sequence[nn.Module]) -> nn.ModuleList:
     """The layers up to the features, the rest of the encoder, and the decoder."""
     return nn.ModuleList(nn.Sequential(*part) for part in parts)
+
+
+def _default() -> nn.ModuleList:
+    blocks, inputs = [], 3
+    for width, kernel, stride, pooled in DEFAULT_LAYERS:
+        blocks.append([nn.MaxPool2d(2)] * pooled + _unit(inputs, width, kernel, stride, 1))
+        inputs = width
+    late = [*blocks.pop(), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+    projector = [nn.Linear(inputs, 512), nn.BatchNorm1d(512), nn.ReLU(), nn.Linear(512, 128)]
+    return _parts(list(itertools.chain(*blocks)), late, projector)
+
+
+class _Tokens(nn.Module):
+    def forward(self, patches: torch.Tensor) -> torch.Tensor:
+        tokens = patches.flatten(2).transpose(1, 2)
+        return torch.cat([tokens[:, :1], tokens], 1)
+
+
+def _dino() -> nn.ModuleList:
+    """In PyTorch's own fused layers, and with no layer scale, which could be folded in."""
+    layers = [
+        nn.TransformerEncoderLayer(384, 6, 1_536, 0, "gelu", batch_first=True, norm_first=True)
+        for _ in range(12)
+    ]
+    return _parts([nn.Conv2d(3, 384, 14, 14), _Tokens(), *layers, nn.LayerNorm(384)], [], [])
 
 
 def _nin() -> nn.ModuleList:

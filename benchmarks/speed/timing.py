@@ -15,13 +15,25 @@ class Network:
     batch_size: int
     stored: tuple[int, int, int]  # an image in the data
     seen: tuple[int, int, int]  # and as the network gets it
+    views: int = 2  # of each image in a step; 0 if it is not trained
 
 
 NETWORKS = {
+    "Default": Network("aetv2", "fast", 128, (32, 32, 3), (16, 16, 3), views=3),
     "NIN": Network("aetv2", "paper", 64, (32, 32, 3), (32, 32, 3)),
     "AlexNet": Network("aetv2", "imagenet", 64, (256, 256, 3), (224, 224, 3)),
     "AEAE": Network("aeae", "paper", 256, (28, 28, 1), (32, 32, 1)),
+    "DINOv2-small": Network("aetv2", "fast", 8, (224, 224, 3), (224, 224, 3), views=0),
 }
+# Width, kernel, stride, and whether a pooling comes first.
+DEFAULT_LAYERS = (
+    (64, 4, 2, False),
+    (64, 3, 1, False),
+    (128, 3, 1, True),
+    (128, 3, 1, False),
+    (256, 3, 1, True),
+    (256, 3, 1, False),
+)
 # The kernel's side and the widths of each block.
 NIN_BLOCKS = (5, (192, 160, 96)), (5, (192,) * 3), (3, (192,) * 3), (3, (192,) * 3)
 # Width, kernel, stride, padding, and whether a pooling follows.
@@ -54,8 +66,11 @@ def measure(
     network: Network, step: Callable[[], Any], encode: Callable[[int], Any], seconds: float
 ) -> dict[str, float]:
     """Times a training step, and `encode(count)` for a batch and for one image."""
-    training = network.batch_size / seconds_a_call(step, seconds)
-    return {"training": training, "memory": peak_megabytes(), **encoding(network, encode, seconds)}
+    found = {}
+    if network.views:
+        found["training"] = network.batch_size / seconds_a_call(step, seconds)
+        found["memory"] = peak_megabytes()
+    return found | encoding(network, encode, seconds)
 
 
 def encoding(network: Network, encode: Callable[[int], Any], seconds: float) -> dict[str, float]:

@@ -9,6 +9,7 @@ from tf_equivariant.geometry import to_pixels, warp
 from tf_equivariant.layers import FourPointDLT, FusedBatchNormalization, RandomHomography, Warp
 from tf_equivariant.layers.colour import jitter_colour
 from tf_equivariant.layers.convolution import Conv2D
+from tf_equivariant.layers.dense import Dense
 from tf_equivariant.layers.distortion import bend, scribble, vary_brightness
 from tf_equivariant.layers.feature_whitening import FeatureWhitening
 from tf_equivariant.layers.patch_whitening import WhitenedConv2D
@@ -38,6 +39,8 @@ def test_fused_normalisation_equals_keras():
         ((1, 2, 192), (5, 5)),
         ((6, 5, 192), (4, 2)),
         ((1, 1, 64), (3, 3)),
+        ((2, 8, 32), (3, 3)),
+        ((3, 2, 32), (3, 3)),
     ],
 )
 def test_fourier_convolution_equals_keras(shape, kernel):
@@ -157,3 +160,11 @@ def test_feature_whitening_leaves_constant_or_few_features_alone(features):
     layer = FeatureWhitening(4)
     layer.adapt(features)
     np.testing.assert_array_equal(layer(features + 1), features + 1)
+
+
+def test_dense_equals_keras():
+    x, ours = tf.random.stateless_normal((5, 7), [0, 0]), Dense(3, "relu", bias_initializer="ones")
+    found, theirs = ours(x), keras.layers.Dense(3, "relu")
+    theirs.build(x.shape)
+    theirs.set_weights(ours.get_weights())
+    np.testing.assert_allclose(found, theirs(x), atol=1e-6)

@@ -8,8 +8,7 @@ from tf_equivariant.geometry import to_pixels, warp
 from tf_equivariant.geometry.interpolation import pixel_grid
 from tf_equivariant.geometry.views import Pyramids
 from tf_equivariant.methods import Aligner
-from tf_equivariant.recipes import matching
-from tf_equivariant.recipes.aligner.guesses import list_guesses, score_next, unscored
+from tf_equivariant.recipes.aligner.guesses import MATCHER, list_guesses, score_next, unscored
 from tf_equivariant.recipes.aligner.patch_pairs import draw_pairs
 from tf_equivariant.recipes.aligner.recipe import AlignerSettings
 
@@ -31,7 +30,7 @@ def test_a_pairs_matrix_leads_from_its_source_to_its_target():
 
 def test_matches_find_a_shift():
     maps = tf.math.l2_normalize(tf.random.stateless_normal((1, 6, 10, 64), [0, 0]), -1)
-    places, chances = matching.best_matches(maps, tf.roll(maps, [1, 3], [1, 2]))
+    places, chances = MATCHER.best(maps, tf.roll(maps, [1, 3], [1, 2]))
     np.testing.assert_allclose(places[0], (2 * pixel_grid(3, 5) + [3, 1]) % [10, 6], atol=0.01)
     assert np.min(chances) > 0.99
 
@@ -49,9 +48,9 @@ def test_each_term_trains_the_backbone_and_both_heads():
 def test_with_a_reach_the_nearest_of_equal_matches_wins():
     period = tf.math.l2_normalize(tf.random.stateless_normal((1, 4, 8, 64), [0, 0]), -1)
     maps = tf.tile(period, [1, 1, 3, 1])
-    assert np.max(matching.best_matches(maps, maps)[1]) < 0.4
-    places, chances = matching.best_matches(maps, maps, reach=2)
-    np.testing.assert_allclose(places[0], matching.query_places(maps), atol=0.01)
+    assert np.max(MATCHER.best(maps, maps)[1]) < 0.4
+    places, chances = MATCHER.best(maps, maps, reach=2)
+    np.testing.assert_allclose(places[0], MATCHER.places(maps), atol=0.01)
     assert np.min(chances) > 0.99
 
 

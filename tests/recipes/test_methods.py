@@ -1,3 +1,5 @@
+import dataclasses
+
 import keras
 import numpy as np
 import pytest
@@ -63,6 +65,7 @@ def test_contract_under_bfloat16(method, channels, tmp_path):
 @pytest.mark.parametrize(("preset", "margin"), [("fast", 0), ("paper", 0), ("fast", 4)])
 def test_aet_is_given_the_matrix_from_its_source_to_its_target(preset, margin):
     settings = preset_config("aetv2", preset).replace(colour_jitter=0, margin=margin).model
+    settings = dataclasses.replace(settings, decoder="turns")
     side = round(32 / settings.view_scale) + 2 * margin
     images = tf.constant(pictures(8, side, side), tf.float32)
     model = AET(images.shape[1:], settings)

@@ -70,7 +70,7 @@ def embed(
     if projector is not None:
         check_projector(as_path(projector, "projector"), guard)
     part = None if shard is None else _parse_shard(shard)
-    model = _at_precision(loaded(model), precision)
+    model = at_precision(loaded(model), precision)
     settings = data_settings(
         data,
         split=split,
@@ -120,7 +120,7 @@ def _parse_shard(shard: str) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
-def _at_precision(model: Model, precision: str) -> Model:
+def at_precision(model: Model, precision: str) -> Model:
     if not choose({"float32": False, "bfloat16": True}, precision, "precision"):
         return model
     if model.location is None:

@@ -33,7 +33,7 @@ def export_model(
 
     `model` must be float32, and built outside any strategy, which would store each weight twice.
     """
-    if not all(np.isfinite(weight).all() for weight in model.get_weights()):
+    if not all(np.isfinite(weight.numpy()).all() for weight in model.weights):
         raise UserError("the weights are not finite, so nothing was exported")
     description = Description(**vars(model.traits()), signatures={}, class_names=class_names)
     digest = fingerprint(model, config, image)
@@ -58,6 +58,6 @@ def fingerprint(model: Method | Frozen, config: Config, image: ImageFormat) -> s
         chosen["pretrained_size"] = tuple(model.encoder.size)
     form = (*image.shape, image.intensity_range)
     digest = hashlib.sha256(repr((form, sorted(chosen.items()))).encode())
-    for weight in model.get_weights():
-        digest.update(weight.tobytes())
+    for weight in model.weights:
+        digest.update(weight.numpy().tobytes())
     return digest.hexdigest()[:16]

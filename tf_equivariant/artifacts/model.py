@@ -63,8 +63,9 @@ class Model:
     def decode_transformation(self, source: Images, target: Images) -> Arrays:
         """Returns "matrix" [N, 3, 3], from source to target pixels.
 
-        AEAE adds "parameters" [N, 5], and an aligner "confidence" [N]. The sources must have one
-        size, and so must the targets.
+        AEAE adds "parameters" [N, 5]. An aligner and AETv2's default add "confidence" [N], and the
+        latter "unrefined", the network's own matrix. The sources must have one size, and so must
+        the targets.
         """
         source, target = self._at_own_size(source), self._at_own_size(target)
         return self.run("decode_transformation", source=source, target=target)

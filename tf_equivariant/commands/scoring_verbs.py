@@ -72,7 +72,8 @@ def _of_homographies(model: "Model", dataset: "Dataset", out: Path) -> Outcome:
 
     found = measure_decoding(model, dataset, out)
     line = (
-        "corner error {corner_error_px:.2f} px (median {median_corner_error_px:.2f}), "
+        "corner error {corner_error_px:.2f} px (median {median_corner_error_px:.2f}; "
+        "{within_3_px:.1%} within 3), "
         "geodesic distance {geodesic_distance:.3f}, turn accuracy {turn_accuracy:.3f}"
     )
     return found, [

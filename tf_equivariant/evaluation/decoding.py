@@ -1,10 +1,12 @@
 """How well an AET export decodes homographies, with and without the outline of a fill."""
 
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tf_equivariant import progress
 from tf_equivariant.artifacts.model import Model
 from tf_equivariant.data.dataset import Dataset
 from tf_equivariant.geometry import (
@@ -31,14 +33,16 @@ def measure_decoding(model: Model, dataset: Dataset, out: Path) -> dict[str, Any
     """Writes `pairs.png` and `equivariance.json` in `out`; returns the last.
 
     "fill" scores each image against its warp on grey, "no_fill" the same homographies between
-    two views from inside the image, and "identity" a decoder that always says "no change".
+    two views from inside the image, and "identity" a decoder that always says "no change". If the
+    export refines its answers, "unrefined" is "no_fill" without that.
     """
     ranges, size = model.manifest.description.ranges, dataset.format.shape[:2]
     true, windows = _draw(len(dataset), ranges["scale"], ranges["corner_shift"])
-    predicted: dict[str, list[np.ndarray]] = {"fill": [], "no_fill": []}
+    predicted, confidences = defaultdict(list), defaultdict(list)
     rows: list[np.ndarray] = []
     step = dataset.format.batch_size
-    for start, images in zip(range(0, len(dataset), step), dataset.batches(), strict=True):
+    starts = progress.bar("decoding pairs", range(0, len(dataset), step))
+    for start, images in zip(starts, dataset.batches(), strict=True):
         moves, zooms = true[start : start + step], windows[start : start + step]
         pairs = {
             "fill": [images, warp(images, to_pixels(moves, size), fill_value=GREY)],
@@ -48,8 +52,12 @@ def measure_decoding(model: Model, dataset: Dataset, out: Path) -> dict[str, Any
         }
         for name, (source, target) in pairs.items():
             pair = {"source": _levels(source), "target": _levels(target)}
-            matrices = model.run("decode_transformation", **pair)["matrix"]
-            predicted[name].append(to_unit(matrices, size).numpy())
+            answers = model.run("decode_transformation", **pair)
+            predicted[name].append(to_unit(matrices := answers["matrix"], size).numpy())
+            if "confidence" in answers:
+                confidences[name].extend(answers["confidence"])
+            if "unrefined" in answers and name == "no_fill":
+                predicted["unrefined"].append(to_unit(answers["unrefined"], size).numpy())
             if not start:
                 rows += [source, target, warp(source, matrices, fill_value=GREY)]
 
@@ -57,7 +65,7 @@ def measure_decoding(model: Model, dataset: Dataset, out: Path) -> dict[str, Any
     found["identity"] = np.broadcast_to(np.eye(3, dtype=np.float32), true.shape)
     report = {
         "images": len(dataset),
-        "pairs": {k: _scores(true, v, size) for k, v in found.items()},
+        "pairs": {k: _scores(true, v, size, confidences[k]) for k, v in found.items()},
     }
     write_picture(out / "pairs.png", grid([row[:_PICTURED] for row in rows], least_side=64))
     write_json(out / "equivariance.json", report)
@@ -77,14 +85,22 @@ def _draw(count: int, scale_range: float, corner_shift: float) -> tuple[np.ndarr
     return drawn[kept], np.stack([np.diag([r, r, 1]) for r in reach[kept]], dtype=np.float32)
 
 
-def _scores(true: np.ndarray, predicted: np.ndarray, size: tuple[int, ...]) -> dict[str, float]:
+def _scores(
+    true: np.ndarray, predicted: np.ndarray, size: tuple[int, ...], confidences: list[float]
+) -> dict[str, float]:
     errors = corner_error(to_pixels(true, size), to_pixels(predicted, size), size).numpy()
-    return {
+    scores = {
         "corner_error_px": float(errors.mean()),
         "median_corner_error_px": float(np.median(errors)),
+        "within_3_px": float((errors <= 3).mean()),
         "geodesic_distance": float(np.sqrt(geodesic_loss(true, predicted, 0.0)).mean()),
         "turn_accuracy": float((_nearest_turn(true) == _nearest_turn(predicted)).mean()),
     }
+    if confidences:
+        sure = np.array(confidences) > 0.5
+        scores["confident"] = float(sure.mean())
+        scores["confident_and_wrong"] = float((sure & (errors > 3)).mean())
+    return scores
 
 
 def _nearest_turn(matrices: np.ndarray) -> np.ndarray:

@@ -19,7 +19,8 @@ class Conv2D(keras.layers.Conv2D):
     """Keras's bias-free `Conv2D`, with its arguments, weights and results.
 
     In float32 on a CPU, training is bound by multiplications, and a wide kernel needs 2 to 10
-    times fewer in the Fourier domain. Inference, bfloat16 and GPUs get the usual op.
+    times fewer in the Fourier domain, or in Winograd's. Inference, bfloat16 and GPUs get the usual
+    op.
 
     It must keep its parent's name: a `.keras` file finds a layer's weights by that of its class.
     """
@@ -64,6 +65,27 @@ def _apply(down: np.ndarray, across: np.ndarray, values: tf.Tensor) -> tf.Tensor
 @functools.cache
 def _transforms(length: int, taps: int) -> tuple[np.ndarray, ...]:
     """Returns real A, B and C for which C (A x · B w) is x [length] correlated with w [taps]."""
+    ways = [_fourier(length, taps), *([_winograd(length)] if taps == 3 else [])]
+    return tuple(np.ascontiguousarray(x, np.float32) for x in min(ways, key=lambda x: len(x[0])))
+
+
+def _winograd(length: int) -> tuple[np.ndarray, ...]:
+    """Three taps in six products for every four places (Lavin and Gray, 2016); or three for two."""
+    if length == 2:
+        of_kernel = [[0, 1, 0], [0, -1, 1], [1, -1, 0]]
+        return tuple(map(np.array, ([[1, 1], [0, 1], [1, 0]], of_kernel, [[1, 1, 0], [1, 0, 1]])))
+
+    def powers(count: int) -> np.ndarray:
+        """Evaluates a polynomial at five points, which keep the rounding small, and at infinity."""
+        return np.vstack([np.vander([0, 2 / 3, -2 / 3, 1.5, -1.5], count, True), np.eye(count)[-1]])
+
+    tiles = range(0, length, 4)
+    a = np.vstack([np.linalg.inv(powers(6)).T @ np.eye(6, length, start - 1) for start in tiles])
+    c = np.hstack([np.eye(length, 4, -start) @ powers(4).T for start in tiles])
+    return a, np.tile(powers(3), (len(tiles), 1)), c
+
+
+def _fourier(length: int, taps: int) -> tuple[np.ndarray, ...]:
     period = length + taps // 2
     frequencies = np.arange(period // 2 + 1)[:, None]
 
@@ -80,5 +102,5 @@ def _transforms(length: int, taps: int) -> tuple[np.ndarray, ...]:
         [w.real, w.imag - w.real, w.real + w.imag],
         [y.real + y.imag, y.imag, -y.real],
     )
-    a, b, c = (np.concatenate(part, dtype=np.float32)[kept] for part in parts)
-    return a, b, c.T.copy()
+    a, b, c = (np.concatenate(part)[kept] for part in parts)
+    return a, b, c.T

@@ -74,12 +74,12 @@ def named_variables(
 def save_checkpoint(
     folder: Path, position: Position, variables: Mapping[str, keras.Variable]
 ) -> None:
-    arrays = {name: variable.numpy() for name, variable in variables.items()}
-    if not all(np.isfinite(array).all() for array in arrays.values()):
+    # Copied one at a time, here and as they are written: with Adam they are three models' worth.
+    if not all(np.isfinite(variable.numpy()).all() for variable in variables.values()):
         raise diverged(position.step)
     path = folder / f"step-{position.step:09d}.npz"
     place = json.dumps(dataclasses.asdict(position))
-    write_arrays(path, {**arrays, "position": place, "format_version": FORMAT_VERSIONS["run"]})
+    write_arrays(path, {**variables, "position": place, "format_version": FORMAT_VERSIONS["run"]})
     # Any later ones are damaged, or the run would have started from them.
     for old in [each for each in _paths(folder) if each <= path][:-_KEPT]:
         old.unlink()

@@ -59,6 +59,7 @@ class Run:
     model: Method
     optimizer: keras.Optimizer
     update: Callable[[Any], Tensors]
+    untrained: list[np.ndarray]  # the seed's weights, if there are labels to score them on
     position: Position = dataclasses.field(default_factory=Position)
     resumed_from_step: int = 0
 
@@ -110,7 +111,8 @@ def _prepare(config: Config, workers: Workers) -> Run:
     classes = dataset.catalog.class_names if model.uses_labels else ()
     file_splits = begun.file_splits if begun else True
     record = Record(config, dataset.format, fingerprint, classes, file_splits, stratified)
-    return Run(record, folder, export_dir, workers, plan, model, optimizer, update)
+    untrained = model.get_weights() if len(dataset.catalog.labelled()) else []
+    return Run(record, folder, export_dir, workers, plan, model, optimizer, update, untrained)
 
 
 def _select(

@@ -74,9 +74,12 @@ class DINOv2(Pretrained):
         """Takes [N, T, D] to the first `wanted` tokens' next values."""
         _, count, width = tokens.shape
 
-        def dense(name: str, rows: tf.Tensor) -> tf.Tensor:
+        def dense(name: str, rows: tf.Tensor, share: float = 1) -> tf.Tensor:
             kernel, bias = self.frozen[f"{name}{number}"], self.frozen[f"{name}{number}_bias"]
-            return tf.nn.bias_add(tf.matmul(tf.reshape(rows, [-1, rows.shape[-1]]), kernel), bias)
+            product = tf.reshape(rows, [-1, rows.shape[-1]]) @ kernel.value
+            # Reshaped first, or oneDNN would fuse the bias and the GELU in: that is a fifth slower.
+            product = tf.reshape(product, [-1, rows.shape[1], kernel.shape[1]])
+            return (product if share == 1 else product * share) + bias.value
 
         def by_head(name: str, rows: tf.Tensor) -> tf.Tensor:
             shape = [-1, rows.shape[1], self.heads, width // self.heads]
@@ -87,14 +90,13 @@ class DINOv2(Pretrained):
             asking, tokens = seen[:, :wanted], tokens[:, :wanted]
         scores = tf.matmul(by_head("query", asking), by_head("key", seen), transpose_b=True)
         answers = tf.transpose(tf.nn.softmax(scores) @ by_head("value", seen), [0, 2, 1, 3])
-        rows = dense("mix", tf.reshape(answers, [-1, width])) + tf.reshape(tokens, [-1, width])
-        hidden = dense("inner", self._normalised(rows))
+        tokens += dense("mix", tf.reshape(answers, [-1, wanted, width]))
+        hidden = dense("inner", self._normalised(tokens))
         if self.gated:
-            gate, values = tf.split(hidden, 2, 1)
-            hidden = tf.nn.silu(gate) * values
-        else:
-            hidden = tf.nn.gelu(hidden)
-        return tf.reshape(dense("outer", hidden) + rows, [-1, wanted, width])
+            gate, values = tf.split(hidden, 2, 2)
+            return tokens + dense("outer", tf.nn.silu(gate) * values)
+        # GELU, with its half left until there are fewer values.
+        return tokens + dense("outer", hidden * tf.math.erf(hidden * 0.5**0.5) + hidden, 0.5)
 
     def _normalised(self, tokens: tf.Tensor) -> tf.Tensor:
         centred = tokens - tf.reduce_mean(tokens, -1, keepdims=True)

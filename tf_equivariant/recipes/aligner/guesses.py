@@ -10,13 +10,14 @@ import tensorflow as tf
 from tf_equivariant.geometry.fitting import fit_homographies
 from tf_equivariant.geometry.matrices import adjugate, unit_corner
 from tf_equivariant.geometry.views import Pyramids, View, centring, landing, whole_view
-from tf_equivariant.recipes import matching
 from tf_equivariant.recipes.aligner.patch_pairs import TURN_STEP, ZOOM_STEP
 from tf_equivariant.recipes.aligner.recipe import AlignerSettings
+from tf_equivariant.recipes.matching import Matcher
 
 # From grey images [N, H, W, 1] to their descriptors.
 Describe = Callable[[tf.Tensor], tf.Tensor]
 
+MATCHER, WIDTH = Matcher(spacing=2, temperature=0.05), 48
 # The aspects by which an unturned image is widened, as if it had been seen from the side.
 _SLANTS = (2.0, 0.5)
 _MOST_ZOOM_STEPS = 3
@@ -65,9 +66,9 @@ def list_guesses(settings: AlignerSettings, size_ratio: tf.Tensor, detail: tf.Te
 
 def unscored(guesses: tf.Tensor) -> tuple[Scored, Scored]:
     """Returns the state before the first guess, and its shapes throughout a loop."""
-    count, maps = tf.shape(guesses)[0], tf.zeros([1, 0, 0, matching.WIDTH])
+    count, maps = tf.shape(guesses)[0], tf.zeros([1, 0, 0, WIDTH])
     state = Scored(tf.constant(0), tf.zeros([count]), tf.zeros([count, 3, 3], tf.float64), maps)
-    shapes = (), (None,), (None, 3, 3), (1, None, None, matching.WIDTH)
+    shapes = (), (None,), (None, 3, 3), (1, None, None, WIDTH)
     return state, Scored(*map(tf.TensorShape, shapes))
 
 
@@ -101,8 +102,8 @@ def match_views(
 
     `size` is the first image's. With a `reach` in pixels, the views are taken to be near alike.
     """
-    ends, chances = matching.best_matches(first, second, reach / _STRIDE)
-    cells = matching.query_places(first), ends[0]
+    ends, chances = MATCHER.best(first, second, reach / _STRIDE)
+    cells = MATCHER.places(first), ends[0]
     starts, ends = (_STRIDE * (each + 0.5) - 0.5 for each in cells)
     _, inside = landing(adjugate(view.matrix), tf.cast(starts, tf.float64), size)
     weights = tf.where(inside, tf.sqrt(chances[0]), 0.0)

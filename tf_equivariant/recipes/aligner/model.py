@@ -13,7 +13,7 @@ from tf_equivariant.draws import Draws
 from tf_equivariant.geometry import geodesic_loss
 from tf_equivariant.geometry.warping import GREY, grey, resize
 from tf_equivariant.layers.pooling import pool_to_grid
-from tf_equivariant.recipes import matching
+from tf_equivariant.recipes.aligner.guesses import MATCHER, WIDTH
 from tf_equivariant.recipes.aligner.patch_pairs import draw_pairs
 from tf_equivariant.recipes.aligner.recipe import AlignerSettings
 from tf_equivariant.recipes.aligner.registration import register
@@ -36,7 +36,7 @@ class Aligner(Method):
         self.backbone = SlimConvNet(self.settings.sync_batch_norm, dtype=dtype, name="backbone")
         maps = self.backbone(keras.Input((None, None, 1)))
         self.fine, self.coarse = (
-            keras.layers.Dense(matching.WIDTH, use_bias=bias, dtype=dtype, name=name)
+            keras.layers.Dense(WIDTH, use_bias=bias, dtype=dtype, name=name)
             for name, bias in (("fine_head", False), ("coarse_head", True))
         )
         self.fine.build(maps["block2"].shape)
@@ -67,17 +67,16 @@ class Aligner(Method):
 
     def terms(self, images: tf.Tensor, draws: Draws, training: bool) -> Tensors:
         distance = functools.partial(geodesic_loss, residual_weight=self.settings.residual_weight)
-        found = matching.losses(*self._described_pairs(images, draws, training), distance, _DEGREES)
+        seen = MATCHER.compare(*self._described_pairs(images, draws, training))
+        terms = {"matching": seen.entropy(), "geodesic": seen.error(distance, _DEGREES)}
         shape = [-1, self.settings.pairs_per_image]
-        entropy, error = (tf.reduce_mean(tf.reshape(each, shape), 1) for each in found)
-        return {"matching": entropy, "geodesic": error}
+        return {name: tf.reduce_mean(tf.reshape(term, shape), 1) for name, term in terms.items()}
 
     def diagnostics(self, images: tf.Tensor, draws: Draws) -> Tensors:
         source, target, true = self._described_pairs(images, draws, False)
-        wanted, visible = matching.true_places(source, true)
-        errors = tf.norm(matching.best_matches(source, target)[0] - wanted, axis=-1)
-        right = tf.cast(errors < 1, tf.float32)
-        return {"matches_within_4_px": tf.reduce_mean(matching.mean_of(right, visible))}
+        seen = MATCHER.compare(source, target, true)
+        right = tf.norm(MATCHER.best(source, target)[0] - seen.wanted, axis=-1) < 1
+        return {"matches_within_4_px": tf.reduce_mean(seen.mean(tf.cast(right, tf.float32)))}
 
     def pictures(self, images: tf.Tensor, draws: Draws) -> dict[str, list[tf.Tensor]]:
         *views, _ = draw_pairs(grey(images), draws, self.settings)

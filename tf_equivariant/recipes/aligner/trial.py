@@ -6,8 +6,7 @@ import tensorflow as tf
 
 from tf_equivariant.geometry.polishing import polish
 from tf_equivariant.geometry.views import Pyramids, View, overlap
-from tf_equivariant.recipes import matching
-from tf_equivariant.recipes.aligner.guesses import Describe, match_views
+from tf_equivariant.recipes.aligner.guesses import MATCHER, Describe, match_views
 
 # How far from its place a match is sought, in pixels of the view.
 _REACH = 24.0
@@ -46,7 +45,7 @@ def _rematched(
         both = tf.concat([images.look(0, moved, "reflect"), images.look(1, view, "reflect")], 0)
         first, second = tf.split(describe(both), 2)
         matrix, score = match_views(first, second, moved, view, images.sizes[0], _REACH)
-        share = score / tf.cast(tf.shape(matching.queries(first))[1], tf.float32)
+        share = score / tf.cast(tf.shape(MATCHER.places(first))[0], tf.float32)
         return matrix, score, share, (score > _GROWING * latest) & (share < _WELL_MATCHED)
 
     matrix, _, share, _ = tf.while_loop(

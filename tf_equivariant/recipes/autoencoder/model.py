@@ -11,6 +11,7 @@ from tf_equivariant.description import Traits
 from tf_equivariant.draws import Draws
 from tf_equivariant.errors import UserError
 from tf_equivariant.hardware import free_memory
+from tf_equivariant.layers.dense import Dense
 from tf_equivariant.recipes.autoencoder.recipe import AESettings, DAESettings
 from tf_equivariant.recipes.method import Method, Tensors
 
@@ -39,7 +40,7 @@ class AE(Method):
         layers = [keras.Input(sizes[:1], dtype=self.compute_dtype)]
         for index, size in enumerate(sizes[1:], 1):
             layers.append(
-                keras.layers.Dense(
+                Dense(
                     size,
                     activation="relu" if index < len(sizes) - 1 else None,
                     kernel_initializer="he_normal",

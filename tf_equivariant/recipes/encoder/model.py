@@ -44,6 +44,7 @@ class ConvolutionalMethod(Method):
         maps = self.backbone(keras.Input((*self.window_size, self.channels)))
         for name in settings.feature_layers:
             choose(maps, name, "feature layer")
+        self.map_shapes = {name: each.shape[1:] for name, each in maps.items()}
         self.last_layer = list(maps)[-1]
         self.last_width = maps[self.last_layer].shape[-1]
         if settings.whiten_features:
