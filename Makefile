@@ -6,6 +6,9 @@ PAGE := tf_equivariant/analysis/report/page
 
 demo: install
 	$(BIN)/python -m trainers.aetv2
+	$(BIN)/tf-equivariant embed exported_models/aetv2-fast-digits --data digits --out runs/demo/features.npz
+	$(BIN)/tf-equivariant cluster runs/demo/features.npz --clusters 10 --out runs/demo
+	@echo "Open runs/demo/report.html in a browser."
 
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal

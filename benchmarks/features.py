@@ -1,12 +1,13 @@
-"""Scores AETv2's features and its peers' against minutes of training. The same command resumes."""
+"""Scores AETv2's features and its peers' at equal minutes of training. The same command resumes."""
 
 import argparse
+import itertools
 import time
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from benchmarks.tables import cells, markdown, mean_and_deviation
 from tf_equivariant.commands.console import Parser, console
@@ -19,7 +20,7 @@ from tf_equivariant.storage import read_json, write_json
 RECIPES: dict[str, tuple[str, dict[str, Any]]] = {
     "untrained": ("fast", {}),
     "paper": ("paper", {}),
-    "simclr": ("fast", {"geodesic_weight": 0, "turn_weight": 0}),
+    "contrastive": ("fast", {"geodesic_weight": 0, "matching_weight": 0}),
     "no-geodesic": ("fast", {"geodesic_weight": 0}),
     "fast": ("fast", {}),
 }
@@ -27,13 +28,12 @@ ROWS = ("pixels", "lightly", *RECIPES)
 TIMELESS = ("pixels", "untrained")
 PROTOCOLS = {"knn": "kNN, %", "linear": "Linear, %"}
 
-Results = dict[tuple[str, float], list[dict[str, Any]]]
-
 
 def measure(row: str, minutes: float, seed: int, arguments: argparse.Namespace) -> dict[str, Any]:
     folder = arguments.out / f"{row}-{minutes:g}-{seed}"
     if (folder / "scores.json").exists():
-        return read_json(folder / "scores.json")
+        if (known := read_json(folder / "scores.json")).keys() >= {*arguments.protocols}:
+            return known
     began = time.monotonic()
     prepare_tensorflow()
     from tf_equivariant import embed, evaluate
@@ -63,61 +63,43 @@ def measure(row: str, minutes: float, seed: int, arguments: argparse.Namespace) 
             training = np.asarray(dataset.catalog.splits) == "train"
             values = learn_features(images, training, minutes, seed)
         features = Features(values, dataset.catalog)
-    scores |= {protocol: evaluate(protocol, features)["accuracy"] for protocol in PROTOCOLS}
+    scores |= {name: evaluate(name, features)["accuracy"] for name in arguments.protocols}
     write_json(folder / "scores.json", scores)
     (folder / "features.npz").unlink(missing_ok=True)
     return scores
-
-
-def plot(results: Results) -> Figure:
-    figure = Figure((9, 3.6), layout="constrained")
-    for axes, (protocol, title) in zip(figure.subplots(1, 2), PROTOCOLS.items(), strict=True):
-        for number, row in enumerate(ROWS):
-            points = [
-                (minutes, 100 * np.mean([run[protocol] for run in runs]))
-                for (name, minutes), runs in sorted(results.items())
-                if name == row
-            ]
-            if points and row in TIMELESS:
-                axes.axhline(points[0][1], linestyle="--", color=f"C{number}", label=row)
-            elif points:
-                axes.plot(*zip(*points, strict=True), "o-", color=f"C{number}", label=row)
-        axes.set(xlabel="Minutes of training", ylabel=title, xlim=0)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside right upper")
-    return figure
 
 
 def main() -> None:
     parser = Parser("python -m benchmarks.features", description=__doc__)
     parser.add_argument("--data", required=True, help="with labels, and train and test splits")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
-    parser.add_argument("--minutes", nargs="+", type=float, default=[1, 5, 20])
-    parser.add_argument("--seeds", type=int, default=3, help="for fast, at the most minutes")
+    parser.add_argument("--minutes", nargs="+", type=float, default=[5])
+    parser.add_argument("--seeds", type=int, default=3, help="of each trained row")
+    parser.add_argument("--protocols", nargs="+", choices=PROTOCOLS, default=list(PROTOCOLS))
     parser.add_argument("--out", type=Path, default=Path("runs/features"))
     parser.add_argument("--jobs", type=int, default=1, help="runs at once, which share the cores")
     arguments = parser.parse_args()
 
     # The budgets are in minutes, so runs compare only on an equal share of the cores.
-    terms, started = {"rows": ascii(RECIPES), "jobs": arguments.jobs}, {}
+    terms, started = {"rows": ascii(RECIPES), "jobs": arguments.jobs}, defaultdict(list)
     with cells(arguments.out, terms, [arguments.data], arguments.jobs) as pool:
-        for row in arguments.rows:
-            for minutes in [0] if row in TIMELESS else arguments.minutes:
-                headline = (row, minutes) == ("fast", max(arguments.minutes))
-                seeds = range(max(arguments.seeds, 1) if headline else 1)
-                started[row, minutes] = [
-                    pool.submit(measure, row, minutes, seed, arguments) for seed in seeds
-                ]
+        # The rows take turns, so that a drift in the machine's speed reaches all alike.
+        for seed, row in itertools.product(range(max(arguments.seeds, 1)), arguments.rows):
+            for minutes in [0] * (not seed) if row in TIMELESS else arguments.minutes:
+                started[row, minutes].append(pool.submit(measure, row, minutes, seed, arguments))
         results = {key: [run.result() for run in runs] for key, runs in started.items()}
-    plot(results).savefig(arguments.out / "minutes.png", dpi=90)
     lines = [
         [
             row,
             f"{minutes:g}",
-            *(mean_and_deviation([100 * r[p] for r in runs], 1) for p in PROTOCOLS),
+            ", ".join(f"{run['summary']['steps']:,}" for run in runs if "summary" in run),
+            *(mean_and_deviation([100 * r[p] for r in runs], 1) for p in arguments.protocols),
         ]
         for (row, minutes), runs in results.items()
     ]
-    print(markdown(["", "Minutes", *PROTOCOLS.values()], lines))
+    print(
+        markdown(["", "Minutes", "Steps", *map(PROTOCOLS.__getitem__, arguments.protocols)], lines)
+    )
 
 
 if __name__ == "__main__":

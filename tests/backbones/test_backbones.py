@@ -8,6 +8,7 @@ import tensorflow as tf
 from tests.helpers import pictures, relative_error
 from tf_equivariant import UserError
 from tf_equivariant.backbones import BACKBONES, NIN, AlexNet, make_backbone
+from tf_equivariant.backbones.convolutional import folded
 from tf_equivariant.methods import AET
 
 
@@ -67,16 +68,16 @@ def test_nin_is_the_papers():
 
 
 @pytest.mark.parametrize("kind", ["quick", "slim", "nin"])
-def test_a_frozen_backbone_gives_the_same_maps_from_constants(kind):
+def test_a_folded_backbone_gives_the_same_maps_from_constants(kind):
     backbone, images = make_backbone(kind, "block2"), np.float32(pictures(2, 16, 24))
     backbone(images, training=True)
     backbone.adapt(images)
     random = np.random.default_rng(0)
     backbone.set_weights([w * random.uniform(0.5, 1.5, w.shape) for w in backbone.get_weights()])
-    with backbone.frozen():
-        folded = tf.function(lambda x: backbone(x), autograph=False).get_concrete_function(images)
-    assert not folded.variables
+    with folded(backbone):
+        traced = tf.function(lambda x: backbone(x), autograph=False).get_concrete_function(images)
+    assert not traced.variables
     for name, wanted in backbone(images).items():
-        assert relative_error(folded(images)[name], wanted) < 1e-5
+        assert relative_error(traced(images)[name], wanted) < 1e-5
     backbone.set_weights([2 * w for w in backbone.get_weights()])
-    assert relative_error(folded(images)["block2"], backbone(images)["block2"]) > 0.1
+    assert relative_error(traced(images)["block2"], backbone(images)["block2"]) > 0.1

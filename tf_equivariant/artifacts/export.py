@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,7 @@ import numpy as np
 from tf_equivariant.artifacts.endpoints import endpoints_of
 from tf_equivariant.artifacts.manifest import Manifest
 from tf_equivariant.artifacts.saving import add_version
-from tf_equivariant.backbones import Backbone
+from tf_equivariant.backbones.convolutional import folded
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.description import Description
 from tf_equivariant.errors import UserError
@@ -42,7 +41,7 @@ def export_model(
     )
     weights = [weight.value for weight in model.weights]
     backbone = getattr(model.trained if isinstance(model, Joined) else model, "backbone", None)
-    with backbone.frozen() if isinstance(backbone, Backbone) else nullcontext():
+    with folded(backbone):
         return add_version(folder, endpoints_of(model, image), weights, draft)
 
 

@@ -59,7 +59,7 @@ class LocalExport:
         aligner = self._manifest.description.decodes == "registration"
         self._in_pairs = kernels and not aligner and slow_on_one_image()
         self._signatures = {
-            name: functools.partial(_run, session, *map(_names, (each.inputs, each.outputs)))
+            name: functools.partial(_run, session, _names(each.inputs), _names(each.outputs))
             for name, each in stored.signature_def.items()
         }
 

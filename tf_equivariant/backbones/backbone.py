@@ -1,6 +1,5 @@
 """What every backbone states."""
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import keras
@@ -33,10 +32,6 @@ class Backbone(keras.Model):
 
     def adapt(self, images: tf.Tensor) -> None:
         """Fits to a sample of training views whatever must be set before the first step."""
-
-    def frozen(self) -> AbstractContextManager[None]:
-        """Surrounds the tracing of an export, in which it may take its weights for constants."""
-        return nullcontext()
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "sync_batch_norm": self.sync_batch_norm}

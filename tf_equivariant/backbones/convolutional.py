@@ -86,16 +86,22 @@ class ConvolutionalBackbone(Backbone):
             maps[name] = x
         return maps
 
-    @contextmanager
-    def frozen(self) -> Iterator[None]:
-        self._folded = {name: fold(block) for name, block in self.blocks.items()}.__getitem__
-        try:
-            yield
-        finally:
-            self._folded = None
-
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "last_block": self.last_block}
+
+
+@contextmanager
+def folded(backbone: object) -> Iterator[None]:
+    """Surrounds the tracing of an export, in which one of ours takes its weights for constants."""
+    if not isinstance(backbone, ConvolutionalBackbone):
+        yield
+        return
+    # Behind a function, where Keras does not look for layers.
+    backbone._folded = {name: fold(block) for name, block in backbone.blocks.items()}.__getitem__
+    try:
+        yield
+    finally:
+        backbone._folded = None
 
 
 def centred(images: tf.Tensor) -> tf.Tensor:

@@ -38,7 +38,7 @@ def measure_decoding(model: Model, dataset: Dataset, out: Path) -> dict[str, Any
     """
     ranges, size = model.manifest.description.ranges, dataset.format.shape[:2]
     true, windows = _draw(len(dataset), ranges["scale"], ranges["corner_shift"])
-    predicted, confidences = defaultdict(list), defaultdict(list)
+    predicted, confidences = defaultdict(list), defaultdict[str, list[float]](list)
     rows: list[np.ndarray] = []
     step = dataset.format.batch_size
     starts = progress.bar("decoding pairs", range(0, len(dataset), step))

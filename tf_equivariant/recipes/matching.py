@@ -49,7 +49,7 @@ class Matcher:
 
     def compare(self, source: tf.Tensor, target: tf.Tensor, true: tf.Tensor) -> "Comparison":
         """Takes maps of one known shape, and the unit-frame matrices [N, 3, 3] between them."""
-        size, starts = np.int32(source.shape[1:3]), self.places(source)
+        size, starts = np.array(source.shape[1:3], np.int32), self.places(source)
         exact = transform_points(to_pixels(true, source.shape[1:3]), starts)
         wanted = tf.clip_by_value(exact, 0, np.float32(size[::-1] - 1))
         beyond = tf.reduce_max(tf.abs(exact - wanted), -1)
@@ -111,7 +111,7 @@ class Comparison:
 
 def in_unit_frame(places: tf.Tensor, size: Sequence[int] | np.ndarray) -> tf.Tensor:
     """`size` is the map's (height, width)."""
-    return (2 * places + 1) / np.float32(size)[::-1] - 1
+    return (2 * places + 1) / np.array(size, np.float32)[::-1] - 1
 
 
 def _around(scores: tf.Tensor, centres: tf.Tensor, size: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

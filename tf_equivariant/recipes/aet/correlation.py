@@ -17,7 +17,10 @@ from tf_equivariant.recipes.matching import Matcher, in_unit_frame
 
 # Clockwise on the screen, in the unit frame.
 QUARTER_TURNS = np.stack(
-    [np.linalg.matrix_power([[0.0, -1, 0], [1, 0, 0], [0, 0, 1]], turn) for turn in range(4)]
+    [
+        np.linalg.matrix_power(np.array([[0.0, -1, 0], [1, 0, 0], [0, 0, 1]]), turn)
+        for turn in range(4)
+    ]
 )
 # Every cell seeks a match, since a small view has few.
 MATCHER = Matcher(spacing=1, temperature=0.1)
