@@ -31,9 +31,9 @@ PROTOCOLS = {"knn": "kNN, %", "linear": "Linear, %"}
 
 def measure(row: str, minutes: float, seed: int, arguments: argparse.Namespace) -> dict[str, Any]:
     folder = arguments.out / f"{row}-{minutes:g}-{seed}"
-    if (folder / "scores.json").exists():
-        if (known := read_json(folder / "scores.json")).keys() >= {*arguments.protocols}:
-            return known
+    known = read_json(folder / "scores.json") if (folder / "scores.json").exists() else {}
+    if known.keys() >= {*arguments.protocols}:
+        return known
     began = time.monotonic()
     prepare_tensorflow()
     from tf_equivariant import embed, evaluate

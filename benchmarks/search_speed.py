@@ -13,7 +13,7 @@ from tf_equivariant.data.dataset import Catalog
 def main() -> None:
     parser = Parser("python -m benchmarks.search_speed", description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--dimensions", type=int, default=1_536, help="the fast preset's")
+    parser.add_argument("--dimensions", type=int, default=1_536)
     arguments = parser.parse_args()
     values = np.random.default_rng(0).random((arguments.rows, arguments.dimensions), np.float32)
     began = time.perf_counter()

@@ -12,9 +12,9 @@ def composite(levels: np.ndarray) -> np.ndarray:
     One channel is grey, two are magenta and green, and more run from red through green to blue.
     """
     channels = levels.shape[-1]
-    if channels <= 3:
-        levels = levels[..., [[0, 0, 0], [0, 1, 0], [0, 1, 2]][channels - 1]]
-    else:
+    if channels < 3:
+        levels = levels[..., [0, channels - 1, 0]]
+    elif channels > 3:
         weights = (1 - np.abs(np.linspace(0, 2, channels)[:, None] - np.arange(3))).clip(0)
         # The root of the mean square, so that a stain alone in its place stays bright.
         levels = np.sqrt(np.square(levels, dtype=np.float32) @ np.float32(weights / weights.sum(0)))

@@ -67,7 +67,7 @@ def _default() -> nn.ModuleList:
     for width, kernel, stride, pooled in DEFAULT_LAYERS:
         blocks.append([nn.MaxPool2d(2)] * pooled + _unit(inputs, width, kernel, stride, 1))
         inputs = width
-    late = [*blocks.pop(), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+    late = [nn.AdaptiveAvgPool2d(1), nn.Flatten()]
     projector = [nn.Linear(inputs, 512), nn.BatchNorm1d(512), nn.ReLU(), nn.Linear(512, 128)]
     return _parts(list(itertools.chain(*blocks)), late, projector)
 

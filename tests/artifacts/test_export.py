@@ -100,8 +100,14 @@ def test_a_mixed_precision_run_on_two_replicas_exports_each_weight_once_in_float
     stored = tf.train.list_variables("export/1/variables/variables")
     count = sum(np.prod(shape) for _, shape in stored if shape)
     model = from_checkpoint(tmp_path / "run")
-    assert count == model.count_params() - model.memory.count_params()
+    # The backbone's are constants, with a bias in place of each normalisation's four vectors.
+    own = model.count_params() - model.memory.count_params() - model.backbone.count_params()
+    kernels = [w for w in model.backbone.weights if w.ndim == 4]
     saved = saved_model_pb2.SavedModel.FromString(Path("export/1/saved_model.pb").read_bytes())
+    nodes = saved.meta_graphs[0].graph_def.node
+    constants = [n.attr["value"].tensor for n in nodes if n.op == "Const"]
+    shapes = [tuple(d.size for d in each.tensor_shape.dim) for each in constants]
+    assert count == own and all(shapes.count(tuple(w.shape)) == 1 for w in kernels)
     assert "DT_BFLOAT16" not in str(saved.meta_graphs[0].graph_def)
 
 

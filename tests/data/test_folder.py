@@ -150,13 +150,13 @@ def test_an_interrupted_decoding_keeps_what_it_had(decoded, monkeypatch):
     write(*(f"{n}.png" for n in range(6)))
     monkeypatch.setattr(cache, "_COMMIT_BYTES", 0)
 
-    def four_then_die(records, *args, **kwargs):
+    def four_then_die(label, records, total):
         for _ in range(4):
             yield next(records)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(cache, "tqdm", four_then_die)
+        patch.setattr(cache.progress, "bar", four_then_die)
         load()
     decoded.clear()
     np.testing.assert_array_equal(load().read(slice(None)), [picture(12, 12, n) for n in range(6)])

@@ -30,7 +30,7 @@ def test_the_verb_writes_both_figures_and_the_json(trained, shapes):
 def test_the_verb_scores_an_aet_model_beside_the_identity(export, shapes):
     found = result("equivariance", export, "--data", shapes, "--images", 60)
     assert json.loads(Path("equivariance/equivariance.json").read_text()) == found
-    assert list(found["pairs"]) == ["fill", "no_fill", "identity"]
+    assert list(found["pairs"]) == ["fill", "no_fill", "unrefined", "identity"]
     assert 0 < found["pairs"]["identity"]["turn_accuracy"] < 0.6
     assert np.asarray(Image.open("equivariance/pairs.png")).std() > 10
 

@@ -16,6 +16,16 @@ from tf_equivariant.geometry.sampling import draw_homographies
 from tf_equivariant.methods import AET
 from tf_equivariant.recipes import preset_config
 from tf_equivariant.recipes.matching import Matcher
+from tf_equivariant.training.run_folder import binding_settings
+from tf_equivariant.training.tuning import as_searched, default_space
+
+RELEASED = {
+    "feature_layers": ("block2", "block3"),
+    "decoder": "turns",
+    "view_scale": 0.5,
+    "crop_area": 0.15,
+    "largest_crop": 0.7,
+}
 
 
 def fast(shape=(32, 32, 3), **changes):
@@ -82,9 +92,9 @@ def test_the_export_decodes_every_quarter_turn_and_doubts_strangers(export):
 
 
 def test_a_run_of_the_former_preset_resumes_with_the_same_command(tmp_path):
-    config = tiny("aetv2", tmp_path, checkpoint_seconds=0, **SHALLOW)
+    config = tiny("aetv2", tmp_path, checkpoint_seconds=0, last_block="block3")
     with pytest.raises(SystemExit):
-        fitted(config.replace(decoder="turns"), stop_at(2))
+        fitted(config.replace(**RELEASED), stop_at(2))
     record = json.loads(Path("run/config.json").read_text())
     del record["settings"]["matching_weight"]
     Path("run/config.json").write_text(json.dumps(record))
@@ -92,3 +102,16 @@ def test_a_run_of_the_former_preset_resumes_with_the_same_command(tmp_path):
         fitted(config.replace(decoder="corners"))
     run = fitted(config)
     assert (run.resumed_from_step, run.position.step, run.config.model.decoder) == (2, 3, "turns")
+
+
+def test_a_search_of_the_former_preset_keeps_it():
+    config = preset_config("aetv2")
+    assert as_searched(config, Path()) == config
+    Path("search.json").write_text(json.dumps(binding_settings(config.replace(**RELEASED))))
+    assert as_searched(config, Path()) == config.replace(**RELEASED)
+    assert default_space(config.replace(**RELEASED))["crop_area"] == "0.1:0.7"
+
+
+@pytest.mark.parametrize(("backbone", "width"), [("quick", 128 + 256 + 256), ("tiny", 64 + 128)])
+def test_the_features_end_with_the_backbones_last_block(backbone, width):
+    assert fast(backbone=backbone)(pictures(2, 32, 32)).shape == (2, 4 * width)

@@ -116,7 +116,7 @@ def test_a_margin_is_hidden_from_the_features_and_fills_shifted_crops():
 
 
 @pytest.mark.parametrize(
-    ("side", "least", "largest"), [(32, 0.15, 0.7), (24, 0.267, 1), (8, 0.6, 1)]
+    ("side", "least", "largest"), [(64, 0.085, 0.4), (32, 0.15, 0.7), (24, 0.267, 1), (8, 0.6, 1)]
 )
 def test_crops_grow_where_the_view_cannot_shrink(side, least, largest):
     model = AET((side, side, 1), preset_config("aetv2").model)

@@ -53,8 +53,10 @@ def _search(config: Config, arguments: Namespace) -> tuple[Path, dict[str, Any]]
 
     source_kind(config.data.data)
     from tf_equivariant.training.run_folder import default_folders
-    from tf_equivariant.training.tuning import default_space, tune
+    from tf_equivariant.training.tuning import as_searched, default_space, tune
 
+    out = arguments.out or Path(f"{default_folders(config)[0]}-search")
+    config = as_searched(config, out)
     pairs = (text.partition("=") for text in arguments.vary or ())
     space = {name.replace("-", "_"): values for name, _, values in pairs} or {
         # A setting that the user gave stays as given.
@@ -62,7 +64,6 @@ def _search(config: Config, arguments: Namespace) -> tuple[Path, dict[str, Any]]
         for name, values in default_space(config).items()
         if name not in arguments
     }
-    out = arguments.out or Path(f"{default_folders(config)[0]}-search")
     result = tune(config, out, space, arguments.algorithm, arguments.trials, arguments.objective)
     return out, result
 

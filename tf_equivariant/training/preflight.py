@@ -23,6 +23,6 @@ def check_command(config: Config) -> None:
     folder, origin = RunFolder(default_folders(config)[0]), config.training.init_from
     begun = folder.stored() if has_trained(folder.checkpoints) else None
     if not origin:
-        folder.check_settings(as_begun(config, begun))
+        folder.check_settings(as_begun(config, begun.settings if begun else None))
     elif not begun:
         RunFolder(Path(origin)).stored()

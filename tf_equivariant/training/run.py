@@ -124,7 +124,7 @@ def _select(
     other = (begun or RunFolder(Path(origin)).stored()) if origin else None
     config = with_backbone_of(config, other) if other else config
     if workers.is_chief:
-        folder.check_settings(as_begun(config, begun))
+        folder.check_settings(as_begun(config, begun.settings if begun else None))
     if workers.count > 1:
         # Only the chief need have the run's folder, and a format that is fitted anew may differ.
         stored = json.loads(
@@ -132,7 +132,7 @@ def _select(
         )
         begun = stored and parsed(Stored, stored, "the chief's run")
     if begun:
-        if config != (config := as_begun(config, begun)):
+        if config != (config := as_begun(config, begun.settings)):
             logger.info("This run began under an earlier preset, whose settings it keeps.")
         return config, select(config.data, begun.image, begun.file_splits), begun
     usual = find_preset(config.method, config.preset).data.channels

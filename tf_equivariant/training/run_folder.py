@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -162,12 +162,12 @@ def binding_settings(config: Config) -> dict[str, str]:
     }
 
 
-def as_begun(config: Config, begun: Stored | None) -> Config:
-    """Keeps what an earlier form of the preset gave a run, where the user has left the preset's."""
+def as_begun(config: Config, stored: Mapping[str, Any] | None) -> Config:
+    """Keeps the `stored` settings that the preset once had, unless the user gives others."""
     former = find_preset(config.method, config.preset).former
-    if not begun or not former or (begun.method, begun.preset) != (config.method, config.preset):
+    if not stored or not former:
         return config
-    before = default_config(begun.method, begun.preset).replace(**begun.settings).flat()
+    before = {**default_config(config.method, config.preset).flat(), **stored}
     asked, usual = config.flat(), preset_config(config.method, config.preset).flat()
-    kept = {name: old for name, old in former.items() if before[name] == old}
+    kept = {k: old for k, old in former.items() if json.dumps(before[k]) == json.dumps(old)}
     return config.replace(**{k: old for k, old in kept.items() if asked[k] == usual[k]})

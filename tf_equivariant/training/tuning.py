@@ -1,6 +1,7 @@
 """A search over a method's settings, with keras-tuner."""
 
 import dataclasses
+import json
 import logging
 import math
 import tempfile
@@ -14,11 +15,12 @@ from scipy.stats import spearmanr
 from tf_equivariant.data.loading import load_dataset
 from tf_equivariant.errors import UserError, choose
 from tf_equivariant.paths import Guard
+from tf_equivariant.recipes import find_preset
 from tf_equivariant.settings import BUDGETS, Config, DataSettings, RunSettings, flag
 from tf_equivariant.storage import read_json, write_json
 from tf_equivariant.training.fitting import Interrupted
 from tf_equivariant.training.plan import make_plan
-from tf_equivariant.training.run_folder import RunFolder, binding_settings
+from tf_equivariant.training.run_folder import RunFolder, as_begun, binding_settings
 from tf_equivariant.training.trials import Trials
 from tf_equivariant.training.workers import Workers
 
@@ -34,6 +36,13 @@ _DEFAULT_MINUTES = 2
 def default_space(config: Config) -> dict[str, str]:
     """Returns the ranges of the main settings that the method has, and that have an effect."""
     return {"learning_rate": "1e-4:2e-2", **config.model.search_space()}
+
+
+def as_searched(config: Config, out: Path) -> Config:
+    """Keeps what a search in `out` took from an earlier form of the preset."""
+    terms = read_json(out / "search.json") if (out / "search.json").is_file() else {}
+    former = find_preset(config.method, config.preset).former
+    return as_begun(config, {k: v for k, v in former.items() if terms.get(k) == json.dumps(v)})
 
 
 def tune(

@@ -47,7 +47,8 @@ class AETSettings(EncoderSettings):
 
     def search_space(self) -> dict[str, str]:
         contrastive = {"temperature": "0.05:0.5"} if self.contrastive_weight else {}
-        return contrastive | super().search_space()
+        crops = {"crop_area": "0.04:0.35"} if self.largest_crop < 0.5 else {}
+        return contrastive | super().search_space() | crops
 
 
 def _presets(
@@ -79,8 +80,18 @@ _ADAM: dict[str, Any] = {"learning_rate": 1e-5, "schedule": "constant"}
 _MATRIX: dict[str, Any] = {"decoder": "matrix", "loss": "matrix"}
 _MODEL = "tf_equivariant.recipes.aet.model:AET"
 
+# At 32 px, where views cannot shrink and crops grow, these are the crops above. Larger images get
+# smaller ones, which teach more and cost half.
+_MATCHED: dict[str, Any] = {
+    "decoder": "correlation",
+    "feature_layers": ("block2", "block3", "last"),
+    "view_scale": 0.375,
+    "crop_area": 0.085,
+    "largest_crop": 0.4,
+}
 _FAST = dataclasses.replace(
-    fast_preset(AETSettings(**_SMALL_CROPS, decoder="correlation")), former={"decoder": "turns"}
+    fast_preset(AETSettings(**_SMALL_CROPS | _MATCHED)),
+    former={name: getattr(AETSettings(**_SMALL_CROPS), name) for name in _MATCHED},
 )
 
 AETV2 = Recipe("aetv2", _MODEL, _presets(_FAST, {"decoder": "corners"}, _ADAM, _ADAM))

@@ -42,13 +42,17 @@ class ConvolutionalMethod(Method):
         )
         self.backbone.check_size(*self.view_size)
         maps = self.backbone(keras.Input((*self.window_size, self.channels)))
-        for name in settings.feature_layers:
-            choose(maps, name, "feature layer")
         self.map_shapes = {name: each.shape[1:] for name, each in maps.items()}
         self.last_layer = list(maps)[-1]
+        names = {**{name: name for name in maps}, "last": self.last_layer}
+        chosen = [choose(names, name, "feature layer") for name in settings.feature_layers]
+        # A short backbone's last block may be among the others already.
+        self.feature_layers = tuple(
+            dict.fromkeys(chosen) if "last" in settings.feature_layers else chosen
+        )
         self.last_width = maps[self.last_layer].shape[-1]
         if settings.whiten_features:
-            width = sum(maps[name].shape[-1] for name in settings.feature_layers)
+            width = sum(maps[name].shape[-1] for name in self.feature_layers)
             self.whitening = FeatureWhitening(width * settings.feature_grid**2, name="whitening")
 
     @property
@@ -79,9 +83,7 @@ class ConvolutionalMethod(Method):
 
     def _pooled(self, images: tf.Tensor) -> tf.Tensor:
         maps, grid = self.feature_maps(images), self.settings.feature_grid
-        return tf.concat(
-            [pool_to_grid(maps[name], grid) for name in self.settings.feature_layers], 1
-        )
+        return tf.concat([pool_to_grid(maps[name], grid) for name in self.feature_layers], 1)
 
     def feature_maps(self, images: tf.Tensor) -> Tensors:
         if margin := self.settings.margin:
@@ -96,7 +98,7 @@ class ConvolutionalMethod(Method):
     def traits(self) -> Traits:
         settings = self.settings
         return Traits(
-            settings.feature_layers, None, settings.backbone, settings.margin, settings.flip
+            tuple(self.feature_layers), None, settings.backbone, settings.margin, settings.flip
         )
 
     def draw_crops(self, draws: Draws) -> tf.Tensor:

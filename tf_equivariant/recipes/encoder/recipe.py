@@ -25,7 +25,9 @@ class EncoderSettings(ModelSettings):
     )
     last_block: str | None = option(None, "the backbone ends with this block")
     feature_layers: tuple[str, ...] = option(
-        ("block2", "block3"), "the layers that make up the features", min_length=1
+        ("block2", "block3"),
+        "the layers that make up the features; last is the backbone's last",
+        min_length=1,
     )
     feature_grid: PositiveInt = option(2, "each is averaged over a grid of this side")
     mirror_features: bool = option(False, "with --flip, average them over the mirror image too")
