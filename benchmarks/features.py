@@ -20,8 +20,9 @@ from tf_equivariant.storage import read_json, write_json
 RECIPES: dict[str, tuple[str, dict[str, Any]]] = {
     "untrained": ("fast", {}),
     "paper": ("paper", {}),
-    "contrastive": ("fast", {"geodesic_weight": 0, "matching_weight": 0}),
+    "contrastive": ("fast", {"geodesic_weight": 0, "matching_weight": 0, "turn_weight": 0}),
     "no-geodesic": ("fast", {"geodesic_weight": 0}),
+    "no-turn": ("fast", {"turn_weight": 0}),
     "fast": ("fast", {}),
 }
 ROWS = ("pixels", "lightly", *RECIPES)

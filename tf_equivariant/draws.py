@@ -50,11 +50,11 @@ class Draws:
             unit = unit[start : start + size]
         return low + (high - low) * tf.reshape(unit, [self.count, *shape])
 
-    def repeated(self, times: int) -> "Draws":
-        """Returns a source of other numbers, for `tf.repeat(examples, times, 0)`."""
+    def apart(self, count: int | tf.Tensor) -> "Draws":
+        """Returns a source of other numbers, for `count` rows that follow the examples' order."""
         self._calls += 1
         other = copy.copy(self)
-        other.count, other._calls = self.count * times, self._calls * 1_000
+        other.count, other._calls = count, self._calls * 1_000
         return other
 
     def chance(self, probability: float, *shape: int) -> tf.Tensor:

@@ -35,11 +35,18 @@ def fast(shape=(32, 32, 3), **changes):
 
 def test_crops_come_image_by_image_with_the_matrices_between_them():
     model, images = fast(colour_jitter=0), tf.constant(pictures(8, 32, 32), tf.float32)
-    views, unit = model._crops(images, Draws(8))
+    views, unit = model._task.crops(images, Draws(8))
     moves = to_pixels(unit[1::3] @ adjugate(unit[::3]), model.view_size)
     moved, inside = (warp(x, moves) for x in (views[::3], tf.ones_like(views[::3])))
     assert np.abs(moved - views[1::3])[inside > 0.999].mean() < 1
     assert np.abs(views[::3] - views[1::3]).mean() > 10
+
+
+def test_a_turned_view_is_turned_as_its_label_says():
+    downward = tf.broadcast_to(tf.range(32.0)[:, None, None], (40, 32, 32, 1))
+    views, turns = fast((32, 32, 1), colour_jitter=0)._task.turned(downward, Draws(40))
+    back = np.stack([np.rot90(view, turn) for view, turn in zip(views, turns, strict=True)])
+    assert set(turns.numpy()) == {0, 1, 2, 3} and (np.diff(back, axis=1) > 0).all()
 
 
 @pytest.mark.parametrize("mirror", [1, -1])
@@ -58,17 +65,20 @@ def test_each_transformation_term_trains_the_backbone(loss):
     model = fast(loss=loss, last_block="block2", feature_layers=["block2"])
     with tf.GradientTape(persistent=True) as tape:
         terms = model.objective(pictures(6, 32, 32), 0)
-    for name in "matching", loss:
+    for name in "matching", "turn", loss:
         gradients = tape.gradient(terms[name], model.backbone.trainable_weights)
         assert all(0 < np.abs(gradient).max() < np.inf for gradient in gradients)
 
 
 def test_the_contrastive_term_alone_spends_nothing_on_the_decoder(tmp_path):
-    run = fitted(tiny("aetv2", tmp_path, geodesic_weight=0, matching_weight=0, **SHALLOW))
+    run = fitted(
+        tiny("aetv2", tmp_path, geodesic_weight=0, matching_weight=0, turn_weight=0, **SHALLOW)
+    )
     assert [*run.model.term_weights()] == [
         "contrastive"
     ] and not run.model.decoder.trainable_weights
     weights = ["--geodesic-weight", 0, "--matching-weight", 0, "--contrastive-weight", 0]
+    weights += ["--turn-weight", 0]
     assert "nothing to learn" in refusal("trainers.aetv2", *weights)
 
 

@@ -69,7 +69,7 @@ def test_aet_is_given_the_matrix_from_its_source_to_its_target(preset, margin):
     side = round(32 / settings.view_scale) + 2 * margin
     images = tf.constant(pictures(8, side, side), tf.float32)
     model = AET(images.shape[1:], settings)
-    (source, target, *_), true, _ = model._views(images, Draws(8))
+    (source, target, *_), true, _ = model._task.views(images, Draws(8))
     error = np.abs(warp(source, to_pixels(true, model.view_size)) - target)
     assert error[:, 8:-8, 8:-8].mean() < 1
 
@@ -96,11 +96,11 @@ def test_any_decoder_starts_at_the_identity_and_learns_under_any_loss(decoder, l
     pairs, true = tf.eye(1, 1_024), tf.constant([[[1.1, 0, 0.1], [0, 0.9, 0], [0.05, 0, 1]]])
     with tf.GradientTape() as tape:
         predicted, _ = model.decoder(pairs, tf.constant([0]))
-        before = model._distance(true, predicted)
+        before = model._task.distance(true, predicted)
     np.testing.assert_allclose(predicted[0], np.eye(3), atol=0.01)
     bias = model.decoder.dense.bias
     bias.assign_sub(0.02 * tf.math.l2_normalize(tape.gradient(before, bias)))
-    assert model._distance(true, model.decoder(pairs, tf.constant([0]))[0]) < before
+    assert model._task.distance(true, model.decoder(pairs, tf.constant([0]))[0]) < before
 
 
 def test_a_margin_is_hidden_from_the_features_and_fills_shifted_crops():

@@ -24,7 +24,6 @@ QUARTER_TURNS = np.stack(
 )
 # Every cell seeks a match, since a small view has few.
 MATCHER = Matcher(spacing=1, temperature=0.1)
-CELLS = 8, 16  # the least and the most along a side of the maps that are decoded
 _HIDDEN, _WIDTH = 128, 64
 # In the unit frame: how far a place usually moves once the turn is undone, and a match's error.
 _REACH, _TOLERANCE = 0.5, 0.06

@@ -34,14 +34,19 @@ class AETSettings(EncoderSettings):
     corner_shift: float = option(0.125, "and shift corners by this share of a side", ge=0, le=0.125)
     geodesic_weight: float = option(1.0, "weight of the --loss", ge=0)
     residual_weight: float = option(1.0, "weight, in the geodesic loss, of shear and tilt", ge=0)
-    turn_weight: float = option(1.0, "weight of the turns decoder's choice of turn", ge=0)
+    turn_weight: float = option(1.0, "weight of the choice of quarter turn", ge=0)
     matching_weight: float = option(2.5, "weight of finding each cell in another crop", ge=0)
     contrastive_weight: float = option(1.0, "weight of agreement between crops", ge=0)
     crops: int = option(2, "of each image, for the contrastive term", ge=2, le=32)
     temperature: float = option(0.1, "of the contrastive term", gt=0)
 
     def __post_init__(self) -> None:
-        weights = self.geodesic_weight, self.matching_weight, self.contrastive_weight
+        weights = (
+            self.geodesic_weight,
+            self.matching_weight,
+            self.turn_weight,
+            self.contrastive_weight,
+        )
         if self.decoder == "correlation" and not any(weights):
             raise ValueError("with every weight at 0 there is nothing to learn")
 

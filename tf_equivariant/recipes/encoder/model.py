@@ -101,12 +101,12 @@ class ConvolutionalMethod(Method):
             tuple(self.feature_layers), None, settings.backbone, settings.margin, settings.flip
         )
 
-    def draw_crops(self, draws: Draws) -> tf.Tensor:
-        """Returns unit-frame matrices [N, 3, 3] from the image to a random crop."""
+    def draw_crops(self, draws: Draws, larger: float = 1.0) -> tf.Tensor:
+        """Returns unit-frame matrices [N, 3, 3] from the image to a crop, `larger` in area."""
         settings, (height, width) = self.settings, self.window_size
         # A view that could not shrink takes a larger crop, or it would be blurrier than any image.
         side = min(height, width)
-        growth = max(min(side, _LEAST_VIEW) / (side * settings.view_scale), 1) ** 2
+        growth = larger * max(min(side, _LEAST_VIEW) / (side * settings.view_scale), 1) ** 2
         least = min(growth * settings.crop_area, 1.0)
         areas = least, max(least, min(growth * settings.largest_crop, 1.0))
         crops = draw_crops(draws, self.window_size, areas, settings.crop_shift, settings.flip)

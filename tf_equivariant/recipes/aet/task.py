@@ -1,0 +1,74 @@
+"""What AET is asked about its views, and how it then decodes a pair."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_equivariant.draws import Draws
+from tf_equivariant.geometry import geodesic_loss
+from tf_equivariant.geometry.distances import corner_loss, matrix_loss
+from tf_equivariant.geometry.sampling import coefficient_deviations
+from tf_equivariant.recipes.aet.recipe import AETSettings
+from tf_equivariant.recipes.method import Tensors
+
+
+class Task(ABC):
+    """A view of the `AET` model, which holds the layers. Matrices are in the unit frame."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.settings: AETSettings = model.settings
+
+    @abstractmethod
+    def layers(self) -> dict[str, keras.Layer]:
+        """Returns new, built layers, by the attributes that are to hold them."""
+
+    @abstractmethod
+    def term_weights(self) -> dict[str, float]: ...
+
+    @abstractmethod
+    def terms(self, images: tf.Tensor, draws: Draws, training: bool) -> tuple[Tensors, tf.Tensor]:
+        """Also returns the contrastive crops' last maps [N · crops, ...], image by image."""
+
+    @abstractmethod
+    def shown(self, images: tf.Tensor, draws: Draws) -> list[tf.Tensor]:
+        """Returns each kind of training view, [N, h, w, C]."""
+
+    @abstractmethod
+    def pair(self, images: tf.Tensor, draws: Draws) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        """Returns sources and targets of `size`, and the matrices between them."""
+
+    @property
+    @abstractmethod
+    def size(self) -> tuple[int, int]:
+        """That of the images that `predict` takes."""
+
+    @abstractmethod
+    def predict(self, source: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
+        """Returns float32 matrices [N, 3, 3]."""
+
+    def distance(self, true: tf.Tensor, predicted: tf.Tensor) -> tf.Tensor:
+        """Returns the `--loss` [N]."""
+        settings = self.settings
+        if settings.loss == "geodesic":
+            return geodesic_loss(true, predicted, settings.residual_weight)
+        if settings.loss == "corners":
+            return corner_loss(true, predicted)
+        deviations = coefficient_deviations(settings.scale_range, settings.corner_shift)
+        return matrix_loss(true, predicted, deviations)
+
+    def perceptron(self, name: str, hidden: int, outputs: int) -> keras.Sequential:
+        """Returns a head for the average of the backbone's last map."""
+        dtype, synchronized = self.model.dtype_policy, self.settings.sync_batch_norm
+        layers = [
+            keras.Input((self.model.last_width,)),
+            keras.layers.Dense(hidden, use_bias=False, dtype=dtype, name=f"{name}_hidden"),
+            keras.layers.BatchNormalization(
+                momentum=0.9, synchronized=synchronized, dtype=dtype, name=f"{name}_norm"
+            ),
+            keras.layers.ReLU(dtype=dtype),
+            keras.layers.Dense(outputs, dtype=dtype, name=f"{name}_output"),
+        ]
+        return keras.Sequential(layers, name=name)
