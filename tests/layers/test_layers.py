@@ -8,7 +8,7 @@ from tf_equivariant.draws import Draws
 from tf_equivariant.geometry import to_pixels, warp
 from tf_equivariant.layers import FourPointDLT, FusedBatchNormalization, RandomHomography, Warp
 from tf_equivariant.layers.colour import jitter_colour
-from tf_equivariant.layers.convolution import Conv2D
+from tf_equivariant.layers.convolution import Conv2D, fourier_convolution
 from tf_equivariant.layers.dense import Dense
 from tf_equivariant.layers.distortion import bend, scribble, vary_brightness
 from tf_equivariant.layers.feature_whitening import FeatureWhitening
@@ -54,6 +54,15 @@ def test_fourier_convolution_equals_keras(shape, kernel):
         outcomes.append([y, *tape.gradient(loss, [x, layer.kernel])])
     # Not 0, which would mean that both took the same path.
     assert all(0 < relative_error(*pair) < 1e-5 for pair in zip(*outcomes, strict=True))
+
+
+@pytest.mark.parametrize("shape", [(9, 8, 192), (4, 4, 32), (2, 2, 32)])
+def test_fourier_convolution_stays_within_a_percent_in_bfloat16(shape):
+    x = tf.nn.relu(tf.random.stateless_normal((32, *shape), [0, 0]))
+    kernel = tf.random.stateless_normal((3, 3, shape[-1], 8), [0, 1])
+    found = fourier_convolution(tf.cast(x, tf.bfloat16), tf.cast(kernel, tf.bfloat16))
+    assert found.dtype == tf.bfloat16
+    assert relative_error(tf.cast(found, tf.float32), tf.nn.conv2d(x, kernel, 1, "SAME")) < 0.01
 
 
 def test_random_homography_returns_what_it_did_and_draws_anew():

@@ -10,7 +10,8 @@ import tensorflow as tf
 # Below this product of the kernel's area and its inputs, the transforms cost more than they save.
 _LEAST_FAN_IN = 1_500
 # On small maps they cost less, and the usual op's gradient is several times slower than its peak.
-_SMALL_SIDE, _LEAST_FAN_IN_IF_SMALL = 8, 288
+_SMALL_SIDE, _LEAST_FAN_IN_IF_SMALL = {tf.float32: 8, tf.bfloat16: 6}, 288
+_LARGEST_AT_ONCE = 8
 # Kernels are transformed at each step, into one matrix for every frequency.
 _LEAST_BATCH, _LARGEST_SIDE = 32, 32
 
@@ -18,9 +19,8 @@ _LEAST_BATCH, _LARGEST_SIDE = 32, 32
 class Conv2D(keras.layers.Conv2D):
     """Keras's bias-free `Conv2D`, with its arguments, weights and results.
 
-    In float32 on a CPU, training is bound by multiplications, and a wide kernel needs 2 to 10
-    times fewer in the Fourier domain, or in Winograd's. Inference, bfloat16 and GPUs get the usual
-    op.
+    On a CPU, training is bound by multiplications, and a wide kernel needs 2 to 10 times fewer in
+    the Fourier domain, or in Winograd's. Inference and GPUs get the usual op.
 
     It must keep its parent's name: a `.keras` file finds a layer's weights by that of its class.
     """
@@ -34,38 +34,54 @@ class Conv2D(keras.layers.Conv2D):
         return super().call(inputs)
 
     def _gains_on(self, maps: tf.Tensor) -> bool:
+        if not maps.shape.is_fully_defined() or maps.dtype not in _SMALL_SIDE:
+            return False
+        side = max(maps.shape[1:3])
+        least = _LEAST_FAN_IN if side > _SMALL_SIDE[maps.dtype] else _LEAST_FAN_IN_IF_SMALL
         return (
             {*self.strides, *self.dilation_rate, self.groups} == {1}
             and (self.padding, self.data_format) == ("same", "channels_last")
-            and maps.dtype == tf.float32
-            and maps.shape.is_fully_defined()
             and maps.shape[0] >= _LEAST_BATCH
-            and max(maps.shape[1:3]) <= _LARGEST_SIDE
-            and np.prod(self.kernel.shape[:3])
-            >= (_LEAST_FAN_IN if max(maps.shape[1:3]) > _SMALL_SIDE else _LEAST_FAN_IN_IF_SMALL)
+            and side <= _LARGEST_SIDE
+            and np.prod(self.kernel.shape[:3]) >= least
             and not tf.config.get_visible_devices("GPU")
         )
 
 
 def fourier_convolution(maps: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-    """Returns `tf.nn.conv2d(maps, kernel, 1, "SAME")`, for [N, H, W, C] and [h, w, C, D]."""
-    down, across = (_transforms(maps.shape[axis + 1], kernel.shape[axis]) for axis in (0, 1))
+    """Returns `tf.nn.conv2d(maps, kernel, 1, "SAME")`, for [N, H, W, C] and [h, w, C, D].
+
+    In bfloat16 its error is 0.8% of the result, where that op's is 0.2%.
+    """
+    lengths, coarse = maps.shape[1:3], maps.dtype == tf.bfloat16
+    down, across = (_transforms(lengths[axis], kernel.shape[axis], coarse) for axis in (0, 1))
     of_maps, of_kernel, back = zip(down, across, strict=True)
-    products = _apply(*of_maps, tf.transpose(maps, [1, 2, 0, 3])) @ _apply(*of_kernel, kernel)
-    return tf.transpose(_apply(*back, products), [2, 0, 1, 3])
+    # A small map's two transforms are cheaper as one, which passes over its values once.
+    apply = _apply_at_once if max(lengths) <= _LARGEST_AT_ONCE else _apply
+    products = apply(*of_maps, tf.transpose(maps, [1, 2, 0, 3])) @ apply(*of_kernel, kernel)
+    return tf.transpose(apply(*back, products), [2, 0, 1, 3])
 
 
 def _apply(down: np.ndarray, across: np.ndarray, values: tf.Tensor) -> tf.Tensor:
     """Multiplies the first axis of [H, W, A, B] by one matrix, and the second by another."""
     height, width, *rest = values.shape
-    values = tf.reshape(tf.matmul(down, tf.reshape(values, [height, -1])), [len(down), width, -1])
-    return tf.reshape(tf.matmul(across, values), [len(down), len(across), *rest])
+    values = tf.constant(down, values.dtype) @ tf.reshape(values, [height, -1])
+    values = tf.constant(across, values.dtype) @ tf.reshape(values, [len(down), width, -1])
+    return tf.reshape(values, [len(down), len(across), *rest])
+
+
+def _apply_at_once(down: np.ndarray, across: np.ndarray, values: tf.Tensor) -> tf.Tensor:
+    height, width, *rest = values.shape
+    both = tf.constant(np.kron(down, across), values.dtype)
+    return tf.reshape(both @ tf.reshape(values, [height * width, -1]), [len(down), -1, *rest])
 
 
 @functools.cache
-def _transforms(length: int, taps: int) -> tuple[np.ndarray, ...]:
+def _transforms(length: int, taps: int, coarse: bool) -> tuple[np.ndarray, ...]:
     """Returns real A, B and C for which C (A x · B w) is x [length] correlated with w [taps]."""
-    ways = [_fourier(length, taps), *([_winograd(length)] if taps == 3 else [])]
+    # Beyond two places, Winograd's doubles the rounding, which a coarse type cannot afford.
+    suits = taps == 3 and (length == 2 or not coarse)
+    ways = [_fourier(length, taps), *([_winograd(length)] if suits else [])]
     return tuple(np.ascontiguousarray(x, np.float32) for x in min(ways, key=lambda x: len(x[0])))
 
 

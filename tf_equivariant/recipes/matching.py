@@ -76,6 +76,12 @@ class Comparison:
     cells: tf.Tensor  # [N, Q, 9, 2]
     scores: tf.Tensor  # [N, Q, 9]: their log probabilities
 
+    def every(self, step: int) -> "Comparison":
+        """Returns that of pairs 0, `step`, 2 · `step`, and so on."""
+        rows = tf.range(0, tf.shape(self.true)[0], step)
+        kept = "true", "wanted", "beyond", "cells", "scores"
+        return dataclasses.replace(self, **{k: tf.gather(getattr(self, k), rows) for k in kept})
+
     def mean(self, values: tf.Tensor) -> tf.Tensor:
         """Returns the mean [N] of values [N, Q], over the queries that the target shows."""
         return _mean_where(values, self.beyond < 0.5)

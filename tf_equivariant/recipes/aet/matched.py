@@ -58,7 +58,7 @@ class MatchedCrops(Task):
         count = views.shape[0] or tf.shape(views)[0]
         if "turn" in wanted:
             # Of every other image, since these views serve no other term.
-            some = images[::2]
+            some = tf.gather(images, tf.range(0, draws.count, 2))
             turned, turns = self.turned(some, draws.apart(some.shape[0] or tf.shape(some)[0]))
             views = tf.concat([views, turned], 0)
         maps = model.backbone(views, training=training)
@@ -84,16 +84,19 @@ class MatchedCrops(Task):
 
         seen = MATCHER.compare(cells, following(cells), following(unit) @ adjugate(unit))
         if settings.matching_weight:
-            terms["matching"] = seen.entropy()
+            terms["matching"] = tf.reduce_mean(tf.reshape(seen.entropy(), [-1, settings.crops]), 1)
         if settings.geodesic_weight:
-            terms[settings.loss] = seen.error(self.distance, [45])
-        return {k: tf.reduce_mean(tf.reshape(v, [-1, settings.crops]), 1) for k, v in terms.items()}
+            # Of each image's first pair alone, since the loss's SVD runs on one core.
+            terms[settings.loss] = seen.every(settings.crops).error(self.distance, [45])
+        return terms
 
     def crops(self, images: tf.Tensor, draws: Draws) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns views [N · crops, ...], image by image, and the matrices to them."""
         draws = draws.apart(draws.count * self.settings.crops)
         unit = self.model.draw_crops(draws)
-        return self._view(tf.repeat(images, self.settings.crops, 0), unit, draws), unit
+        # A gather, which is several times faster than `tf.repeat`.
+        repeated = tf.gather(images, tf.range(draws.count) // self.settings.crops)
+        return self._view(repeated, unit, draws), unit
 
     def turned(self, images: tf.Tensor, draws: Draws) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns a view of each image, and its clockwise quarter turns [N]."""
