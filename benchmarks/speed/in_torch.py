@@ -22,7 +22,7 @@ def run(name: str, seconds: float, bfloat16: bool) -> dict[str, float]:
     model = make().to(memory_format=torch.channels_last)
     early, late, decoder = model
     optimizer = torch.optim.Adam(model.parameters(), 1e-5, fused=True)
-    views = torch.rand(network.views * network.batch_size, *network.seen).permute(0, 3, 1, 2)
+    views = torch.rand(int(network.views * network.batch_size), *network.seen).permute(0, 3, 1, 2)
     shape = network.stored if name == "Default" else network.seen
     images = torch.rand(network.batch_size, *shape).permute(0, 3, 1, 2)
 

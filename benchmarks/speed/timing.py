@@ -15,11 +15,11 @@ class Network:
     batch_size: int
     stored: tuple[int, int, int]  # an image in the data
     seen: tuple[int, int, int]  # and as the network gets it
-    views: int = 2  # of each image in a step; 0 if it is not trained
+    views: float = 2  # of each image in a step; 0 if it is not trained
 
 
 NETWORKS = {
-    "Default": Network("aetv2", "fast", 128, (32, 32, 3), (16, 16, 3), views=3),
+    "Default": Network("aetv2", "fast", 128, (32, 32, 3), (16, 16, 3), views=3.5),
     "NIN": Network("aetv2", "paper", 64, (32, 32, 3), (32, 32, 3)),
     "AlexNet": Network("aetv2", "imagenet", 64, (256, 256, 3), (224, 224, 3)),
     "AEAE": Network("aeae", "paper", 256, (28, 28, 1), (32, 32, 1)),

@@ -20,6 +20,8 @@ _LINE = 12  # pixels of a caption's line
 def thumbnail(levels: np.ndarray, side: int = SIDE) -> np.ndarray:
     """Fits levels [H, W, C] in a white square; returns uint8 [side, side, 3]."""
     picture = as_picture(levels)
+    # Averaging blocks is several times faster than the filter, which then has little to do.
+    picture = picture.reduce(max(max(picture.size) // (3 * side // 2), 1))
     # A sliver would round to no pixels at all.
     least = max(picture.size) // side + 1
     picture = picture.resize((max(picture.width, least), max(picture.height, least)))

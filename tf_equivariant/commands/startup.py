@@ -19,6 +19,10 @@ from tf_equivariant.progress import doing
 
 logger = logging.getLogger(__name__)
 
+# NumPy and SciPy each have an OpenBLAS, whose idle threads would spin on the other's cores. It is
+# read as they load, which for NumPy is before any command begins.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
+
 
 def prepare_tensorflow(batches: bool = True, keras: bool = True) -> None:
     """Imports nothing. Set TF_CPP_MIN_LOG_LEVEL=0 to see TensorFlow's own notices.
