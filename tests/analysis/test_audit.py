@@ -22,11 +22,16 @@ def test_changed_labels_come_first_with_the_right_suggestion():
 
 
 def test_the_table_and_its_pictures(features):
-    ids = np.load(features)["ids"]
+    stored = dict(np.load(features))
+    ids, values = stored["ids"], stored["features"]
+    # Three steps of training do not part the shapes, so each is moved to a place of its own.
+    shapes = np.unique([name.split("/")[0] for name in ids], return_inverse=True)[1]
+    places = np.random.default_rng(0).normal(size=(3, values.shape[1])).astype(np.float32)
+    np.savez("f.npz", **stored | {"features": values + 3 * values.std(0) * places[shapes]})
     names = {"bar": "$x^$", "disc": "猫" * 50, "wedge": "=w"}
     lines = [f"{name},{names[name.split('/')[0]]}\n" for name in ids]
     Path("l.csv").write_text("".join(["bar00.png,=w\n", *lines[1:]]), "utf-8")
-    words = ["audit", features, "--labels", "l.csv", "--out", "a.csv"]
+    words = ["audit", "f.npz", "--labels", "l.csv", "--out", "a.csv"]
     result(*words, "--sheet", "s.png", "--confusion", "c.png")
     first, *rest = read_csv("a.csv")
     assert list(first) == ["id", "label", "suggested", "score"] and len(rest) == 59

@@ -82,3 +82,10 @@ def test_a_terminal_shows_the_work_and_then_only_the_result(export, shapes, feat
     *status, blank, first = shown.decode().split("\r\n")[0].split("\r")
     assert status[1].startswith("working...") and "loading TensorFlow..." in "".join(status)
     assert not blank.strip() and first.endswith("bar00.png")
+
+
+def test_blas_is_told_not_to_spin_before_numpy_loads():
+    command = python("-X", "importtime", "-c", "import tf_equivariant.commands")
+    lines = subprocess.run(command, capture_output=True, text=True).stderr.splitlines()
+    names = [line.split("|")[-1].strip() for line in lines]
+    assert names.index("tf_equivariant.commands.startup") < names.index("numpy")
