@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -173,6 +174,13 @@ def relative_error(found, wanted):
 
 def python(*words):
     return [sys.executable, *map(str, words)]
+
+
+def run_listing_imports(*words, **environment):
+    """Returns Python's finished process, and its modules in the order that their imports ended."""
+    command = python("-X", "importtime", *words)
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+    return done, [line.split("|")[-1].strip() for line in done.stderr.splitlines()]
 
 
 def run_in_cpp(version, calls):

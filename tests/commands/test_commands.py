@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from tests.helpers import cli, python, refusal, result, shared
+from tests.helpers import cli, python, refusal, result, run_listing_imports, shared
 from tf_equivariant.commands import VERBS
 from tf_equivariant.commands.console import Parser
 from tf_equivariant.commands.flags import parse_config
@@ -27,11 +27,10 @@ def parse(*words):
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_help_imports_nothing_heavy(program):
     words = [program] if "." in program else ["tf_equivariant", program]
-    done = subprocess.run(python("-X", "importtime", "-m", *words, "--help"), capture_output=True)
-    assert done.returncode == 0 and b"--json" in done.stdout
-    assert not re.search(rb"(?i)(loss|equation|objective)\s+\(\d", done.stdout)
-    imported = {line.split(b"|")[-1].strip() for line in done.stderr.splitlines()}
-    assert not imported & {b"tensorflow", b"sklearn", b"matplotlib"}
+    done, names = run_listing_imports("-m", *words, "--help")
+    assert done.returncode == 0 and "--json" in done.stdout
+    assert not re.search(r"(?i)(loss|equation|objective)\s+\(\d", done.stdout)
+    assert not {*names} & {"tensorflow", "sklearn", "matplotlib"}
 
 
 def test_a_first_run_is_quiet_and_its_next_commands_work():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import python
+from tests.helpers import python, run_listing_imports
 from tf_equivariant import hardware
 
 VERB = "tf_equivariant"
@@ -15,12 +15,9 @@ VERB = "tf_equivariant"
 
 def imports(*words, **environment):
     """Returns a command's status, its notes, and which of the heavy packages it imported."""
-    command = python("-X", "importtime", "-m", *words)
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
-    lines = done.stderr.splitlines()
-    notes = [line for line in lines if not line.startswith("import time:")]
-    names = {line.split("|")[-1].strip() for line in lines}
-    return done.returncode, notes, names & {"tensorflow", "keras"}
+    done, names = run_listing_imports("-m", *words, **environment)
+    notes = [line for line in done.stderr.splitlines() if not line.startswith("import time:")]
+    return done.returncode, notes, {*names} & {"tensorflow", "keras"}
 
 
 def test_mistakes_are_refused_before_tensorflow_loads(trained, export, shapes, features):
@@ -85,7 +82,5 @@ def test_a_terminal_shows_the_work_and_then_only_the_result(export, shapes, feat
 
 
 def test_blas_is_told_not_to_spin_before_numpy_loads():
-    command = python("-X", "importtime", "-c", "import tf_equivariant.commands")
-    lines = subprocess.run(command, capture_output=True, text=True).stderr.splitlines()
-    names = [line.split("|")[-1].strip() for line in lines]
+    _, names = run_listing_imports("-c", "import tf_equivariant.commands")
     assert names.index("tf_equivariant.commands.startup") < names.index("numpy")
