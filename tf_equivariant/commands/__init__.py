@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tf_equivariant.commands import (
     align,
+    duplicates,
     explore,
     feature_verbs,
     label_verbs,
@@ -18,7 +19,15 @@ from tf_equivariant.progress import status_line
 # does its own imports, so that --help answers at once.
 VERBS = {
     declare.__name__.replace("_", "-"): declare
-    for group in (explore, model_verbs, feature_verbs, label_verbs, align, scoring_verbs)
+    for group in (
+        explore,
+        model_verbs,
+        feature_verbs,
+        duplicates,
+        label_verbs,
+        align,
+        scoring_verbs,
+    )
     for declare in group.VERBS
 }
 
