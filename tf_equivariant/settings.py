@@ -60,6 +60,8 @@ class DataSettings:
     split: str = option("train", "train, test, validation or all")
     data_dir: str | None = option(None, "where TFDS keeps its data sets")
     labels: str | None = option(None, "a table of file name and label")
+    id_column: str | None = option(None, "the heading of the table's column of image names")
+    label_column: str | None = option(None, "the heading of the table's column of labels")
     strict: bool = option(False, "stop at a file that cannot be read, instead of skipping it")
     image_size: Size | None = option(
         None, "SIDE, or HEIGHT WIDTH, in pixels; by default the images' own, up to 64"

@@ -21,17 +21,30 @@ Labels = PathLike | Mapping[str, Any] | Sequence[Any] | np.ndarray
 Columns = dict[str, np.ndarray]
 
 
-def with_labels(source: FeatureSource, labels: Labels | None) -> Features:
-    """Opens features, with any `labels` in place of their own."""
+def with_labels(
+    source: FeatureSource,
+    labels: Labels | None,
+    id_column: str | None = None,
+    label_column: str | None = None,
+) -> Features:
+    """Opens features, with any `labels` in place of their own.
+
+    `id_column` and `label_column` are headings in `labels`, which must then be a table's path.
+    """
+    is_table = isinstance(labels, str | os.PathLike)
+    if (id_column or label_column) and not is_table:
+        raise UserError("--id-column and --label-column name columns of a table; give --labels too")
     features = read_features(source, labelled=labels is None)
     if labels is None:
         return features
-    return dataclasses.replace(features, catalog=_labelled(features.catalog, labels))
-
-
-def _labelled(catalog: Catalog, labels: Labels) -> Catalog:
     if isinstance(labels, str | os.PathLike):
-        return with_label_file(catalog, Path(labels))
+        catalog = with_label_file(features.catalog, Path(labels), id_column, label_column)
+    else:
+        catalog = _labelled(features.catalog, labels)
+    return dataclasses.replace(features, catalog=catalog)
+
+
+def _labelled(catalog: Catalog, labels: Mapping[str, Any] | Sequence[Any] | np.ndarray) -> Catalog:
     if isinstance(labels, Mapping):
         by_id = {str(name): label for name, label in labels.items()}
         if strangers := by_id.keys() - set(catalog.ids):

@@ -13,6 +13,8 @@ from tf_equivariant.storage import read_json
 
 EVERY_SPLIT = DataSettings(split="all")
 DATA_HELP = "an image folder, a stack, an .npz file, a folder of IDX files, a TFDS name, or digits"
+# The settings, and keywords, that say which columns of a label table to read.
+TABLE_COLUMNS = ("id_column", "label_column")
 # What a run's config.json holds beside its settings.
 _RECORDED = {
     "format_version",
@@ -46,6 +48,12 @@ def add_settings(
                 {"action": argparse.BooleanOptionalAction} if _is_switch(field.annotation) else kind
             ),
         )
+
+
+def add_table_columns(parser: Any) -> None:
+    """Adds `--id-column` and `--label-column`. Each parses as None unless it is given."""
+    add_settings(parser, EVERY_SPLIT, TABLE_COLUMNS)
+    parser.set_defaults(**dict.fromkeys(TABLE_COLUMNS))
 
 
 def add_reading(parser: Any, names: Collection[str]) -> None:

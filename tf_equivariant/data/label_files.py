@@ -27,7 +27,14 @@ def may_have_splits(path: Path) -> bool:
     return not words.isdisjoint(_SPLIT_HEADINGS) and not words.isdisjoint(SPLIT_NAMES)
 
 
-def with_label_file(catalog: Catalog, path: Path, splits: bool = True) -> Catalog:
+def with_label_file(
+    catalog: Catalog,
+    path: Path,
+    id_column: str | None = None,
+    label_column: str | None = None,
+    *,
+    splits: bool = True,
+) -> Catalog:
     """Returns the catalog with the file's labels in place of its own, and any `splits` too."""
     stacks = defaultdict(list)
     for row, (file, number) in enumerate(map(file_and_frame, catalog.ids)):
@@ -36,9 +43,9 @@ def with_label_file(catalog: Catalog, path: Path, splits: bool = True) -> Catalo
     # A stack's own name stands for all its frames.
     names = Names(np.array([*catalog.ids, *stacks], object))
     members = dict(enumerate(stacks.values(), len(catalog)))
-    table = read_table(path, names)
+    table = read_table(path, names, id_column)
     split_column = _split_column(table)
-    given = _labels(table, split_column, path)
+    given = _labels(table, split_column, path, label_column)
     named = _images(table, names, given, path)
     found = [(line, row) for line, name in named.items() for row in members.get(name, [name])]
 
@@ -102,7 +109,9 @@ def _split_column(table: Table) -> int | None:
     return None
 
 
-def _labels(table: Table, split_column: int | None, path: Path) -> dict[int, str]:
+def _labels(
+    table: Table, split_column: int | None, path: Path, heading: str | None
+) -> dict[int, str]:
     """Returns each line's label, or "" if it is unknown."""
     columns = [
         column
@@ -110,6 +119,8 @@ def _labels(table: Table, split_column: int | None, path: Path) -> dict[int, str
         if column not in (table.names, split_column) and any(table.cells(column))
     ]
     headed = [c for c in columns if any(row[c].casefold() in LABEL_HEADINGS for row in table.above)]
+    if heading and not (headed := [c for c in columns if table.heading(c) == heading]):
+        raise UserError(f"{path} has no labels in a column headed {heading!r}")
     columns = headed or [c for c in columns if not table.numbers_rows(c)] or columns
     if len(columns) != 1:
         return _one_hot(table, columns, path)

@@ -41,10 +41,10 @@ class Selection:
         """Returns one of `count` runs of rows, counted from 1."""
         if count > len(self.rows):
             raise UserError(f"there are only {len(self.rows):,} images; give fewer shards")
-        labelled, table = self.labelled, self.source.settings.labels
-        if table and labelled is None:
+        labelled, settings = self.labelled, self.source.settings
+        if settings.labels and labelled is None:
             # Against every image, or the other shards' rows would be taken for mistakes.
-            labelled = with_label_file(self.source.catalog.take(self.rows), Path(table), False)
+            labelled = _with_table(self.source.catalog.take(self.rows), settings, splits=False)
         start, end = (len(self.rows) * k // count for k in (number - 1, number))
         return dataclasses.replace(self, rows=self.rows[start:end], labelled=labelled)
 
@@ -60,7 +60,7 @@ class Selection:
             row_of = {name: row for row, name in enumerate(self.labelled.ids)}
             catalog = self.labelled.take(np.array([row_of[name] for name in catalog.ids]))
         elif settings.labels:
-            catalog = with_label_file(catalog, Path(settings.labels), splits=False)
+            catalog = _with_table(catalog, settings, splits=False)
         return dataclasses.replace(dataset, catalog=catalog)
 
 
@@ -92,13 +92,19 @@ def select(
         source = _open(settings, asked)
     labelled = None
     if file_splits and settings.labels and may_have_splits(Path(settings.labels)):
-        labelled = with_label_file(source.catalog, Path(settings.labels))
+        labelled = _with_table(source.catalog, settings, splits=True)
     rows = (source.catalog if labelled is None else labelled).in_split(settings.split)
     if image_format:
         return Selection(source, rows, image_format, False, labelled)
     chosen = choose_format(source, rows)
     chosen = calibrated_like(chosen, precedent, settings) if precedent else chosen
     return Selection(source, rows, chosen, not source.settings.channels, labelled)
+
+
+def _with_table(catalog: Catalog, settings: DataSettings, splits: bool) -> Catalog:
+    """Returns the catalog with the labels of the table that `settings.labels` names."""
+    path = Path(str(settings.labels))
+    return with_label_file(catalog, path, settings.id_column, settings.label_column, splits=splits)
 
 
 def _open(settings: DataSettings, channels: int | None) -> Source:

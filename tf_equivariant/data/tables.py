@@ -54,7 +54,7 @@ def read_text(path: Path) -> str:
         raise UserError(f'{path} is not UTF-8 text; save it as "CSV UTF-8"') from error
 
 
-def read_table(path: Path, names: Names) -> Table:
+def read_table(path: Path, names: Names, id_column: str | None = None) -> Table:
     """Returns the reading of the file that names most images."""
     best: tuple[int, Rows, dict[int, int]] = 0, {}, {}
     for rows in map(_squared, _readings(read_text(path), path)):
@@ -70,6 +70,7 @@ def read_table(path: Path, names: Names) -> Table:
     rows = {line: row for line, row in rows.items() if row[0] != _END}
     tables = [_split(rows, column, names) for column, score in scores.items() if score]
     tables = [table for table in tables if not _only_counts(table)]
+    tables = [table for table in tables if id_column in (None, table.heading(table.names))]
     if not tables:
         raise UserError(
             f"no row of {path} names one of the images; it needs a column of names such as "
