@@ -17,6 +17,7 @@ from tf_equivariant.artifacts.features import Features
 from tf_equivariant.data.folder import ImageFolder
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.loading import load_dataset, source_kind
+from tf_equivariant.data.source import Source
 from tf_equivariant.data.tfds import Tfds
 from tf_equivariant.errors import UserError
 from tf_equivariant.paths import PathLike, as_path
@@ -38,6 +39,7 @@ class Pixels:
         self.ids = features.catalog.ids
         self.format = features.image or ImageFormat(0, 0, 3, frames="first")
         self.folder: Path | None = None
+        self.source: Source | None = None  # None for TFDS, which is read through the cache
         self._levels: Reader | None = None
         settings = features.data
         if data is not None:
@@ -55,6 +57,7 @@ class Pixels:
             return lambda name: dataset.read(rows[name])[0]
         reading = {key: getattr(image, key) for key in ("intensity_range", "frames", "no_data")}
         source = kind(dataclasses.replace(settings, **reading), image.bands)
+        self.source = source
         self.folder = source.root if isinstance(source, ImageFolder) else None
         rows = _places(source.catalog.ids)
         return lambda name: next((x.levels(image) for x in source.specimens(rows[name], 1)), None)

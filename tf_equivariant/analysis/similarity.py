@@ -60,7 +60,7 @@ class SearchIndex:
 
         values = self.features.values
         if not 0 < threshold <= 1:
-            raise UserError(f"--threshold must be above 0 and at most 1, not {threshold}")
+            raise UserError(f"threshold must be above 0 and at most 1, not {threshold}")
         if (count := len(values)) > DUPLICATES_LIMIT:
             raise UserError(
                 f"every pair is compared, so the limit is {DUPLICATES_LIMIT:,} images, and there "

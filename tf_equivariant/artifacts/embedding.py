@@ -89,11 +89,11 @@ def embed(
         digests = np.zeros(len(dataset), np.uint64)
         first = next(rest := encoder.batches(dataset, digests))
         batches, width = itertools.chain([first], rest), first.shape[1]
-        facts = feature_facts(dataset, model, settings, part)
+        # Written after the features, by which time the encoder has filled in the digests.
+        facts = {**feature_facts(dataset, model, settings, part, out), "digests": digests}
         result = {"out": str(out)} if out else {"features": np.concatenate(list(batches)), **facts}
         if out and out.suffix == ".npz":
-            # The digests are whole by the time that they are written, after the features.
-            write_features(out, batches, {**facts, "digests": digests})
+            write_features(out, batches, facts)
         elif out:
             headings = [f"f{index}" for index in range(width)]
             rows = itertools.chain.from_iterable(batches)

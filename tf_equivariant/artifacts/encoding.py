@@ -1,6 +1,5 @@
 """Encodes each image once. An image is known by its pixels, whatever its name."""
 
-import hashlib
 import io
 import shutil
 import zipfile
@@ -15,6 +14,7 @@ from typing import IO
 import numpy as np
 
 from tf_equivariant import progress
+from tf_equivariant.artifacts.image_files import pixel_digests
 from tf_equivariant.artifacts.model import Model
 from tf_equivariant.data.dataset import Dataset
 
@@ -78,7 +78,7 @@ class Encoding:
             each.result()
 
     def _keep(self, images: np.ndarray) -> None:
-        digests = _digests(images)
+        digests = pixel_digests(images)
         if (new := ~_find(self._earlier, digests)[1]).any():
             self._file.write(self._encode(images[new]).tobytes())
             self._digests.append(digests[new])
@@ -94,7 +94,7 @@ class Encoding:
         with progress.bar("embedding", total=len(dataset)) as bar:
             for number, images in enumerate(dataset.batches()):
                 own = digests[number * size : (number + 1) * size]
-                own[:] = _digests(images)
+                own[:] = pixel_digests(images)
                 if stored is None:
                     yield self._encode(images)
                 else:
@@ -119,8 +119,3 @@ def _find(known: np.ndarray, digests: np.ndarray) -> tuple[np.ndarray, np.ndarra
     """Returns each one's place among sorted digests, and whether it is there."""
     places = np.searchsorted(known, digests).clip(max=len(known) - 1)
     return places, known[places] == digests if len(known) else np.zeros(len(digests), bool)
-
-
-def _digests(images: np.ndarray) -> np.ndarray:
-    hashes = (hashlib.blake2b(image.tobytes(), digest_size=8).digest() for image in images)
-    return np.array([int.from_bytes(each) for each in hashes], np.uint64)

@@ -12,8 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from tf_equivariant.artifacts.image_files import file_states
 from tf_equivariant.artifacts.merging import merge
 from tf_equivariant.artifacts.model import Model
+from tf_equivariant.artifacts.relocation import relocated
 from tf_equivariant.data.dataset import Catalog, Dataset
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.labels import as_text, encode_labels, label_column
@@ -27,15 +29,18 @@ _CHUNK = 10_000
 
 @dataclasses.dataclass(frozen=True)
 class Features:
-    """A feature file's content. Files that other programs made lack the last five."""
+    """A feature file's content. Files that other programs made have only the first two."""
 
     values: np.ndarray  # float32 [N, D]
     catalog: Catalog
     fingerprint: str | None = None
-    data: DataSettings | None = None  # where the images were
+    data: DataSettings | None = None  # where the images are
     image: ImageFormat | None = None
-    model: Path | None = None  # where the export was, unless it was served
+    model: Path | None = None  # where the export is, unless it was served
     shard: tuple[int, int] | None = None  # which of how many
+    digests: np.ndarray | None = None  # uint64 [N], of each image as the model saw it
+    file_states: np.ndarray | None = None  # int64 [N, 4], as `image_files.file_states` gives them
+    saved_ns: int = 0  # the feature file's modification time
 
     def require_fingerprint(self, fingerprint: str | None, other: str) -> None:
         if self.fingerprint != fingerprint:
@@ -56,9 +61,13 @@ FeatureSource = Features | PathLike | Sequence[PathLike] | Mapping[str, Any] | n
 
 
 def feature_facts(
-    dataset: Dataset, model: Model, data: DataSettings, shard: tuple[int, int] | None
+    dataset: Dataset,
+    model: Model,
+    data: DataSettings,
+    shard: tuple[int, int] | None,
+    out: Path | None,
 ) -> dict[str, Any]:
-    """Returns all that a feature file holds beside the features and their digests."""
+    """Returns all that the feature file `out` holds beside the features and their digests."""
     catalog = dataset.catalog
     # Absolute, so that reports find the pictures from any working folder.
     places = {"data": data.data, "data_dir": data.data_dir}
@@ -70,7 +79,10 @@ def feature_facts(
         "image": dataclasses.asdict(dataset.format),
         "model": model.location and str(real(model.location)),
         "shard": shard,
+        # Tells a reader whether the file has moved since, and so where to look for the others.
+        "file": out and str(real(out.parent) / out.name),
     }
+    states = file_states(data.data, catalog.ids, out) if Path(data.data).exists() else None
     facts = {
         "ids": catalog.ids,
         "labels": catalog.labels,
@@ -79,6 +91,7 @@ def feature_facts(
         "format_version": FORMAT_VERSIONS["feature file"],
         "fingerprint": model.manifest.fingerprint,
         "source": json.dumps(source),
+        "file_states": states,
     }
     return {name: fact for name, fact in facts.items() if fact is not None}
 
@@ -107,6 +120,7 @@ def feature_files(features: FeatureSource | None) -> list[PathLike]:
 def read_features(features: FeatureSource, labelled: bool = True) -> Features:
     """Opens features. Of a file's keys, only `features` is required.
 
+    If the file's project has been copied or moved, `data` and `model` name its own copies.
     Unless `labelled`, their labels are not read, so that they cannot stop work that needs none.
     """
     if isinstance(features, Features):
@@ -147,7 +161,24 @@ def read_features(features: FeatureSource, labelled: bool = True) -> Features:
         source = parsed(_Source, json.loads(str(arrays["source"])), path)
     except (KeyError, ValueError):  # Another program has none, or means something else by it.
         return Features(values, catalog, fingerprint)
-    return Features(values, catalog, fingerprint, **vars(source))
+    features = Features(
+        values,
+        catalog,
+        fingerprint,
+        data=source.data,
+        image=source.image,
+        model=source.model,
+        shard=source.shard,
+        digests=_if_shaped(arrays.get("digests"), (count,)),
+        file_states=_if_shaped(arrays.get("file_states"), (count, 4)),
+        saved_ns=Path(path).stat().st_mtime_ns if files else 0,
+    )
+    return relocated(features, real(path), source.file) if files else features
+
+
+def _if_shaped(array: np.ndarray | None, shape: tuple[int, ...]) -> np.ndarray | None:
+    """Drops an optional array that has lost step with the features, as after a user's slicing."""
+    return array if array is not None and array.shape == shape else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,6 +187,7 @@ class _Source:
     image: ImageFormat
     model: Path | None = None
     shard: tuple[int, int] | None = None
+    file: Path | None = None
 
 
 def _labels(

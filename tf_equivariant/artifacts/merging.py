@@ -45,7 +45,22 @@ def merge(parts: Parts) -> "Features":
         )
     values = np.concatenate([each.values for _, each in parts])
     catalog = Catalog(ids, *_labels(catalogs), splits)
-    return dataclasses.replace(first, values=values, catalog=catalog, data=data, shard=None)
+    return dataclasses.replace(
+        first,
+        values=values,
+        catalog=catalog,
+        data=data,
+        shard=None,
+        digests=_joined([each.digests for _, each in parts]),
+        file_states=_joined([each.file_states for _, each in parts]),
+        saved_ns=min(each.saved_ns for _, each in parts),
+    )
+
+
+def _joined(arrays: Sequence[np.ndarray | None]) -> np.ndarray | None:
+    """Concatenates an optional array of the files, unless one of them lacks it."""
+    present = [array for array in arrays if array is not None]
+    return np.concatenate(present) if len(present) == len(arrays) else None
 
 
 def _place(features: "Features") -> str | None:

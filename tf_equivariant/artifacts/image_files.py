@@ -1,0 +1,112 @@
+"""What a feature file records of each image, so that the image can be recognised later.
+
+A *digest* is of the pixels as the model saw them. Finding it means decoding and resizing, which
+loads TensorFlow. A *file state* is of the file that holds the image, and is far cheaper to check.
+"""
+
+import functools
+import hashlib
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from tf_equivariant.data.dataset import Dataset
+from tf_equivariant.data.format import ImageFormat
+from tf_equivariant.data.loading import Selection, select
+from tf_equivariant.settings import DataSettings
+
+# Size in bytes, and the times of the last write and of the last change of any kind, in ns.
+Stamp = tuple[int, int, int]
+NO_STAMP: Stamp = (-1, -1, -1)
+
+# A checksum reads this many bytes at a time.
+_BLOCK_BYTES = 2**18
+# It reads this many blocks at most (16 MB), evenly spaced, so that a huge stack costs little.
+_MOST_BLOCKS = 64
+_FRAME_NUMBER = re.compile(r"#\d+\Z")
+_IDX_ID = re.compile(r"(train|test)/\d+")
+
+
+def pixel_digests(images: np.ndarray) -> np.ndarray:
+    """Returns a uint64 digest [N] of each prepared image [N, H, W, C]."""
+    hashes = (hashlib.blake2b(image.tobytes(), digest_size=8).digest() for image in images)
+    return np.array([int.from_bytes(each) for each in hashes], np.uint64)
+
+
+def digests_by_id(dataset: Dataset) -> dict[str, int]:
+    """Returns the digest of every image of a data set."""
+    digests = (digest for batch in dataset.batches() for digest in pixel_digests(batch).tolist())
+    return dict(zip(dataset.catalog.ids, digests, strict=True))
+
+
+def open_images(data: DataSettings, image: ImageFormat) -> Selection:
+    """Lists the images of every split, to be read in the format `image`, without their labels."""
+    return select(DataSettings(data.data, "all", data.data_dir), image)
+
+
+def current_digests(images: Selection, ids: Iterable[str]) -> dict[str, int]:
+    """Decodes the images that have these ids. Absent and unreadable ones are left out."""
+    wanted = set(ids)
+    rows = np.flatnonzero([name in wanted for name in images.source.catalog.ids])
+    return digests_by_id(images.source.load(rows, images.format)) if len(rows) else {}
+
+
+def image_paths(data: str, ids: np.ndarray) -> list[str]:
+    """Returns the path of the file that holds each image. The files need not exist."""
+    if Path(data).is_file():
+        return [data] * len(ids)
+    if _IDX_ID.fullmatch(ids[0]) and (idx := sorted(Path(data).glob("*-images*-ubyte*"))):
+        # The test split's file, t10k or test, sorts before the training split's.
+        return [str(idx[-1 if name.startswith("train") else 0]) for name in ids]
+    return [f"{data}/{_FRAME_NUMBER.sub('', name)}" for name in ids]
+
+
+def file_stamp(path: str) -> Stamp:
+    """Returns what changes whenever the file is written or replaced, or `NO_STAMP` if absent."""
+    try:
+        stat = os.stat(path)  # noqa: PTH116 (a Path would double the time on a large folder)
+    except (OSError, ValueError):
+        return NO_STAMP
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+def file_checksum(path: str) -> int:
+    """Returns a CRC-32 of the file's size and bytes, or -1 if it cannot be read."""
+    with suppress(OSError), Path(path).open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        checksum = zlib.crc32(str(size).encode())
+        for offset in range(0, size, max(_BLOCK_BYTES, size // _MOST_BLOCKS)):
+            file.seek(offset)
+            checksum = zlib.crc32(file.read(_BLOCK_BYTES), checksum)
+        return checksum
+    return -1
+
+
+def file_states(data: str, ids: np.ndarray, earlier: Path | None) -> np.ndarray:
+    """Returns int64 [N, 4]: the stamp and then the checksum of each image's file.
+
+    Files that are untouched since the `earlier` feature file was written are not read again.
+    """
+    states = np.full((len(ids), 4), -1, np.int64)
+    if earlier:
+        # A file that is absent, damaged or from another program has nothing to offer.
+        with (
+            suppress(OSError, KeyError, IndexError, ValueError, EOFError, zipfile.BadZipFile),
+            earlier.open("rb") as file,
+            np.lib.npyio.NpzFile(file) as archive,
+        ):
+            row_of = {name: row for row, name in enumerate(archive["ids"].tolist())}
+            rows = np.array([row_of.get(name, -1) for name in ids])
+            states[rows >= 0] = archive["file_states"][rows[rows >= 0]]
+    # The frames of a stack are neighbours, and share one file.
+    checksum = functools.lru_cache(maxsize=1)(file_checksum)
+    for state, path in zip(states, image_paths(data, ids), strict=True):
+        if (stamp := file_stamp(path)) != tuple(state[:3].tolist()):
+            state[:] = *stamp, checksum(path)
+    return states
