@@ -62,7 +62,10 @@ def test_fourier_convolution_stays_within_a_percent_in_bfloat16(shape):
     kernel = tf.random.stateless_normal((3, 3, shape[-1], 8), [0, 1])
     found = fourier_convolution(tf.cast(x, tf.bfloat16), tf.cast(kernel, tf.bfloat16))
     assert found.dtype == tf.bfloat16
-    assert relative_error(tf.cast(found, tf.float32), tf.nn.conv2d(x, kernel, 1, "SAME")) < 0.01
+    found, wanted = tf.cast(found, tf.float32), tf.nn.conv2d(x, kernel, 1, "SAME")
+    assert relative_error(found, wanted) < 0.01
+    # Processors without bfloat16 take another path, since their products would all shrink.
+    assert np.linalg.norm(found) / np.linalg.norm(wanted) == pytest.approx(1, abs=0.005)
 
 
 def test_random_homography_returns_what_it_did_and_draws_anew():

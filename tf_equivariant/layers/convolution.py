@@ -54,12 +54,30 @@ def fourier_convolution(maps: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     In bfloat16 its error is 0.8% of the result, where that op's is 0.2%.
     """
     lengths, coarse = maps.shape[1:3], maps.dtype == tf.bfloat16
+    if coarse and _bfloat16_products_are_truncated():
+        exact = fourier_convolution(tf.cast(maps, tf.float32), tf.cast(kernel, tf.float32))
+        return tf.cast(exact, tf.bfloat16)
     down, across = (_transforms(lengths[axis], kernel.shape[axis], coarse) for axis in (0, 1))
     of_maps, of_kernel, back = zip(down, across, strict=True)
     # A small map's two transforms are cheaper as one, which passes over its values once.
     apply = _apply_at_once if max(lengths) <= _LARGEST_AT_ONCE else _apply
     products = apply(*of_maps, tf.transpose(maps, [1, 2, 0, 3])) @ apply(*of_kernel, kernel)
     return tf.transpose(apply(*back, products), [2, 0, 1, 3])
+
+
+@functools.cache
+def _bfloat16_products_are_truncated() -> bool:
+    """Returns whether a bfloat16 matrix product is rounded towards zero on this processor.
+
+    Where oneDNN has no bfloat16 kernel, as without AVX-512, TensorFlow multiplies in float32 and
+    then drops the low bits. Each product then shrinks by 0.3%, and a chain of them by up to 2%.
+    Settings of oneDNN decide this as well as the processor does, so it is measured.
+    """
+    spacing = 2.0**-7  # between bfloat16 numbers just above 1
+    with tf.init_scope():
+        terms = tf.constant([[[1, 0.75 * spacing]]] * 2, tf.bfloat16)
+        sums = terms @ tf.ones((2, 2, 1), tf.bfloat16)
+        return float(sums[0, 0, 0]) == 1
 
 
 def _apply(down: np.ndarray, across: np.ndarray, values: tf.Tensor) -> tf.Tensor:
