@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import numpy as np
@@ -55,6 +56,41 @@ def test_it_takes_any_size_and_channels():
     same(image[..., :2], np.float32(image[..., :2]) @ np.float32([[1, 0.5, 0], [0, 0.5, 1]]))
 
 
+@pytest.mark.parametrize(
+    ("changes", "side", "mean", "deviation"),
+    [
+        ({}, 16, 127.5, 51),
+        ({"crop_size": None}, 18, 127.5, 51),
+        ({"do_center_crop": False, "size": {"height": 20, "width": 20, "x": None}}, 20, 127.5, 51),
+        ({"do_normalize": False}, 16, 0, 255),
+        ({"do_rescale": False}, 16, 0.5, 0.2),
+        ({"rescale_factor": 1 / 100, "image_mean": 0.5, "crop_size": 12}, 12, 50, 20),
+    ],
+)
+def test_the_preprocessing_is_the_models_own(changes, side, mean, deviation):
+    file = write_dinov2(Path("model")) / "preprocessor_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    encoder = load_pretrained("model")
+    assert encoder.size == (side, side)
+    red = np.ravel(encoder.mean)[0], np.ravel(encoder.deviation)[0]
+    assert red == pytest.approx((mean, deviation))
+
+
+def test_sharded_weights_give_the_same_features():
+    folder, image = write_dinov2(Path("model")), pattern(16, 16)
+    wanted = load_pretrained(folder)(image)["features"]
+    weights = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    places = {name: f"model-{number % 2}.safetensors" for number, name in enumerate(weights)}
+    for shard in set(places.values()):
+        save_file({k: v for k, v in weights.items() if places[k] == shard}, folder / shard)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    np.testing.assert_array_equal(load_pretrained(folder)(image)["features"], wanted)
+    (folder / "model-1.safetensors").unlink()
+    with pytest.raises(UserError, match="lacks model-1"):
+        load_pretrained(folder)
+
+
 def test_what_cannot_be_loaded_is_named():
     def refused(cause, name="model", size=None):
         with pytest.raises(UserError, match=cause):
@@ -69,5 +105,7 @@ def test_what_cannot_be_loaded_is_named():
     refused("damaged")
     Path("model/config.json").write_text('{"model_type": "bert"}')
     refused("dinov2 or a resnet .* is bert")
+    Path("model/config.json").write_text('{"model_type": "dinov2_with_registers"}')
+    refused("register tokens, which are not supported")
     weights.rename("model/pytorch_model.bin")
     refused("pickled weights")

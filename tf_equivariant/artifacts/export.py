@@ -36,9 +36,10 @@ def export_model(
         raise UserError("the weights are not finite, so nothing was exported")
     description = Description(**vars(model.traits()), signatures={}, class_names=class_names)
     digest = fingerprint(model, config, image)
-    draft = Manifest(
-        config.method, config.preset, config.flat(), image, steps, digest, [], description
-    )
+    settings = config.flat()
+    if isinstance(model, Frozen):
+        settings["pretrained_revision"] = model.encoder.revision
+    draft = Manifest(config.method, config.preset, settings, image, steps, digest, [], description)
     weights = [weight.value for weight in model.weights]
     backbone = getattr(model.trained if isinstance(model, Joined) else model, "backbone", None)
     with folded(backbone):

@@ -1,5 +1,6 @@
 """Frozen encoders that others have trained, in the format of Hugging Face's `transformers`."""
 
+import logging
 import pkgutil
 
 from safetensors import SafetensorError
@@ -7,30 +8,36 @@ from safetensors.numpy import load_file
 
 from tf_equivariant.backbones.pretrained.encoder import Pretrained
 from tf_equivariant.errors import UserError
-from tf_equivariant.hub import ARCHITECTURES, CONFIG, PREPROCESSING, WEIGHTS, fetch
+from tf_equivariant.hub import ARCHITECTURES, CONFIG, PREPROCESSING, fetch, weight_files
 from tf_equivariant.paths import PathLike
 from tf_equivariant.storage import read_json
+
+logger = logging.getLogger(__name__)
 
 
 def load_pretrained(name: PathLike, size: tuple[int, int] | None = None) -> Pretrained:
     """Returns a frozen backbone, whose last output is "features" [N, D].
 
     Args:
-        name: A DINOv2 or a ResNet on the Hugging Face hub, such as "facebook/dinov2-small"; or a
-            folder that holds its `config.json` and `model.safetensors`.
+        name: A DINOv2 or a ResNet on the Hugging Face hub, such as "facebook/dinov2-small", with
+            an optional "@REVISION"; or a folder that holds its `config.json` and safetensors.
         size: The (height, width) that images are stretched to; by default the encoder's own.
     """
-    folder = fetch(name)
-    config = read_json(folder / CONFIG)
-    preprocessing = read_json(folder / PREPROCESSING) if (folder / PREPROCESSING).exists() else {}
+    folder, revision = fetch(name)
+    config, preprocessing, stored = read_json(folder / CONFIG), {}, {}
+    if (folder / PREPROCESSING).exists():
+        preprocessing = read_json(folder / PREPROCESSING)
+    else:
+        logger.warning("%s has no %s, so it gets ImageNet's normalisation", name, PREPROCESSING)
     kind = config["model_type"]
+    for file in weight_files(folder):
+        try:
+            # A model that was saved with a classifier has its architecture before every name.
+            stored |= {k.removeprefix(f"{kind}."): v for k, v in load_file(file).items()}
+        except SafetensorError as error:
+            raise UserError(f"{file} is damaged ({error})") from error
+    architecture = pkgutil.resolve_name(ARCHITECTURES[kind])
     try:
-        # A model that was saved with a classifier has its architecture's name before every weight.
-        stored = {k.removeprefix(f"{kind}."): v for k, v in load_file(folder / WEIGHTS).items()}
-        return pkgutil.resolve_name(ARCHITECTURES[kind])(
-            config, preprocessing, stored, size, name=kind
-        )
-    except SafetensorError as error:
-        raise UserError(f"{folder / WEIGHTS} is damaged ({error})") from error
+        return architecture(config, preprocessing, stored, size, revision, name=kind)
     except KeyError as error:
         raise UserError(f"{name} is not a whole {kind}: it lacks {error}") from error

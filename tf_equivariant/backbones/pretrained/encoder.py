@@ -9,7 +9,16 @@ import tensorflow as tf
 from tf_equivariant.backbones.backbone import Backbone
 
 Arrays = Mapping[str, np.ndarray]
-_IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225), "size": 224}
+# What `transformers` assumes where a `preprocessor_config.json` is silent.
+_DEFAULT_PREPROCESSING = {
+    "size": 224,
+    "do_center_crop": True,
+    "do_rescale": True,
+    "rescale_factor": 1 / 255,
+    "do_normalize": True,
+    "image_mean": (0.485, 0.456, 0.406),
+    "image_std": (0.229, 0.224, 0.225),
+}
 
 
 class Pretrained(Backbone):
@@ -22,6 +31,7 @@ class Pretrained(Backbone):
         preprocessing: Its `preprocessor_config.json`. What that leaves out is ImageNet's.
         stored: Its weights, by their names in `model.safetensors`.
         size: The (height, width) that images are stretched to; by default its own.
+        revision: The commit on the hub that the files are from, which an export records.
     """
 
     def __init__(
@@ -30,16 +40,15 @@ class Pretrained(Backbone):
         preprocessing: Mapping[str, Any],
         stored: Arrays,
         size: tuple[int, int] | None = None,
+        revision: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(dtype="float32", **kwargs)
-        known: dict[str, Any] = {**_IMAGENET, **preprocessing}
-        side = known.get("crop_size", known["size"])
-        side = min(side.values()) if isinstance(side, dict) else side
-        self.size = size or (side, side)
-        self.mean, self.deviation = (
-            255 * np.array(known[key], np.float32) for key in ("image_mean", "image_std")
-        )
+        stated = {key: value for key, value in preprocessing.items() if value is not None}
+        preprocessing = _DEFAULT_PREPROCESSING | stated
+        self.size = size or (_input_side(preprocessing), _input_side(preprocessing))
+        self.mean, self.deviation = _normalisation(preprocessing)
+        self.revision = revision
         folded = self.fold(config, {name: each.astype(np.float32) for name, each in stored.items()})
         self.check_size(*self.size)
         self.frozen = {}
@@ -64,6 +73,24 @@ class Pretrained(Backbone):
             stretched = tf.image.resize(levels, self.size, "bicubic", antialias=True)
             levels = tf.clip_by_value(stretched, 0, 255)
         return self.encode((levels - self.mean) / self.deviation)
+
+
+def _input_side(preprocessing: Mapping[str, Any]) -> int:
+    """Returns the side, in pixels, of the images that the model was given."""
+    size = preprocessing["size"]
+    if preprocessing["do_center_crop"]:
+        size = preprocessing.get("crop_size", size)
+    sides = size.values() if isinstance(size, dict) else np.ravel(size)
+    return int(min(side for side in sides if side))
+
+
+def _normalisation(preprocessing: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each channel's mean and standard deviation, in intensities of 0–255."""
+    unit = 1 / preprocessing["rescale_factor"] if preprocessing["do_rescale"] else 1
+    mean, deviation = preprocessing["image_mean"], preprocessing["image_std"]
+    if not preprocessing["do_normalize"]:
+        mean, deviation = 0, 1
+    return unit * np.array(mean, np.float32), unit * np.array(deviation, np.float32)
 
 
 def as_colours(channels: int) -> np.ndarray:
