@@ -3,7 +3,9 @@ import pytest
 import tensorflow as tf
 
 from tests.helpers import SHALLOW, pictures, refusal, relative_error, tiny
+from tf_equivariant import UserError
 from tf_equivariant.data.format import ImageFormat
+from tf_equivariant.settings import RunSettings
 from tf_equivariant.training.building import build_model
 from tf_equivariant.training.optimizers import make_optimizer
 from tf_equivariant.training.step import make_update, uses_xla
@@ -59,8 +61,11 @@ def test_aetv1_does_not_diverge_on_alexnet(tmp_path):
 
 def test_xla_is_chosen_on_gpus_where_it_is_possible(tmp_path, monkeypatch):
     model = build_model(tiny("aetv2", tmp_path, **SHALLOW), ImageFormat(8, 8, 1))
-    assert not uses_xla(model, "auto", 1)
+    assert not uses_xla(model, RunSettings(), 1)
     assert "--xla off" in refusal("trainers.aetv2", "--xla", "on", "--replicas", 2)
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda kind: ["a GPU"])
-    assert uses_xla(model, "auto", 1)
-    assert not uses_xla(model, "auto", 2) and not uses_xla(model, "off", 1)
+    assert uses_xla(model, RunSettings(), 1)
+    assert not uses_xla(model, RunSettings(), 2) and not uses_xla(model, RunSettings(xla="off"), 1)
+    assert not uses_xla(model, RunSettings(deterministic=True), 1)
+    with pytest.raises(UserError, match="--deterministic; give --xla off"):
+        uses_xla(model, RunSettings(deterministic=True, xla="on"), 1)

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tf_equivariant.errors import UserError
 from tf_equivariant.recipes.method import Method, Tensors
-from tf_equivariant.settings import Config
+from tf_equivariant.settings import Config, RunSettings
 
 
 def make_update(
@@ -49,7 +49,7 @@ def make_update(
         optimizer.apply(gradients, weights)
         return {**means, "gradient_norm": norm}
 
-    if not uses_xla(model, config.run.xla, replicas):
+    if not uses_xla(model, config.run, replicas):
         return update
     compiled = tf.function(jit_compile=True, autograph=False)
     if replicas == 1:
@@ -58,8 +58,14 @@ def make_update(
     return update
 
 
-def uses_xla(model: Method, choice: str, replicas: int) -> bool:
+def uses_xla(model: Method, settings: RunSettings, replicas: int) -> bool:
     """Decides `--xla`. On a CPU, XLA is several times slower than oneDNN."""
+    choice = settings.xla
+    # XLA has no deterministic kernel for the gradient of max pooling, which most backbones use.
+    if settings.deterministic:
+        if choice == "on":
+            raise UserError("--xla on cannot be used with --deterministic; give --xla off")
+        return False
     # A strategy cannot join its replicas from inside a compiled function.
     possible = replicas == 1 or not model.compares_examples
     if choice == "on" and not possible:
