@@ -1,11 +1,18 @@
 """Nearest neighbours, by Faiss: exact among few points, and approximate among many."""
 
+import sys
+
 import faiss
 import numpy as np
 from scipy import sparse
 
 _MOST_EXACT = 10_000
 _PROBED = 12
+
+# The macOS wheels of Faiss and scikit-learn each bundle an OpenMP runtime, and Faiss crashes when
+# it starts threads beside the other. On one thread, its matrix products still use Accelerate.
+if sys.platform == "darwin":
+    faiss.omp_set_num_threads(1)
 
 
 class Index:
