@@ -8,6 +8,8 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from tempfile import TemporaryDirectory
+from urllib.parse import quote
 
 import grpc
 import numpy as np
@@ -84,7 +86,7 @@ def serve_rest(served):
     )
 
 
-def serve_grpc(served):
+def serve_grpc(served, address="127.0.0.1:0"):
     class Servicer(prediction_service_pb2_grpc.PredictionServiceServicer):
         def Predict(self, request, context):
             spec = request.model_spec
@@ -106,7 +108,7 @@ def serve_grpc(served):
 
     server = grpc.server(ThreadPoolExecutor(4))
     prediction_service_pb2_grpc.add_PredictionServiceServicer_to_server(Servicer(), server)
-    port = server.add_insecure_port("127.0.0.1:0")
+    port = server.add_insecure_port(address)
     server.start()
     return f"grpc://127.0.0.1:{port}", lambda: server.stop(None).wait()
 
@@ -136,6 +138,16 @@ def test_an_endpoint_answers_as_the_folder_does(served, trained):
         lambda model: model.run("encode_transformed", images=images, parameters=nan)["features"],
     ):
         np.testing.assert_array_equal(use(there), use(here), strict=True)
+
+
+def test_a_unix_socket_is_reached_by_its_quoted_path(trained):
+    with TemporaryDirectory(prefix="a b ") as folder:  # A socket's path must be short.
+        address = f"unix://{quote(folder)}/grpc.sock"
+        _, stop = serve_grpc(Served(trained("aeae") / "export" / "1"), address)
+        try:
+            assert load(f"{address}/v1/models/m").manifest.method == "aeae"
+        finally:
+            stop()
 
 
 def test_embed_sends_batches_to_one_pinned_version(served):

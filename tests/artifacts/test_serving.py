@@ -30,12 +30,23 @@ def test_the_configuration_parses_and_awkward_paths_stay_text(export):
     assert served_model().model_version_policy.specific.versions == [1]
 
 
+def test_neither_command_is_open_to_the_network_or_shares_batches(export):
+    made = result("serving-config", export, "--name", "m")
+    server, docker = shlex.split(made["server"]), shlex.split(made["docker"])
+    assert [word for word in server if "port" in word.partition("=")[0]] == ["--port=0"]
+    assert made["server_url"] == f"unix://{Path.cwd()}/serving/grpc.sock/v1/models/m"
+    published = [docker[place + 1] for place, word in enumerate(docker) if word == "-p"]
+    assert published == ["127.0.0.1:8500:8500", "127.0.0.1:8501:8501"]
+    assert not [word for word in server + docker if word.startswith("--enable_batching")]
+
+
 @pytest.mark.skipif(
     not shutil.which("tensorflow_model_server"), reason="tensorflow_model_server is not on PATH"
 )
 def test_the_real_server(export, shapes, network):
     made = result("serving-config", export)
-    server = subprocess.Popen([*network, *shlex.split(made["server"])])
+    ports = ["--port=8500", "--rest_api_port=8501"]
+    server = subprocess.Popen([*network, *shlex.split(made["server"]), *ports])
     try:
         client = python(Path(__file__).with_name("real_client.py"), made["url"], export, shapes)
         subprocess.run([*network, *client], check=True, timeout=300)

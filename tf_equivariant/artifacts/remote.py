@@ -17,7 +17,7 @@ from tf_equivariant.errors import UserError
 Arrays = dict[str, np.ndarray]
 
 _URL = re.compile(
-    r"(?P<scheme>https?|grpcs?)://(?P<host>[^/]+)(?P<prefix>/.*)?/v1/models/(?P<name>[^/:]+)"
+    r"(?P<scheme>https?|grpcs?|unix)://(?P<host>[^/]*)(?P<prefix>/.*)?/v1/models/(?P<name>[^/:]+)"
     r"(/versions/(?P<version>\d+)|/labels/(?P<label>\w+))?(:predict)?/?"
 )
 _PAUSES = (0.5, 1.0, 2.0)  # Seconds before each retry.
@@ -34,10 +34,11 @@ def connect(url: str, timeout: float) -> tuple[Manifest, Callable[[str, Arrays],
 
     The version is pinned, so a new export cannot put two models' features in one file.
     """
-    if not (parts := _URL.fullmatch(url)):
+    parts = _URL.fullmatch(url)
+    if not parts or not parts["prefix" if parts["scheme"] == "unix" else "host"]:
         raise UserError(
-            f"{url} is not a TF Serving endpoint; write http://HOST:8501/v1/models/NAME "
-            "or grpc://HOST:8500/v1/models/NAME"
+            f"{url} is not a TF Serving endpoint; write http://HOST:8501/v1/models/NAME, "
+            "grpc://HOST:8500/v1/models/NAME or unix:///PATH/grpc.sock/v1/models/NAME"
         )
     server = (_Rest if parts["scheme"].startswith("http") else _Grpc)(parts, timeout)
 
@@ -125,6 +126,8 @@ class _Grpc:
         options = [("grpc.max_receive_message_length", -1)]
         if parts["scheme"] == "grpcs":
             channel = grpc.secure_channel(parts["host"], grpc.ssl_channel_credentials(), options)
+        elif parts["scheme"] == "unix":
+            channel = grpc.insecure_channel(f"unix://{parts['prefix']}", options)
         else:
             channel = grpc.insecure_channel(parts["host"], options)
         self.stub = prediction_service_pb2_grpc.PredictionServiceStub(channel)

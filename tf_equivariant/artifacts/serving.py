@@ -5,6 +5,7 @@ import re
 import shlex
 import string
 from pathlib import Path
+from urllib.parse import quote
 
 from google.protobuf.text_encoding import CEscape
 
@@ -33,7 +34,7 @@ max_enqueued_batches {{ value: 64 }}
 
 
 def write_serving_config(model: Path, out: Path, name: str | None = None) -> dict[str, str]:
-    """Writes `models.config` and `batching.config` in `out`; returns the commands and the URL.
+    """Writes `models.config` and `batching.config` in `out`; returns the commands and their URLs.
 
     An export folder is served at its newest versions, and one version is served alone.
     """
@@ -61,21 +62,20 @@ def write_serving_config(model: Path, out: Path, name: str | None = None) -> dic
         with staged(out / file) as partial:
             partial.write_text(text, newline="\n")
 
-    flags = [
-        f"--model_config_file={out / 'models.config'}",
-        "--enable_batching=true",
-        f"--batching_parameters_file={out / 'batching.config'}",
-    ]
+    # Batching stays off: in a shared batch, one client's bad file fails the others' requests.
+    config_flag = f"--model_config_file={out / 'models.config'}"
+    # The server's ports listen on every interface, and no flag binds them to loopback.
+    socket = out / "grpc.sock"
+    server = ["tensorflow_model_server", "--port=0", f"--grpc_socket_path={socket}", config_flag]
     # Without a terminal it ignores Ctrl-C, and the image is built for no other processor.
     docker = ["docker", "run", "--rm", "-t", "--platform", "linux/amd64"]
     docker += ["-p", "127.0.0.1:8500:8500", "-p", "127.0.0.1:8501:8501"]
     # Mounted at their own paths, so that one configuration serves both commands.
     docker += [word for path in dict.fromkeys([base, out]) for word in ("-v", f"{path}:{path}:ro")]
     return {
-        "server": shlex.join(
-            ["tensorflow_model_server", "--port=8500", "--rest_api_port=8501", *flags]
-        ),
-        "docker": shlex.join([*docker, f"tensorflow/serving:{OLDEST_SERVER}", *flags]),
+        "server": shlex.join(server),
+        "server_url": f"unix://{quote(os.fsencode(socket))}/v1/models/{name}",
+        "docker": shlex.join([*docker, f"tensorflow/serving:{OLDEST_SERVER}", config_flag]),
         "url": f"http://localhost:8501/v1/models/{name}",
     }
 
