@@ -224,3 +224,9 @@ def test_a_lone_image_goes_as_a_pair_unless_the_kernels_are_constants(
     model = load(trained(method) / "export")
     np.testing.assert_allclose(model.encode(images[:1]), model.encode(images)[:1], atol=1e-5)
     assert sent == wanted
+
+
+def test_loading_prints_no_deprecation_warning(export):
+    program = "import sys, tf_equivariant; tf_equivariant.load(sys.argv[1])"
+    done = subprocess.run(python("-c", program, export), capture_output=True, text=True, check=True)
+    assert "deprecated" not in done.stderr

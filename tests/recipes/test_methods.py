@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 
 from tests.helpers import SMALL_NETWORK, cut_short, pictures, tiny
+from tf_equivariant import UserError
 from tf_equivariant.draws import Draws
 from tf_equivariant.geometry import to_pixels, transform_points, warp
 from tf_equivariant.geometry.coordinates import UNIT_CORNERS
@@ -207,3 +208,8 @@ def test_dae_drops_inputs_and_keeps_their_mean():
     shown = model.corrupt(tf.ones((50, 16, 16, 1)), Draws(50)).numpy()
     assert (shown == 0).mean() == pytest.approx(0.2, abs=0.02)
     assert shown.mean() == pytest.approx(1, abs=0.02)
+
+
+def test_a_presets_name_in_place_of_settings_is_explained():
+    with pytest.raises(UserError, match="AETSettings or a mapping of its fields, and received 'f"):
+        AET((32, 32, 3), "fast")

@@ -5,6 +5,7 @@ A session hands the graph to C++, which prepares only the signature that is call
 """
 
 import functools
+import inspect
 import threading
 import weakref
 from collections.abc import Callable
@@ -48,7 +49,9 @@ class LocalExport:
         weakref.finalize(self, session.close)
         try:
             with session.graph.as_default():
-                stored = tf.compat.v1.saved_model.load(session, ["serve"], str(self._version))
+                # Without its decorator, which tells users to call another loader.
+                load = inspect.unwrap(tf.compat.v1.saved_model.load)
+                stored = load(session, ["serve"], str(self._version))
         except Exception as error:  # Files, protocol buffers and kernels each have their own type.
             raise UserError(
                 f"the export {self._version} is damaged; copy or export it again"

@@ -14,6 +14,7 @@ from tf_equivariant.data.fitting import fit, fitting_matrix
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.description import Traits
 from tf_equivariant.draws import Draws
+from tf_equivariant.errors import UserError
 from tf_equivariant.layers.colour import jitter_bands, jitter_colour
 from tf_equivariant.layers.feature_whitening import FeatureWhitening
 from tf_equivariant.settings import MOST_CHANNELS
@@ -61,6 +62,11 @@ class Method(keras.Model):
             raise ValueError(f"image_shape must be (H, W, 1 to 64); received {image_shape}")
         if settings is None or isinstance(settings, Mapping):
             settings = self.settings_class(**settings or {})
+        elif not isinstance(settings, self.settings_class):
+            raise UserError(
+                f"settings must be {self.settings_class.__name__} or a mapping of its fields, and "
+                f"received {settings!r}; to train a preset by name, use train(data, preset=NAME)"
+            )
         self.height, self.width, self.channels = map(int, image_shape)
         self.settings = settings
         self.seed = seed
