@@ -2,19 +2,16 @@
 
 import functools
 import os
-import re
 from pathlib import Path
 from typing import Any
 
 from tf_equivariant.errors import UserError
+from tf_equivariant.ownership import SOFTWARE, Origin, claim, may_hold_labels, origin_of
 
 PathLike = str | os.PathLike[str]
 
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff")
-# In the header of every PNG file that we write.
-SOFTWARE = "tf-equivariant"
-OUR_PICTURE = b"tEXtSoftware\0" + SOFTWARE.encode()
-_HEAD_BYTES = 4_096
+OUR_PICTURE = SOFTWARE.encode()
 
 
 def as_path(value: Any, name: str) -> Path:
@@ -32,6 +29,9 @@ def real(path: PathLike) -> Path:
 class Guard:
     """Refuses an output that would cost the user something. Ask it before the work, not after.
 
+    An existing file is replaced if this product wrote it and nobody has changed it since. Any
+    other file is replaced only if the user named it, and it cannot hold labels.
+
     Args:
         inputs: The files and the folders of images that are read. Other values are passed over.
     """
@@ -43,38 +43,38 @@ class Guard:
         self._outputs: set[Path] = set()
 
     def named(self, path: Path) -> Path:
-        """Passes a file that the user named. It may replace anything but an input."""
+        """Checks and returns an output that the user named."""
+        self.merged(path)
+        if path.is_file() and not _is_picture(path) and may_hold_labels(path):
+            _require_ours(path, "and may hold labels, so")
+        return path
+
+    def chosen(self, path: Path, *_: Any) -> Path:
+        """Checks and returns an output whose name the command chose."""
+        self.merged(path)
+        if path.is_file():
+            _require_ours(path, "so")
+        return path
+
+    def merged(self, path: Path) -> Path:
+        """Checks and returns an output whose labels the caller carries over to the new file."""
         place = real(path)
         if path.is_file() and _identity(path) in self._files:
             raise UserError(f"{path} is one of the inputs; give the output another name")
         if place in self._outputs:
             raise UserError(f"{path} is given for two outputs; give each a name of its own")
-        if path.suffix.lower() in PICTURE_SUFFIXES:
+        folder = next(each for each in path.absolute().parents if each.exists())
+        if folder.is_dir() and not os.access(folder, os.W_OK):
+            raise UserError(
+                f"{path} cannot be written, since {folder} is read-only; write elsewhere"
+            )
+        if _is_picture(path):
             places = {place, *place.parents, *real(path.parent).joinpath(path.name).parents}
             if places & self._image_places:
                 raise UserError(f"{path} would be among the images that are read; write elsewhere")
+        else:
+            claim(path)
         self._outputs.add(place)
-        return path
-
-    def chosen(self, path: Path, mark: bytes | None = None, witness: Path | None = None) -> Path:
-        """Passes a file whose name we chose. It may replace only what this product wrote.
-
-        Args:
-            path: The file.
-            mark: A pattern that is found near the start of such a file of ours.
-            witness: For a file with no mark, one that has passed, and that we write after it.
-        """
-        self.named(path)
-        if not path.is_file():
-            return path
-        with path.open("rb") as file:
-            marked = mark and re.search(mark, file.read(_HEAD_BYTES), re.DOTALL)
-        vouched = witness and witness.is_file() and path.stat().st_mtime <= witness.stat().st_mtime
-        if not (marked or vouched):
-            raise UserError(
-                f"{path} does not look like tf-equivariant's own, so it is not replaced; "
-                "move it, or write elsewhere"
-            )
         return path
 
     @functools.cached_property
@@ -88,6 +88,21 @@ class Guard:
                     entries = (Path(root, name) for name in folders + files if name[0] != ".")
                     waiting += [real(entry) for entry in entries if entry.is_symlink()]
         return places
+
+
+def _is_picture(path: Path) -> bool:
+    return path.suffix.lower() in PICTURE_SUFFIXES
+
+
+def _require_ours(path: Path, because: str) -> None:
+    fault = {
+        Origin.EDITED: "has been changed since tf-equivariant wrote it",
+        Origin.FOREIGN: "does not look like tf-equivariant's own",
+    }.get(origin_of(path))
+    if fault:
+        raise UserError(
+            f"{path} {fault}, {because} it is not replaced; move it, or write elsewhere"
+        )
 
 
 def _identity(path: Path) -> tuple[int, int]:

@@ -19,7 +19,8 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from tf_equivariant.errors import UserError
-from tf_equivariant.paths import PICTURE_SUFFIXES, SOFTWARE
+from tf_equivariant.ownership import SOFTWARE, prepare_replacement
+from tf_equivariant.paths import PICTURE_SUFFIXES
 
 T = TypeVar("T")
 
@@ -74,6 +75,7 @@ def staged(path: Path) -> Iterator[Path]:
             yield partial
             for part in (*partial.rglob("*"), partial):
                 _sync(part)
+            prepare_replacement(path, partial)
             partial.replace(path)
             _sync(path.parent)
     except OSError as error:

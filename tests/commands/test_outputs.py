@@ -9,7 +9,7 @@ import pytest
 
 from tests.helpers import blobs, files, picture, refusal, result, save
 from tf_equivariant import UserError, embed
-from tf_equivariant.paths import OUR_PICTURE, Guard
+from tf_equivariant.paths import Guard
 from tf_equivariant.storage import write_picture
 
 AE = ["ae", "--hidden-sizes", 8, "--steps", 1]
@@ -95,12 +95,10 @@ def test_links_hide_nothing():
         Guard("single.png").named(Path("twin.png"))
 
 
-def test_a_picture_is_ours_by_its_mark_or_by_a_later_file():
-    write_picture(Path("marked.png"), picture())
+def test_a_picture_is_ours_by_its_header():
+    write_picture(Guard().chosen(Path("out/marked.png")), picture())
+    Guard().chosen(Path("out/marked.png"))
+    assert list(files("out")) == [Path("out/marked.png")]
     save("bare.png", picture())
-    Path("witness").touch()
-    Guard().chosen(Path("marked.png"), OUR_PICTURE)
-    Guard().chosen(Path("bare.png"), OUR_PICTURE, Path("witness"))
-    os.utime("witness", (0, 0))
     with pytest.raises(UserError, match="not replaced"):
-        Guard().chosen(Path("bare.png"), OUR_PICTURE, Path("witness"))
+        Guard().chosen(Path("bare.png"))

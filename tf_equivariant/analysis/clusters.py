@@ -20,13 +20,6 @@ from tf_equivariant.errors import UserError, check_seed
 from tf_equivariant.paths import Guard, PathLike, as_path
 from tf_equivariant.storage import staged, write_csv
 
-# How the files of an earlier clustering start.
-_MARKS = {
-    "clusters.npz": rb"\APK.{28}mean\.npy",
-    "clusters.csv": rb"\A(\xef\xbb\xbf)?id,cluster,confidence,outlier(,label)?\r?\n",
-    "report.html": rb"Content-Security-Policy.*<title>\d+ clusters</title>",
-}
-
 
 def cluster(
     features: FeatureSource,
@@ -114,8 +107,8 @@ def check_clustering(clusters: int | str, folder: Path | None, guard: Guard) -> 
         if int(clusters) > MOST_CLUSTERS:
             raise UserError(f"--clusters is limited to {MOST_CLUSTERS}; got {clusters}")
     if folder:
-        for name, mark in _MARKS.items():
-            guard.chosen(folder / name, mark)
+        for name in "clusters.npz", "clusters.csv", "report.html":
+            guard.chosen(folder / name)
 
 
 def assign(

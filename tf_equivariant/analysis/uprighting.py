@@ -29,7 +29,6 @@ from tf_equivariant.paths import SOFTWARE, Guard, PathLike, as_path
 from tf_equivariant.storage import write_csv
 
 _HEADINGS = ("angle", "mirrored", "confidence", "x", "y")
-_TABLE_MARK = rf"\A(\xef\xbb\xbf)?id,{','.join(_HEADINGS)},file\r?\n".encode()
 _SURE = 0.5
 
 
@@ -57,7 +56,7 @@ def upright(model: Model | PathLike, data: Data, out: PathLike, **settings: Any)
         )
     if out.is_file():
         raise UserError(f"--out must be a folder, and {out} is a file")
-    table, image = guard.chosen(out / "poses.csv", _TABLE_MARK), model.manifest.image
+    table, image = guard.chosen(out / "poses.csv"), model.manifest.image
     with TemporaryDirectory() as folder:  # An array is in memory again once it is opened.
         selection = select(data_settings(data, Path(folder), **settings), image)
         dataset = selection.load()
@@ -66,7 +65,7 @@ def upright(model: Model | PathLike, data: Data, out: PathLike, **settings: Any)
         not (image.bands or image.intensity or image.intensity_range),
     )
     names = _file_names(ids, ".png" if pictures else ".tif")
-    files = [guard.chosen(out / name, SOFTWARE.encode()) for name in names]
+    files = [guard.chosen(out / name) for name in names]
 
     row_of = {name: row for row, name in enumerate(selection.source.catalog.ids)}
     frames = selection.source.specimens(np.array([row_of[name] for name in ids]), len(ids))

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from tf_equivariant.data.dataset import Dataset
-from tf_equivariant.paths import OUR_PICTURE, Guard
+from tf_equivariant.paths import Guard
 from tf_equivariant.pictures import composite
 from tf_equivariant.storage import staged, write_picture
 
@@ -24,10 +24,8 @@ _CONFIG, _TENSOR, _METADATA, _SPRITE = (
 
 
 def check_projector(folder: Path, guard: Guard) -> None:
-    config = guard.chosen(folder / _CONFIG, rb'tensor_path: "features\.bytes"')
-    guard.chosen(folder / _TENSOR, witness=config)
-    guard.chosen(folder / _METADATA, rb"\Aid\t[^\n]*row\r?\n")
-    guard.chosen(folder / _SPRITE, OUR_PICTURE, config)
+    for name in _CONFIG, _TENSOR, _METADATA, _SPRITE:
+        guard.chosen(folder / name)
 
 
 def write_projector(folder: Path, features: np.ndarray, dataset: Dataset) -> None:

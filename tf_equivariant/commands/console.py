@@ -11,6 +11,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,6 +19,7 @@ from tqdm import tqdm
 
 from tf_equivariant.commands.startup import prepare_tensorflow
 from tf_equivariant.errors import UserError, is_disk_full
+from tf_equivariant.wording import counted
 
 # A verb's result, and the lines that say it to a person.
 Outcome = tuple[Any, list[str]]
@@ -26,12 +28,20 @@ Run = Callable[[argparse.Namespace], Outcome]
 MODEL_HELP = "an export folder, one version in it, or a TF Serving URL"
 # Control codes, line breaks, changes of direction, and the bytes of names that are not UTF-8.
 _CONTROLS = re.compile(r"[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# The settings that decide how much memory a command needs. Each command has only some.
+_SIZE_FLAGS = ("--batch-size", "--image-size", "--pretrained-size")
+_running: ContextVar[argparse.ArgumentParser | None] = ContextVar("running", default=None)
 
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # An abbreviation that works today would break when a flag is added.
         super().__init__(*args, **{**kwargs, "allow_abbrev": False})
+
+    def parse_known_args(self, *args: Any, **kwargs: Any) -> Any:
+        # A verb's parser is called after the program's, so it is the one that stays.
+        _running.set(self)
+        return super().parse_known_args(*args, **kwargs)
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}; see {self.prog} --help")
@@ -95,7 +105,7 @@ def _explain(error: Exception) -> str | None:
             "the disk is full; all that was saved is intact, so free some space and run this again"
         )
     if isinstance(error, MemoryError) or type(error).__name__ == "ResourceExhaustedError":
-        return "out of memory; try a smaller --batch-size or --image-size, or fewer images"
+        return f"out of memory; {_memory_advice()}"
     if isinstance(error, sqlite3.DatabaseError):
         from tf_equivariant.data.cache import cache_folder
 
@@ -107,8 +117,16 @@ def _explain(error: Exception) -> str | None:
     return None
 
 
+def _memory_advice() -> str:
+    """Returns advice that names only flags of the running command."""
+    usage = parser.format_help() if (parser := _running.get()) else ""
+    flags = [flag for flag in _SIZE_FLAGS if f"  {flag} " in usage]
+    smaller = f"a smaller {' or '.join(flags)}, " if flags else ""
+    return f"try {smaller}fewer images, or a machine with more memory"
+
+
 def skipped_note(done: Mapping[str, Any]) -> str:
-    return f"; skipped {len(done['skipped']):,} files" if done["skipped"] else ""
+    return f"; skipped {counted(len(done['skipped']), 'file')}" if done["skipped"] else ""
 
 
 def short_path(path: Path) -> str:

@@ -5,10 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from tf_equivariant.commands.console import MODEL_HELP, Outcome, Run
+from tf_equivariant.wording import counted
 
 FEATURES_HELP = "an .npz file from `embed`, or several"
 LABELS_HELP = "a table of file name and label"
 MOVED_HELP = "where the images are, if they have moved since `embed`"
+# As many clusters as "auto" can choose, which still fit on one screen.
+_MOST_LISTED = 20
 
 
 def add_head_flags(parser: ArgumentParser, head: str) -> None:
@@ -21,19 +24,34 @@ def head_lines(found: dict[str, Any]) -> list[str]:
 
 
 def cluster_lines(found: dict[str, Any], clusters: str, out: Path) -> list[str]:
-    sizes, kept = [size for size in found["sizes"] if size], len(found["kept"])
+    kept = len(found["kept"])
     evidence = ", ".join(f"{k}: {score:.2f}" for k, score in found["silhouettes"].items())
-    unclear = clusters == "auto" and max(found["silhouettes"].values()) < 0.25
+    unclear = clusters == "auto" and max(found["silhouettes"].values(), default=1) < 0.25
     return [
-        f"{found['clusters']} clusters of sizes {sizes}; {found['outliers']} outliers",
-        *([f"{kept} of them keep their earlier numbers and names"] * bool(kept)),
-        f"Silhouette by number of clusters (under 0.25 is weak): {evidence}",
+        *_size_lines(found),
+        *([f"Clusters that keep their earlier numbers and names: {kept}"] * bool(kept)),
+        *([f"Silhouette by number of clusters (under 0.25 is weak): {evidence}"] * bool(evidence)),
         *(
             ["The groups run into one another, so choose a number that suits you: --clusters K"]
             * unclear
         ),
         f"Wrote {out / 'clusters.csv'} and {out / 'report.html'}",
     ]
+
+
+def _size_lines(found: dict[str, Any]) -> list[str]:
+    """Returns the totals, and then a line for each cluster that has images."""
+    sizes = {number: size for number, size in enumerate(found["sizes"]) if size}
+    lines = [
+        f"{counted(sum(sizes.values()), 'image')} in {counted(len(sizes), 'cluster')}; "
+        f"{counted(found['outliers'], 'outlier')}"
+    ]
+    for number, size in list(sizes.items())[:_MOST_LISTED]:
+        name = f" ({found['names'][number]})" if found["names"][number] else ""
+        lines.append(f"  Cluster {number}{name}: {counted(size, 'image')}")
+    if len(sizes) > _MOST_LISTED:
+        lines.append(f"  and {counted(len(sizes) - _MOST_LISTED, 'more cluster')}")
+    return lines
 
 
 def options(arguments: Namespace, *names: str) -> dict[str, Any]:
@@ -110,9 +128,7 @@ def assign(parser: ArgumentParser) -> Run:
         from tf_equivariant import assign
 
         found = assign(arguments.clusters, arguments.features, arguments.out)
-        return found, [
-            "Wrote {out}: {sizes} images by cluster; {outliers} outliers".format_map(found)
-        ]
+        return found, [*_size_lines(found), f"Wrote {found['out']}"]
 
     return run
 

@@ -14,10 +14,11 @@ from tf_equivariant.commands.flags import (
     add_settings,
     given_settings,
 )
-from tf_equivariant.paths import OUR_PICTURE, Guard
+from tf_equivariant.paths import Guard
 from tf_equivariant.recipes import RECIPES, preset_config
 from tf_equivariant.settings import TrainingSettings
 from tf_equivariant.storage import check_picture_name
+from tf_equivariant.wording import counted
 
 _PICTURE = Path("inspect.png")
 
@@ -43,7 +44,7 @@ def inspect(parser: ArgumentParser) -> Run:
         config = preset_config(arguments.method, arguments.preset)
         config = config.replace(**{"split": "all", **given_settings(arguments, names)})
         guard = Guard(config.data.data, config.data.labels)
-        out = guard.named(arguments.out) if arguments.out else guard.chosen(_PICTURE, OUR_PICTURE)
+        out = guard.named(arguments.out) if arguments.out else guard.chosen(_PICTURE)
         check_picture_name(out)
         from tf_equivariant.data.loading import source_kind
 
@@ -57,14 +58,14 @@ def inspect(parser: ArgumentParser) -> Run:
 
 
 def _inspection_lines(found: dict[str, Any]) -> list[str]:
-    image, counted = found["image"], ["splits", "classes", "sizes", "modes", "types", "axes"]
-    counted += ["frames"] * (found["frames"].keys() != {"1"})
+    image, tallies = found["image"], ["splits", "classes", "sizes", "modes", "types", "axes"]
+    tallies += ["frames"] * (found["frames"].keys() != {"1"})
     channels, intensity = image["channels"], image["intensity"]
     apart = channels > 1 and not image["colour"]
     kind = f"{channels} channels" if apart else "grey" if channels == 1 else "colour"
     lines = [
         f"Images: {found['images']:,} ({found['unlabelled']:,} unlabelled)",
-        *(f"{name.title()}: {_counts(found[name])}" for name in counted),
+        *(f"{name.title()}: {_counts(found[name])}" for name in tallies),
         f"Model input: {image['width']}×{image['height']}, {kind}",
     ]
     for place, (least, greatest) in enumerate(found["ranges"]):
@@ -126,8 +127,11 @@ def upright(parser: ArgumentParser) -> Run:
         from tf_equivariant import upright
 
         done = upright(model, arguments.data, arguments.out, **given_settings(arguments, names))
-        line = "Wrote poses.csv and {images:,} images in {out}; {unsure:,} poses are unsure"
-        return done, [line.format_map(done) + skipped_note(done)]
+        line = (
+            f"Wrote poses.csv and {counted(done['images'], 'image')} in {done['out']}; "
+            f"{counted(done['unsure'], 'pose is', 'poses are')} unsure"
+        )
+        return done, [line + skipped_note(done)]
 
     return run
 

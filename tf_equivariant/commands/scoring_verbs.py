@@ -10,7 +10,7 @@ from tf_equivariant.commands.console import MODEL_HELP, Outcome, Run
 from tf_equivariant.commands.flags import DATA_HELP, EVERY_SPLIT, add_settings, given_settings
 from tf_equivariant.errors import UserError
 from tf_equivariant.evaluation.probe_recipes import ProbeSettings
-from tf_equivariant.paths import OUR_PICTURE, Guard
+from tf_equivariant.paths import Guard
 from tf_equivariant.settings import DataSettings, checked
 
 if TYPE_CHECKING:
@@ -32,7 +32,9 @@ def probe(parser: ArgumentParser) -> Run:
         found = probes.probe(model, dataset, settings)
         return found, [
             *("{layer}, {head}: accuracy {accuracy:.4f}".format_map(p) for p in found["probes"]),
-            "{split}: {train_rows:,} and {test_rows:,} images, {epochs:g} epochs".format_map(found),
+            "{split}: {train_rows:,} and {test_rows:,} images; epochs: {epochs:g}".format_map(
+                found
+            ),
         ]
 
     return run
@@ -48,9 +50,8 @@ def equivariance(parser: ArgumentParser) -> Run:
         if arguments.images < 1:
             raise UserError(f"--images must be at least 1, not {arguments.images}")
         guard, out = Guard(arguments.data), arguments.out
-        report = guard.chosen(out / "equivariance.json", rb'"images": \d+,\s+"(pairs|error)"')
-        for name in "pairs", "curves", "sweeps":
-            guard.chosen(out / f"{name}.png", OUR_PICTURE, report)
+        for name in "equivariance.json", "pairs.png", "curves.png", "sweeps.png":
+            guard.chosen(out / name)
         model, dataset = _inputs(arguments)
         if (kind := model.manifest.description.decodes) == "registration":
             raise UserError("an aligner is scored by python -m benchmarks.alignment, in the source")

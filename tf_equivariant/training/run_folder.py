@@ -111,7 +111,7 @@ class RunFolder:
 
     def check_settings(self, config: Config) -> None:
         """Refuses to go on with other settings. Until a step is saved, nothing can be lost."""
-        Guard().chosen(self.summary_file, rb'"steps": \d+,\s+"resumed_from_step"')
+        Guard().chosen(self.summary_file)
         if not self.config_file.exists() and not has_trained(self.checkpoints):
             return
         before = self.record().config

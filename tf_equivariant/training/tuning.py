@@ -78,8 +78,8 @@ def tune(
     objective = objective or ("knn" if labelled else "retrieval")
 
     guard = Guard()
-    guard.chosen(out / "search.json", rb'"space": .*"algorithm": ')
-    guard.chosen(out / "best.json", rb'"method": .*"preset": .*"settings": ')
+    guard.chosen(out / "search.json")
+    guard.chosen(out / "best.json")
     with RunFolder(out).locked():
         terms = {"space": space, "algorithm": algorithm, "objective": objective}
         _bind(out, {**terms, **binding_settings(base), "data": plan.training.fingerprint()})
