@@ -91,13 +91,19 @@ def find_partition(
     features: Features, clusters: int | None, method: str | None, seed: int
 ) -> tuple[Partition, str, dict[int, float]]:
     """Returns the partition, the method used, and the silhouette of each count that was tried."""
-    values = features.values[sample_rows(len(features.values), _MOST_FITTED, seed)]
-    check_clusterable(values, 2 if clusters is None else clusters)
+    rows = sample_rows(len(features.values), _MOST_FITTED, seed)
+    if features.digests is not None:
+        # Copies of an image share one row, since whitening can magnify the rounding between them.
+        _, first, copies = np.unique(features.digests[rows], return_index=True, return_inverse=True)
+        rows = rows[first][copies]
+    values = features.values[rows]
+    first, kinds = distinct_rows(values)
+    check_clusterable(values[first], 2 if clusters is None else clusters)
     method = method or "consensus"
     divide = choose(METHODS, method, "clustering method")
     # Hundreds of blank frames would otherwise outweigh everything else.
-    first, kinds = distinct_rows(values)
     fitted = np.flatnonzero(_earlier_copies(kinds) < np.clip(len(first) // 10, 3, _MOST_COPIES))
+    values = values[first][kinds]
     space = Space.of(values[fitted], _DIMENSIONS, seed)
     points = space.project(values)
     count, evidence = (clusters, {}) if clusters else choose_count(points[fitted], seed)

@@ -1,6 +1,7 @@
 """The few dimensions in which features are compared."""
 
 import dataclasses
+import itertools
 from typing import Self
 
 import numpy as np
@@ -10,6 +11,8 @@ from sklearn.utils.extmath import randomized_svd
 # Features up to this wide are a code whose own distances were trained, and are kept as they are.
 NARROW = 64
 _MOST_FITTED = 20_000
+# The features of one image differ by up to 1e-6 of their length with its place in a batch.
+_ROUNDING = 1e-5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,10 +45,21 @@ def sample_rows(count: int, most: int, seed: int = 0) -> np.ndarray:
 
 
 def distinct_rows(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the first row of each value in [N, D], and each row's index among those."""
-    seen: dict[int, int] = {}
-    index = np.array([seen.setdefault(hash(row.tobytes()), len(seen)) for row in values])
-    return np.unique(index, return_index=True)[1], index
+    """Groups the rows of an array [N, ...] that are equal up to rounding.
+
+    Returns:
+        The first row [n] of each group, in order, and each row's group [N] as an index into those.
+    """
+    rows = values.reshape(len(values), -1)
+    # Sorting along a random direction brings equal rows next to each other.
+    direction = np.random.default_rng(0).normal(size=rows.shape[1])
+    order = np.argsort([row @ direction for row in rows], kind="stable")
+    starts_group = [True]
+    for previous, row in itertools.pairwise(rows[place].astype(np.float32) for place in order):
+        starts_group.append(np.linalg.norm(row - previous) > _ROUNDING * np.linalg.norm(row))
+    groups = np.cumsum(starts_group)[np.argsort(order)] - 1
+    first_of_group = np.unique(groups, return_index=True)[1]
+    return np.unique(first_of_group[groups], return_inverse=True)
 
 
 def deviations(values: np.ndarray) -> np.ndarray:

@@ -68,6 +68,8 @@ def check_clusterable(points: np.ndarray, clusters: int) -> None:
         distinct.add(point.tobytes())
         if len(distinct) >= clusters:
             return
+    if len(distinct) == 1:
+        raise UserError("all the images have the same features, and clusters need different rows")
     raise UserError(
         f"{clusters} clusters need at least as many different rows, and there are "
         f"{len(distinct)}; give fewer --clusters"
