@@ -91,7 +91,10 @@ class DataSettings:
     intensity_curve: Literal["linear", "asinh"] | None = option(
         None, "asinh brings out what is faint in deep data, as astronomers do"
     )
-    no_data: float | None = option(None, "the value of a missing pixel in deep data, beside NaN")
+    no_data: float | None = option(None, "the value of a missing pixel, beside NaN")
+    keep_masks: bool = option(
+        False, "also read the segmentation masks that lie beside their images"
+    )
 
     def __post_init__(self) -> None:
         if self.intensity_range and self.intensity_range[0] >= self.intensity_range[1]:
