@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import cli, files, read_csv, refusal, result
-from tf_equivariant import cluster
+from tf_equivariant import UserError, cluster, sort
 
 
 @pytest.fixture
@@ -59,3 +59,66 @@ def test_nothing_is_replaced_or_put_among_the_images(photos):
     assert list(files("out").values()) == [b"mine"]
     assert "among the images" in refusal("sort", "t.csv", *photos[:3], "photos/sorted")
     assert "not a folder" in refusal("sort", "t.csv", "--data", "digits", "--out", "out")
+
+
+def test_the_confidence_is_never_a_label(photos):
+    Path("t.csv").write_text("id,label,confidence\nbar00.png,,0.551\n")
+    assert "no image has a label" in refusal("sort", "t.csv", *photos)
+    assert not Path("out").exists()
+
+
+def test_predicted_and_given_rows_are_all_sorted(photos):
+    rows = ["id,label,confidence,source", "bar00.png,a,1,given", "bar01.png,b,0.6,predicted"]
+    Path("t.csv").write_text("\n".join(rows))
+    assert sort("t.csv", "photos", "out")["folders"] == {"a": 1, "b": 1}
+    by_source = sort("t.csv", "photos", "by", label_column="source")
+    assert by_source["folders"] == {"given": 1, "predicted": 1}
+
+
+@pytest.mark.parametrize("heading", ["label", "cluster"])
+def test_rows_that_are_left_out_are_counted(photos, caplog, heading):
+    Path("t.csv").write_text(
+        f"id,{heading},confidence\nbar00.png,0,1\ngone.png,1,1\nbar01.png,,1\n"
+    )
+    done = sort("t.csv", "photos", "out")
+    assert (done["written"], done["unmatched"], done["unlabelled"]) == (1, 1, 1)
+    assert "'gone.png'" in caplog.text and "1 row with no label" in caplog.text
+
+
+@pytest.mark.parametrize("absolute", [False, True])
+@pytest.mark.parametrize("linked_data", [False, True])
+def test_links_survive_moving_the_project(shapes, absolute, linked_data):
+    project = Path("project").absolute() if absolute else Path("project")
+    project.mkdir()
+    (project / "photos").symlink_to(shapes) if linked_data else shutil.copytree(
+        shapes, project / "photos"
+    )
+    sort(table(bar00="a"), project / "photos", project / "results/sorted")
+    Path("deeper").mkdir()
+    moved = project.rename("deeper/moved")
+    assert (moved / "results/sorted/a/bar/bar00.png").samefile(moved / "photos/bar/bar00.png")
+
+
+def test_links_to_images_outside_the_project_survive_too(shapes):
+    sort(table(bar00="a"), shapes.absolute(), "out")
+    Path("deeper").mkdir()
+    assert Path("out").rename("deeper/out").joinpath("a/bar/bar00.png").is_file()
+
+
+@pytest.mark.parametrize("origin", ["photos", "original", "gone"])
+def test_a_second_run_takes_over_absolute_links(photos, origin):
+    shutil.copytree("photos", "original")
+    place = Path("out/a/bar/bar00.png")
+    place.parent.mkdir(parents=True)
+    place.symlink_to(Path(origin, "bar/bar00.png").absolute())
+    assert sort(table(bar00="a"), "photos", "out")["present"] == (origin != "gone")
+    assert place.readlink() == Path("../../../photos/bar/bar00.png")
+
+
+def test_a_broken_link_to_something_else_is_kept(photos):
+    place = Path("out/a/bar/bar00.png")
+    place.parent.mkdir(parents=True)
+    place.symlink_to("mine.png")
+    with pytest.raises(UserError, match="not replaced"):
+        sort(table(bar00="a"), "photos", "out")
+    assert place.readlink() == Path("mine.png")

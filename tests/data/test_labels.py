@@ -1,4 +1,5 @@
 from pathlib import Path
+from urllib.parse import quote
 
 import numpy as np
 import pytest
@@ -9,16 +10,17 @@ from tf_equivariant.data.dataset import Catalog
 from tf_equivariant.data.label_files import with_label_file
 from tf_equivariant.data.loading import load_dataset, select
 from tf_equivariant.settings import DataSettings
+from tf_equivariant.storage import write_csv
 
 IDS = ["a/1.png", "a/2.png", "b/2.png", "b/café, x.png", "file.png", "=1+1.png"]
 WANTED = ["cat", "", "dog", "cat", "", ""]
 CLEAN = 'file,label\na/1.png,cat\nb/2.png,dog\n"b/café, x.png",cat\n'
 
 
-def read(text, encoding="utf-8"):
+def read(text, encoding="utf-8", ids=IDS, **columns):
     Path("labels.csv").write_bytes(text.encode(encoding))
-    catalog = with_label_file(Catalog(np.array(IDS, object)), Path("labels.csv"))
-    return catalog.columns()["label"]
+    catalog = with_label_file(Catalog(np.array(ids, object)), Path("labels.csv"), **columns)
+    return catalog.columns().get("label")
 
 
 @pytest.mark.parametrize(
@@ -36,6 +38,13 @@ def read(text, encoding="utf-8"):
         "My labels;\n;\nDatei;Klasse\na/1.png;cat\n\n;\nb/2.png;dog\nb/café, x.png;cat\n",
         "label\tfile\ncat\ta/1.png\ndog\tb/2.png\ncat\tb/café, x.png\n",
         CLEAN.replace(".png", ""),
+        "Name,Ada\nImage labels\n" + CLEAN,
+        CLEAN + CLEAN,
+        CLEAN.replace(",", ", ").replace(",  x", ", x"),
+        CLEAN.replace("file,", "photo,").replace("\n", ",2024\n").replace("l,2024", "l,year"),
+        CLEAN.replace(".png", "").replace("file,label", "Datei,Klasse"),
+        'cat,a/1.png\ndog,b/2.png\ncat,"b/café, x.png"\n',
+        'file label note\na/1.png cat x\nb/2.png dog y\n"b/café, x.png" cat z\n',
         CLEAN + "a/2.png,NA\nfile.png,-1\n",
         "a/1.png cat\nb/2.png  dog\nb/café, x.png cat\n",
         '"file" "label"\n"1" "a/1.png" "cat"\n"2" "b/2.png" "dog"\n"3" "b/café, x.png" "cat"\n',
@@ -85,7 +94,7 @@ def test_other_encodings_are_refused(encoding):
 
 def test_rows_that_name_no_image_are_counted(caplog):
     assert read(CLEAN + "gone.png,cat\n") == WANTED
-    assert "1 rows name no image here, such as 'gone.png'" in caplog.text
+    assert "1 row names no image here, such as 'gone.png'" in caplog.text
 
 
 ORDER = [5, 2, 7, 0, 4, 6, 1, 3]
@@ -117,7 +126,6 @@ def table(heading, line):
         ("id,file,label", "{i},{n}.png,{y}"),
         ("", "{i},{n},{y}"),
         (",label", "{n},{y}"),
-        (",label,note", "{n},{y},x"),
         ("id,label", "photos/{n},{y}"),
     ],
 )
@@ -130,7 +138,14 @@ def test_row_numbers_are_never_taken_for_names(heading, line):
     [
         (",file,label", "{i},other{n}.jpg,{y}", "no row"),
         ("file,label", "other{n}.jpg,{n}", "no row"),
-        ("id,image_id,label", "{i},{n},{y}", "both column 1 and column 2"),
+        ("id,image_id,label", "{i},{n},{y}", "--id-column .* 'id', 'image_id', 'label'"),
+        ("id,image,label", "{i},other{n}.jpg,{y}", "no row of column 2"),
+        ("id,scan,label", "{i},other{n}.jpg,{y}", "do not say which column"),
+        ("id,name,label", "{i},other{n},{y}", "do not say which column"),
+        ("task,age,label", "{i},{n},{y}", "do not say which column"),
+        (",label,note", "{n},{y},x", "--id-column"),
+        ("", "{i},{n}", "do not say which column"),
+        ("", "{n},1,odd", "do not say which column"),
     ],
 )
 def test_numbers_that_only_happen_to_match_are_refused(heading, line, cause):
@@ -173,3 +188,137 @@ def test_the_reported_files():
         assert len(known) == (8 if path.stem in ("na", "minus_one") else 12), path
         assert (catalog.labels == parity)[known].all() and len(catalog.class_names) == 2, path
         assert (path.stem == "split") == (catalog.splits is not None)
+
+
+def test_two_columns_of_numbers_are_read_if_only_the_labels_repeat():
+    assert numbered("".join(f"{n},{n % 2}\n" for n in ORDER)) == ["0", "1"] * 4
+
+
+def test_the_flags_choose_columns_by_heading_or_position():
+    text = "task,Specimen,label,genus\n0,1,x,cat\n1,0,y,dog\n"
+    given = {"ids": ["0.png", "1.png"], "id_column": "specimen"}
+    assert read(text, **given) == ["y", "x"]
+    assert read(text, **given, label_column="genus") == ["dog", "cat"]
+    assert read("1,0,cat\n0,1,dog\n", ids=given["ids"], id_column="1", label_column="3") == [
+        "dog",
+        "cat",
+    ]
+    with pytest.raises(UserError, match=r"'species'.*--label-column among 'task', 'Specimen'"):
+        read(text, **given, label_column="species")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "/data/upload/3/0a1b2c3d-{stored}",
+        "http://localhost:8080/data/upload/3/0a1b2c3d-{encoded_stored}",
+        "/data/local-files/?d=photos/{encoded}",
+        "/data/local-files/?d={encoded}",
+        "https://bucket.example/photos/{encoded}?Expires=1&Key=a/1.png",
+        "{encoded}",
+    ],
+)
+def test_label_studio_names_images_in_its_image_column(name):
+    files = {"1.png": "1.png", "2.png": "2.png", "sub/mé (3).png": "mé_3.png"}
+    lines = ["annotation_id,annotator,choice,id,image"]
+    for task, (file, stored) in enumerate(reversed(files.items()), 1):
+        image = name.format(stored=stored, encoded_stored=quote(stored), encoded=quote(file))
+        lines.append(f"{task},1,class{task},{task},{image}")
+    assert read("\n".join(lines), ids=list(files)) == ["class3", "class2", "class1"]
+
+
+def test_only_an_upload_loses_its_prefix():
+    ids = ["a.png", "0a1b2c3d-a.png", "b.png"]
+    text = "image,label\n/data/upload/1/0a1b2c3d-a.png,x\n20240101-b.png,y\n"
+    assert read(text, ids=ids) == ["", "x", ""]
+
+
+def test_ecotaxa_exports(caplog):
+    rows = [
+        "object_id img_file_name img_rank object_annotation_status object_annotation_category",
+        "[t] [t] [f] [t] [t]",
+        "2 1.png 0 validated Copepoda",
+        "1 2.png 0 validated detritus",
+        "3 3.png 0 predicted detritus",
+    ]
+    text = "\n".join(rows).replace(" ", "\t")
+    assert read(text, ids=["1.png", "2.png", "3.png"]) == ["Copepoda", "detritus", ""]
+    assert "1 predicted label" in caplog.text and "no image" not in caplog.text
+
+
+@pytest.mark.parametrize("note", ["see\n2", "like\nb/2.png", "a\nb\nc\nd\ne\nf", 'a ""b""\nc, d'])
+def test_a_quoted_cell_may_have_line_breaks(note):
+    text = f'file,note,label\na/1.png,"{note}",cat\nb/2.png,,"big\ndog"\n'
+    assert read(text)[:3] == ["cat", "", "big\ndog"]
+
+
+def test_every_id_and_label_that_we_write_reads_back():
+    ids = [" a.png", "a.png", " =b.png", "'c.png", 'd, "e".png', "f\ng.png", "h%20i.png", "h i.png"]
+    ids += ["id", "j;k|l\tm.png", "\udce9.png", "-1.png"]
+    labels = [f"={n}" if n % 2 else f"class, {n}" for n in range(len(ids))]
+    write_csv(Path("ours.csv"), {"id": ids, "label": labels, "score": np.arange(len(ids))})
+    catalog = with_label_file(Catalog(np.array(ids, object)), Path("ours.csv"))
+    assert catalog.columns()["label"] == labels
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,confidence\na/1.png,0.551\n",
+        "id,cluster,confidence,outlier\na/1.png,1,0,0\n",
+        "id,group,keep\na/1.png,0,1\nb/2.png,0,0\n",
+        "id,against\na/1.png,b/2.png\n",
+        "id,class,category\na/1.png,cat,pet\n",
+    ],
+)
+def test_no_other_column_is_taken_for_the_labels(text):
+    with pytest.raises(UserError, match="--label-column among 'id'"):
+        read(text)
+
+
+def test_an_empty_label_column_gives_no_labels():
+    assert read("id,label,confidence\na/1.png,,0.551\n") is None
+
+
+def test_predictions_are_not_passed_off_as_given_labels(caplog):
+    text = "id,label,confidence,source,mine\na/1.png,cat,1,given,x\na/2.png,dog,0.6,predicted,y\n"
+    assert read(text)[:2] == ["cat", ""]
+    assert "ignoring 1 predicted label" in caplog.text
+    assert read(text, label_column="mine")[:2] == ["x", "y"]
+    assert read("id,label,confidence\na/1.png,cat,0.6\n")[0] == "cat"
+    assert "all its labels are taken as given" in caplog.text
+
+
+def test_names_may_be_relative_to_the_tables_own_folder():
+    names = [
+        "0.png",
+        "1.png",
+        "test/0.png",
+        "test/1.png",
+        "test/2.png",
+        "train/0.png",
+        "train/1.png",
+    ]
+    for name, image in zip(names, pictures(7, 8, 8), strict=True):
+        save(f"photos/{name}", image)
+
+    def labelled(table, text):
+        Path(table).write_text("file_name,label\n" + text)
+        columns = load_dataset(DataSettings("photos", "all", labels=table)).catalog.columns()
+        return {k: v for k, v in zip(columns["id"], columns["label"], strict=True) if v}
+
+    inner = {"train/0.png": "a", "train/1.png": "b"}
+    assert labelled("photos/train/l.csv", "0.png,a\n1.png,b\n") == inner
+    assert labelled("photos/train/l.csv", "0,a\n./1.png,b\n") == inner
+    assert labelled("photos/l.csv", "0.png,a\n1.png,b\n") == {"0.png": "a", "1.png": "b"}
+    # A table of all the ids means the same wherever it is saved.
+    every = {name: str(number) for number, name in enumerate(names)}
+    assert labelled("photos/train/l.csv", "".join(f"{k},{v}\n" for k, v in every.items())) == every
+
+
+def test_one_splits_table_never_labels_anothers_images():
+    for name, image in zip(["train/0.png", "test/0.png"], pictures(2, 8, 8), strict=True):
+        save(f"photos/{name}", image)
+    Path("photos/train/l.csv").write_text("file_name,label\n0.png,a\n")
+    with pytest.raises(UserError, match="no row"):
+        load_dataset(DataSettings("photos", "test", labels="photos/train/l.csv"))

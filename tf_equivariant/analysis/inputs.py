@@ -38,7 +38,10 @@ def with_labels(
     if labels is None:
         return features
     if isinstance(labels, str | os.PathLike):
-        catalog = with_label_file(features.catalog, Path(labels), id_column, label_column)
+        root = features.data.data if features.data else None
+        catalog = with_label_file(
+            features.catalog, Path(labels), id_column, label_column, root=root
+        )
     else:
         catalog = _labelled(features.catalog, labels)
     return dataclasses.replace(features, catalog=catalog)

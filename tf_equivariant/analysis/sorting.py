@@ -2,6 +2,7 @@
 
 import filecmp
 import logging
+import os
 import re
 import shutil
 import unicodedata
@@ -10,14 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from tf_equivariant import progress
-from tf_equivariant.data.dataset import Catalog
 from tf_equivariant.data.folder import ImageFolder
-from tf_equivariant.data.label_files import with_label_file
-from tf_equivariant.data.names import Names
-from tf_equivariant.data.tables import LABEL_HEADINGS, read_table
+from tf_equivariant.data.label_files import LabelTable
 from tf_equivariant.errors import UserError
 from tf_equivariant.paths import PathLike, as_path, real
 from tf_equivariant.settings import DataSettings
+from tf_equivariant.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -28,60 +27,91 @@ _UNSAFE = re.compile(
 _LONGEST_NAME = 200  # bytes
 
 
-def sort(table: PathLike, data: PathLike, out: PathLike, *, copy: bool = False) -> dict[str, Any]:
+def sort(
+    table: PathLike,
+    data: PathLike,
+    out: PathLike,
+    *,
+    copy: bool = False,
+    id_column: str | None = None,
+    label_column: str | None = None,
+) -> dict[str, Any]:
     """Puts a link to each image in `out/LABEL/`, under its path in `data`.
 
-    Nothing is moved or replaced. What an earlier run has put there already is passed over.
+    No file is moved or replaced. Links are relative, so they survive moving the whole project.
+    What an earlier run has put there is passed over, and its links are pointed at `data`.
 
     Args:
         table: Labels, predictions or clusters. A cluster that has no name goes by its number.
         data: The folder of images.
         out: The folder to fill.
         copy: Whether to make copies, not links.
+        id_column: The heading of the table's column of image names, if it is not a usual one.
+        label_column: The heading of the column to sort by; by default the labels.
 
     Returns:
-        "folders" (images by name), "written", "present" (from before), and "out".
+        "folders" (images by name), "written", "present" (from before), and "out"; and the numbers
+        of rows left out: "unlabelled", and "unmatched" (which name no image in `data`).
     """
     table, root, out = as_path(table, "table"), real(as_path(data, "data")), as_path(out, "out")
     if not root.is_dir():
         raise UserError(f"--data {data} is not a folder of image files, and only those are sorted")
     if real(out).is_relative_to(root):
         raise UserError(f"{out} would be among the images that are read; write elsewhere")
-    groups = _groups(table, ImageFolder(DataSettings(str(root))).catalog)
+    ids = ImageFolder(DataSettings(str(root))).catalog.ids
+    source = LabelTable(table, ids, id_column, label_column, root)
+    groups, left_out = _groups(source, by_cluster=label_column is None)
     folders = _folder_names(sorted(set(groups.values())))
-    places = {out / folders[group] / name: root / name for name, group in groups.items()}
+    places = {out / folders[group] / name: name for name, group in groups.items()}
 
-    taken = {place for place in places if place.is_symlink() or place.exists()}
-    for place in taken:
-        if not (place.is_file() and filecmp.cmp(place, places[place])):
+    present = {place for place in places if place.exists()}
+    for place, name in places.items():
+        if place in present:
+            is_free = place.is_file() and filecmp.cmp(place, root / name)
+        else:
+            is_free = not place.is_symlink() or _is_link_to(place, name)
+        if not is_free:
             raise UserError(f"{place} is another file, and is not replaced; give a new --out")
     _warn_of_strays(out, set(places), set(groups))
-    for place in progress.bar("sorting", sorted(places.keys() - taken)):
+    linked_root, relative = _link_root(Path(data), out)
+    for place, name in progress.bar("sorting", sorted(places.items())):
+        if place in present and (copy or not _is_link_to(place, name)):
+            continue
         place.parent.mkdir(parents=True, exist_ok=True)
-        (_copy if copy else _link)(places[place], place)
+        if copy:
+            _copy(root / name, place)
+        else:
+            _link(linked_root / name, place, relative)
     return {
         "folders": dict(sorted(Counter(map(folders.__getitem__, groups.values())).items())),
-        "written": len(places) - len(taken),
-        "present": len(taken),
+        "written": len(places) - len(present),
+        "present": len(present),
+        **left_out,
         "out": str(out),
     }
 
 
-def _groups(path: Path, catalog: Catalog) -> dict[str, str]:
-    """Returns each image's label, or else its cluster, by id."""
-    table, groups = read_table(path, names := Names(catalog.ids)), {}
-    columns = {table.heading(column).casefold(): column for column in range(table.width)}
-    if "cluster" in columns:
-        for cells in table.body.values():
-            if len(rows := names.find(cells[table.names])) == 1 and cells[columns["cluster"]]:
-                groups[catalog.ids[rows[0]]] = cells[columns["cluster"]]
-    if not groups or any(any(table.cells(columns[name])) for name in LABEL_HEADINGS & {*columns}):
-        catalog = with_label_file(catalog, path, splits=False)
-        labels = catalog.columns().get("label", [])
-        groups |= {name: label for name, label in zip(catalog.ids, labels, strict=False) if label}
-    if not groups:
-        raise UserError(f"{path} gives no image a label or a cluster")
-    return groups
+def _groups(source: LabelTable, by_cluster: bool) -> tuple[dict[str, str], dict[str, int]]:
+    """Returns each image's label, or else its cluster, by id; and counts the rows left out."""
+    table, path = source.table, source.table.path
+    if by_cluster and (column := table.headed("cluster")):
+        values = table.cells(column[0])
+        if source.label is not None:
+            values = [
+                label or number for label, number in zip(source.labels(), values, strict=True)
+            ]
+    else:
+        values = source.labels()
+    found, unmatched = source.by_image(values)
+    if not found:
+        raise table.refusal("no image has a label or a cluster", "--label-column")
+    if unmatched:
+        rows = counted(len(unmatched), "row names", "rows name")
+        logger.warning("%s: %s no image file in --data, such as %r", path, rows, unmatched[0])
+    if unlabelled := values.count(""):
+        logger.warning("%s: left out %s with no label", path, counted(unlabelled, "row"))
+    groups = {source.names.ids[row]: value for row, value in found.items()}
+    return groups, {"unlabelled": unlabelled, "unmatched": len(unmatched)}
 
 
 def _folder_names(groups: list[str]) -> dict[str, str]:
@@ -106,21 +136,45 @@ def _warn_of_strays(out: Path, places: set[Path], ids: set[str]) -> None:
     ]
     if strays:
         logger.warning(
-            "%d images stay also where an earlier table put them, such as %s; "
-            "a new --out would have each once",
-            len(strays),
+            "%s also where an earlier table put them, such as %s; a new --out would have each once",
+            counted(len(strays), "image stays", "images stay"),
             strays[0],
         )
 
 
-def _link(source: Path, place: Path) -> None:
+def _link_root(data: Path, out: Path) -> tuple[Path, bool]:
+    """Returns the absolute folder that links point into, and whether they should be relative."""
+    folder, target = (Path(os.path.normpath(each.absolute())) for each in (data, out))
+    shared = next((each for each in target.parents if each in folder.parents), None)
+    # Images that are kept outside the project stay where they are when the project moves.
+    external = data.is_absolute() and not out.is_absolute() and Path.cwd() not in folder.parents
+    if external or shared is None or shared == shared.parent:
+        return real(data), False
+    # Below the shared folder links are not resolved: `data` may itself be one, to another disk.
+    folder = real(shared) / folder.relative_to(shared)
+    return (folder if real(folder) == real(data) else real(data)), True
+
+
+def _is_link_to(place: Path, name: str) -> bool:
+    """Returns whether `place` links to the image `name`, wherever its folder is or was."""
+    return place.is_symlink() and place.readlink().as_posix().endswith(f"/{name}")
+
+
+def _link(source: Path, place: Path, relative: bool) -> None:
+    target = Path(os.path.relpath(source, real(place.parent))) if relative else source
+    if place.is_symlink():
+        if place.readlink() == target:
+            return
+        place.unlink()
     try:
-        place.symlink_to(source)
+        place.symlink_to(target)
     except OSError as error:
         raise UserError(f"cannot make the link {place} ({error.strerror}); try --copy") from error
 
 
 def _copy(source: Path, place: Path) -> None:
+    if place.is_symlink():
+        place.unlink()  # It is an earlier run's link, and broken.
     # Not `staged`, whose rename would replace a file that has appeared meanwhile.
     with source.open("rb") as original, place.open("xb") as file:
         try:

@@ -1,30 +1,159 @@
-"""Labels and splits, from a table of file name and label."""
+"""Labels and splits from a table. Its headings say which column is which."""
 
 import dataclasses
 import logging
 import re
 import unicodedata
-from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 
 from tf_equivariant.data.dataset import Catalog
-from tf_equivariant.data.labels import SPLIT_NAMES, Label, encode_labels
-from tf_equivariant.data.names import Names, file_and_frame
-from tf_equivariant.data.tables import LABEL_HEADINGS, Table, read_table, read_text
+from tf_equivariant.data.labels import SPLIT_NAMES, encode_labels
+from tf_equivariant.data.names import Names, has_image_ending, is_number
+from tf_equivariant.data.tables import Table, read_table, read_text
 from tf_equivariant.errors import UserError
+from tf_equivariant.paths import PathLike
+from tf_equivariant.wording import counted
 
 logger = logging.getLogger(__name__)
 
-_SPLIT_HEADINGS = ("split", "set", "subset", "partition")
 # What R, pandas, Excel and databases write for no value. Not "none", which is a usual class.
 UNKNOWN_MARKS = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "-1"}
+# Patterns of headings. Label Studio writes "choice", and EcoTaxa "object_annotation_...".
+_ID = r"(?=[a-z])(image|img)?[ _.-]?(file)?[ _.-]?(id|name|path|url)?"
+_LABEL = "labels?|class|category|choice|object_annotation_category"
+_SOURCE = "source|object_annotation_status"
+_SPLIT = "split|set|subset|partition"
+_ROW_NUMBER = r"|unnamed: \d+|index|x|\.\.\.1|row|#|no\.?"
+# These mark our own tables of results, in which no other column stands in for the labels.
+_RESULTS = ({"confidence"}, {"against"}, {"group", "keep"})
+
+
+class LabelTable:
+    """A table whose rows are matched to images.
+
+    Args:
+        path: The file.
+        ids: The images' ids.
+        id_column: The heading of the images' names, or that column's position from 1.
+        label_column: The heading or position of the labels.
+        root: The folder that the ids are relative to, if it is known.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        ids: np.ndarray,
+        id_column: str | None = None,
+        label_column: str | None = None,
+        root: PathLike | None = None,
+    ) -> None:
+        self.names = names = Names(ids)
+        asked = [re.escape(str(each)) for each in (id_column, label_column) if each]
+        asked = [heading for heading in asked if not heading.isdecimal()]
+        known = re.compile("|".join([_ID, _LABEL, *asked]), re.I)
+
+        def is_heading(row: list[str]) -> bool:
+            return any(known.fullmatch(cell.strip()) for cell in row)
+
+        def is_data(row: list[str]) -> bool:
+            if any(map(has_image_ending, row)) or (len(row) > 1 and is_number(row[0])):
+                return True
+            # The heading "image" would also match a file called image.png.
+            return not is_heading(row) and names.count_matches(row) > 0
+
+        self.table = table = read_table(path, is_heading, is_data)
+        self.label = _chosen(table, label_column) if label_column else _headed_labels(table)
+        splits = [at for at in table.headed(_SPLIT) if at != self.label and any(self.splits(at))]
+        self.split = splits[0] if splits and len(table.columns) > 2 else None
+        self.id = _chosen(table, id_column) if id_column else self._id_column()
+        self.matches = names.match_all(table.columns[self.id], path.parent, root)
+        if not any(rows for rows, _ in self.matches):
+            raise table.refusal(f"no row of column {self.id + 1} names an image, like {ids[0]!r}")
+
+    def splits(self, column: int) -> list[str]:
+        return [SPLIT_NAMES.get(cell.casefold(), "") for cell in self.table.cells(column)]
+
+    def labels(self) -> list[str]:
+        """Returns each row's label, or "" if it is unknown."""
+        table = self.table
+        columns = [self.label] if self.label is not None else self._unassigned(self.id)
+        is_result = any(each.issubset(table.headings) for each in _RESULTS)
+        if self.label is None and (is_result or not columns):
+            raise table.refusal("no column is headed 'label'", "--label-column")
+        if len(columns) > 1:
+            return _one_hot(table, columns)
+        cells = [*map(_plain, table.cells(columns[0]))]
+        # −1 beside 1 alone is the other of two classes.
+        unknown = UNKNOWN_MARKS - ({"-1"} if set(cells) - UNKNOWN_MARKS - {""} == {"1"} else set())
+        if marks := [cell for cell in cells if cell in unknown]:
+            rows = counted(len(marks), "row")
+            logger.info("%s: taking %s marked %s as unlabelled.", table.path, rows, marks[0])
+        return ["" if cell in unknown else cell for cell in cells]
+
+    def by_image(self, values: list[str]) -> tuple[dict[int, str], list[str]]:
+        """Returns the non-empty values by index into `ids`, and the names that match no image."""
+        table, outer_folders, unmatched = self.table, set(), []
+        found: dict[int, str] = {}
+        rows = zip(table.lines, table.cells(self.id), self.matches, values, strict=True)
+        for line, name, (images, outer_folder), value in rows:
+            where = f"{table.path}, line {line}"
+            if not value or not images:
+                unmatched += [name] if value else []
+                continue
+            if len(images) > 1:
+                both = " or ".join(self.names.ids[image] for image in images[:2])
+                raise UserError(f"{where}: {name!r} could be {both}; give its folder too")
+            outer_folders |= {outer_folder} - {""}
+            if len(outer_folders) > 1:
+                raise UserError(
+                    f"{where}: rows name files in both {' and '.join(sorted(outer_folders))}; "
+                    "keep only this folder's rows, or give the folder that holds both as --data"
+                )
+            for image in self.names.frames.get(images[0], images):
+                if found.setdefault(image, value) != value:
+                    raise UserError(f"{where}: {name!r} is labelled {found[image]!r} and {value!r}")
+        return found, unmatched
+
+    def _unassigned(self, *taken: int) -> list[int]:
+        """Returns the columns that have content, and are not labels, splits or row numbers."""
+        table = self.table
+        counters = [at for at in table.headed(_ROW_NUMBER) if _is_key(table.cells(at))]
+        counters = [
+            at for at in counters if len(table.columns) > 2 and (table.headings[at] or not at)
+        ]
+        skipped = {*taken, *counters, *table.headed(_LABEL), self.label, self.split}
+        return [
+            at for at in range(len(table.columns)) if at not in skipped and any(table.cells(at))
+        ]
+
+    def _id_column(self) -> int:
+        """Returns the column of image names. A number that matches a file is never evidence."""
+        table, columns = self.table, self._unassigned()
+        headed = [at for at in table.headed("id") + table.headed(_ID) if at in columns]
+        if any(counts := [self.names.count_matches(table.columns[at]) for at in headed]):
+            return headed[counts.index(max(counts))]
+        # File names that match nothing are still the names, whatever numbers stand beside them.
+        files = [at for at in columns if any(map(has_image_ending, table.columns[at]))]
+        candidates = (
+            {*files} & {*headed}
+            or {at for at in files or columns if self.names.count_matches(table.columns[at])}
+            or {*files, *headed}
+        )
+        if not candidates and len(columns) == (2 if self.label is None else 1):
+            # Of a pair the names come first. Numbers are names only if they alone never repeat.
+            keys = [at for at in columns if _is_key(table.cells(at))]
+            if keys == columns[:1] or not all(map(is_number, table.columns[columns[0]])):
+                candidates = {columns[0]}
+        if len(candidates) != 1:
+            raise table.refusal("its headings do not say which column names the images")
+        return candidates.pop()
 
 
 def may_have_splits(path: Path) -> bool:
     words = set(re.findall(r"\w+", read_text(path)[:2_000].casefold()))
-    return not words.isdisjoint(_SPLIT_HEADINGS) and not words.isdisjoint(SPLIT_NAMES)
+    return not words.isdisjoint(_SPLIT.split("|")) and not words.isdisjoint(SPLIT_NAMES)
 
 
 def with_label_file(
@@ -34,127 +163,86 @@ def with_label_file(
     label_column: str | None = None,
     *,
     splits: bool = True,
+    root: PathLike | None = None,
 ) -> Catalog:
-    """Returns the catalog with the file's labels in place of its own, and any `splits` too."""
-    stacks = defaultdict(list)
-    for row, (file, number) in enumerate(map(file_and_frame, catalog.ids)):
-        if number is not None:
-            stacks[file].append(row)
-    # A stack's own name stands for all its frames.
-    names = Names(np.array([*catalog.ids, *stacks], object))
-    members = dict(enumerate(stacks.values(), len(catalog)))
-    table = read_table(path, names, id_column)
-    split_column = _split_column(table)
-    given = _labels(table, split_column, path, label_column)
-    named = _images(table, names, given, path)
-    found = [(line, row) for line, name in named.items() for row in members.get(name, [name])]
-
-    values: list[Label] = [None] * len(catalog)
+    """Returns the catalog with a `LabelTable`'s labels in place of its own, and any `splits`."""
+    source = LabelTable(path, catalog.ids, id_column, label_column, root)
+    given = _without_predictions(source, source.labels())
     spellings: dict[str, str] = {}
-    for line, row in found:
-        if not (label := given[line]):
-            continue
-        if values[row] not in (None, label):
-            name = table.body[line][table.names]
-            raise UserError(
-                f"{path}, line {line}: {name!r} is labelled {values[row]!r} and {label!r}"
-            )
+    for line, label in zip(source.table.lines, given, strict=True):
         plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".\0")
-        if (usual := spellings.setdefault(plain, label)) != label:
+        if label and (usual := spellings.setdefault(plain, label)) != label:
             raise UserError(
                 f"{path}, line {line}: {label!r} is {usual!r} elsewhere; spell a class one way"
             )
-        values[row] = label
-    labels, class_names = encode_labels(values)
+    found, unmatched = source.by_image(given)
+    if unmatched:
+        rows = counted(len(unmatched), "row names", "rows name")
+        logger.warning("%s: %s no image here, such as %r", path, rows, unmatched[0])
+    labels, class_names = encode_labels([found.get(row) for row in range(len(catalog))])
     catalog = dataclasses.replace(catalog, labels=labels, class_names=class_names)
-    if split_column is None or not splits:
+    if source.split is None or not splits:
         return catalog
-
-    parts = np.full(len(catalog), "train", object) if catalog.splits is None else catalog.splits
-    parts = parts.copy()
-    for line, row in found:
-        parts[row] = SPLIT_NAMES.get(table.body[line][split_column].casefold(), parts[row])
+    found, _ = source.by_image(source.splits(source.split))
+    own = ["train"] * len(catalog) if catalog.splits is None else catalog.splits
+    parts = np.array([found.get(row, split) for row, split in enumerate(own)], object)
     return dataclasses.replace(catalog, splits=parts)
 
 
-def _images(table: Table, names: Names, labels: dict[int, str], path: Path) -> dict[int, int]:
-    """Returns the image that each line names."""
-    found, outers, strangers = {}, set(), []
-    for line, cells in table.body.items():
-        name = cells[table.names]
-        if len(rows := names.find(name)) > 1 and labels[line]:
-            both = " or ".join(names.ids[rows[:2]])
-            raise UserError(f"{path}, line {line}: {name!r} could be {both}; give its folder too")
-        if len(rows) != 1:
-            strangers += [name] if labels[line] else []
-            continue
-        found[line] = rows[0]
-        outers |= {names.outer_folder(name, rows[0])} - {""} if labels[line] else set()
-        if len(outers) > 1:
-            raise UserError(
-                f"{path}, line {line}: rows name files in both {' and '.join(sorted(outers))}; "
-                "keep only this folder's rows, or give the folder that holds both as --data"
-            )
-    if strangers:
-        count, example = len(strangers), strangers[0]
-        logger.warning("%s: %d rows name no image here, such as %r", path, count, example)
-    return found
+def _chosen(table: Table, wanted: str) -> int:
+    positions = [at for at in range(len(table.columns)) if str(at + 1) == str(wanted)]
+    if len(columns := table.headed(re.escape(str(wanted))) or positions) != 1:
+        raise table.refusal(f"{len(columns)} columns are headed {wanted!r}")
+    return columns[0]
 
 
-def _split_column(table: Table) -> int | None:
-    for column in range(table.width if table.width > 2 else 0):
-        cells = {cell.casefold() for cell in table.cells(column)} - {""}
-        if table.heading(column).casefold() in _SPLIT_HEADINGS and cells & SPLIT_NAMES.keys():
-            return column
-    return None
+def _headed_labels(table: Table) -> int | None:
+    filled = [at for at in table.headed(_LABEL) if any(table.cells(at))]
+    # An empty column of labels is still the labels, unless another such column is filled.
+    columns = [at for at in table.headed("label") if at in filled] or filled
+    if len(columns) > 1:
+        raise table.refusal("several columns could hold the labels", "--label-column")
+    return next(iter(columns or table.headed(_LABEL)), None)
 
 
-def _labels(
-    table: Table, split_column: int | None, path: Path, heading: str | None
-) -> dict[int, str]:
-    """Returns each line's label, or "" if it is unknown."""
-    columns = [
-        column
-        for column in range(table.width)
-        if column not in (table.names, split_column) and any(table.cells(column))
-    ]
-    headed = [c for c in columns if any(row[c].casefold() in LABEL_HEADINGS for row in table.above)]
-    if heading and not (headed := [c for c in columns if table.heading(c) == heading]):
-        raise UserError(f"{path} has no labels in a column headed {heading!r}")
-    columns = headed or [c for c in columns if not table.numbers_rows(c)] or columns
-    if len(columns) != 1:
-        return _one_hot(table, columns, path)
-    cells = [_plain(cell) for cell in table.cells(columns[0])]
-    # −1 beside 1 alone is the other of two classes.
-    unknown = UNKNOWN_MARKS - ({"-1"} if set(cells) - UNKNOWN_MARKS - {""} == {"1"} else set())
-    if marks := [cell for cell in cells if cell in unknown]:
-        logger.info("%s: %d rows marked %s are taken as unlabelled.", path, len(marks), marks[0])
-    for line, cell in zip(table.body, cells, strict=True):
-        if "\n" in cell:
-            raise UserError(f"{path}, line {line}: a quote is opened and not closed")
-    return {line: "" if c in unknown else c for line, c in zip(table.body, cells, strict=True)}
-
-
-def _one_hot(table: Table, columns: list[int], path: Path) -> dict[int, str]:
-    marks = {"1": True, "true": True, "0": False, "false": False, "": False}
-    rows = {line: [_plain(row[c]).casefold() for c in columns] for line, row in table.body.items()}
-    used = {cell for cells in rows.values() for cell in cells}
-    if not columns or not all(map(table.heading, columns)) or used - marks.keys():
-        raise UserError(f"{path} needs one column of labels; if it has more, head that one 'label'")
-    labels = {}
-    for line, cells in rows.items():
-        marked = [table.heading(c) for c, cell in zip(columns, cells, strict=True) if marks[cell]]
-        if len(marked) > 1:
-            raise UserError(
-                f"{path}, line {line}: both {marked[0]!r} and {marked[1]!r} are marked; "
-                "an image has one class"
-            )
-        labels[line] = "".join(marked)
+def _without_predictions(source: LabelTable, labels: list[str]) -> list[str]:
+    """Blanks the labels that a model made, so that they are not fitted or scored as the truth."""
+    table, path = source.table, source.table.path
+    if source.label not in table.headed("label|object_annotation_category"):
+        return labels
+    for column in table.headed(_SOURCE):
+        if count := (origins := table.cells(column)).count("predicted"):
+            advice = f"to use one, change its {table.headings[column]!r} to 'given'"
+            logger.warning("%s: ignoring %s; %s", path, counted(count, "predicted label"), advice)
+            return [y * (origin != "predicted") for y, origin in zip(labels, origins, strict=True)]
+    if table.headed("confidence") and not table.headed(_SOURCE) and any(labels):
+        logger.warning("%s has a 'confidence', but all its labels are taken as given", path)
     return labels
 
 
+def _one_hot(table: Table, columns: list[int]) -> list[str]:
+    """Returns, for each row, the heading of the column that is marked."""
+    marks = {"1": True, "true": True, "0": False, "false": False, "": False}
+    labels = [""] * len(table.lines)
+    cells = {at: [_plain(cell).casefold() for cell in table.cells(at)] for at in columns}
+    if any(not table.headings[at] or set(cells[at]) - marks.keys() for at in columns):
+        raise table.refusal("it needs one column of labels, headed 'label'", "--label-column")
+    for column in columns:
+        for row in np.flatnonzero([marks[cell] for cell in cells[column]]):
+            if labels[row]:
+                raise UserError(
+                    f"{table.path}, line {table.lines[row]}: both {labels[row]!r} and "
+                    f"{table.headings[column]!r} are marked; an image has one class"
+                )
+            labels[row] = table.headings[column]
+    return labels
+
+
+def _is_key(cells: list[str]) -> bool:
+    """Returns whether the cells are whole numbers, all different."""
+    return all(map(str.isdecimal, cells)) and len(set(cells)) == len(cells)
+
+
 def _plain(cell: str) -> str:
-    # Our own tables put a quote before what a spreadsheet would run.
-    cell = re.sub(r"^'(?=[=+\-@'])", "", cell)
     # pandas writes whole numbers as 1.0 once a column has a gap.
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFC", cell))

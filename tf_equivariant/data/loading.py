@@ -1,7 +1,6 @@
 """From `--data` to a data set."""
 
 import dataclasses
-import logging
 import re
 from pathlib import Path
 from typing import Self
@@ -21,8 +20,6 @@ from tf_equivariant.errors import UserError
 from tf_equivariant.paths import real
 from tf_equivariant.settings import DataSettings
 
-logger = logging.getLogger(__name__)
-
 # The first that matches is used, so a folder wins over a TFDS name.
 SOURCES: tuple[type[Source], ...] = (Digits, IdxFolder, ImageFolder, NpzFile, Tfds)
 
@@ -34,7 +31,6 @@ class Selection:
     source: Source
     rows: np.ndarray
     format: ImageFormat
-    guessed_channels: bool
     labelled: Catalog | None  # the source's, if the label file had a say in the split
 
     def shard(self, number: int, count: int) -> Self:
@@ -52,9 +48,6 @@ class Selection:
         """Reads the images, and warns of what is amiss."""
         settings, dataset = self.source.settings, self.source.load(self.rows, self.format)
         report(dataset, settings)
-        modes = dataset.survey.tally(lambda form: form.mode)
-        if self.guessed_channels and self.format.channels == 1 and {"L", "RGB"} <= modes.keys():
-            logger.warning("a sample is grey, so all are read as grey; --channels 3 keeps colour")
         catalog = dataset.catalog
         if self.labelled is not None:
             row_of = {name: row for row, name in enumerate(self.labelled.ids)}
@@ -95,16 +88,17 @@ def select(
         labelled = _with_table(source.catalog, settings, splits=True)
     rows = (source.catalog if labelled is None else labelled).in_split(settings.split)
     if image_format:
-        return Selection(source, rows, image_format, False, labelled)
+        return Selection(source, rows, image_format, labelled)
     chosen = choose_format(source, rows)
     chosen = calibrated_like(chosen, precedent, settings) if precedent else chosen
-    return Selection(source, rows, chosen, not source.settings.channels, labelled)
+    return Selection(source, rows, chosen, labelled)
 
 
 def _with_table(catalog: Catalog, settings: DataSettings, splits: bool) -> Catalog:
     """Returns the catalog with the labels of the table that `settings.labels` names."""
     path = Path(str(settings.labels))
-    return with_label_file(catalog, path, settings.id_column, settings.label_column, splits=splits)
+    columns = settings.id_column, settings.label_column
+    return with_label_file(catalog, path, *columns, splits=splits, root=settings.data)
 
 
 def _open(settings: DataSettings, channels: int | None) -> Source:

@@ -1,50 +1,41 @@
-"""Reads a table about images, as spreadsheets, pandas and R save one, and finds their names."""
+"""Parses a table about images, as spreadsheets, pandas, R and annotation tools save one."""
 
 import csv
 import dataclasses
 import io
 import json
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable
+from itertools import zip_longest
 from pathlib import Path
 
-from tf_equivariant.data.names import Names
 from tf_equivariant.errors import UserError
 
-Rows = dict[int, list[str]]  # by the line that each starts on
-
-LABEL_HEADINGS = {"label", "labels", "class", "category"}
-_NAME_HEADING = re.compile(r"(?i)(image|img|file)?[ _.]?(id|name|path)?")
-_COUNTER_HEADING = re.compile(r"(?i)|unnamed: \d+|index|x|\.\.\.1|row|#|no\.?")
-_END = "end of the table"
+Rows = dict[int, list[str]]  # Each row's cells, by the line that the row starts on.
+RowTest = Callable[[list[str]], bool]
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """Every row has the same number of cells."""
+    """The cells of a file below its headings."""
 
-    above: list[list[str]]  # titles, and last the headings
-    body: Rows
-    names: int  # the column that names the images
+    path: Path
+    lines: list[int]  # The line that each row starts on.
+    headings: list[str]  # A column that has no heading has "".
+    columns: list[list[str]]  # Spaces around a cell are kept, since an id may have them.
 
-    def heading(self, column: int) -> str:
-        return self.above[-1][column] if self.above else ""
+    def headed(self, pattern: str) -> list[int]:
+        """Returns the columns whose whole heading matches the pattern, in any case."""
+        return [at for at, name in enumerate(self.headings) if re.fullmatch(pattern, name, re.I)]
 
     def cells(self, column: int) -> list[str]:
-        return [row[column] for row in self.body.values()]
+        return [cell.strip() for cell in self.columns[column]]
 
-    @property
-    def width(self) -> int:
-        return len(next(iter(self.body.values())))
-
-    def numbers_rows(self, column: int) -> bool:
-        """Whether it is a column of row numbers, as pandas and R put first."""
-        cells = self.cells(column)
-        if self.width < 3 or not all(map(str.isdecimal, cells)):
-            return False
-        if self.above:
-            return bool(_COUNTER_HEADING.fullmatch(self.heading(column))) and _differ(cells)
-        return not column and [int(c) - int(cells[0]) for c in cells] == [*range(len(cells))]
+    def refusal(self, problem: str, flags: str = "--id-column and --label-column") -> UserError:
+        """Returns an error that lists the headings, and the flags that choose among them."""
+        listed = ", ".join(repr(name or at) for at, name in enumerate(self.headings, 1))
+        return UserError(f"{self.path}: {problem}; choose with {flags} among {listed:.600}")
 
 
 def read_text(path: Path) -> str:
@@ -54,58 +45,28 @@ def read_text(path: Path) -> str:
         raise UserError(f'{path} is not UTF-8 text; save it as "CSV UTF-8"') from error
 
 
-def read_table(path: Path, names: Names, id_column: str | None = None) -> Table:
-    """Returns the reading of the file that names most images."""
-    best: tuple[int, Rows, dict[int, int]] = 0, {}, {}
-    for rows in map(_squared, _readings(read_text(path), path)):
-        columns = list(zip(*rows.values(), strict=True))
-        # A column of numbers can match files called 1.png, 2.png; real names count more.
-        scores = {
-            column: sum(1 + (not cell.isdigit()) for cell in set(cells) if names.find(cell))
-            for column, cells in enumerate(columns if len(columns) > 1 else [])
-        }
-        best = max(best, (max(scores.values(), default=0), rows, scores), key=lambda x: x[0])
-    _, rows, scores = best
-    _check_quotes(rows, names, path)
-    rows = {line: row for line, row in rows.items() if row[0] != _END}
-    tables = [_split(rows, column, names) for column, score in scores.items() if score]
-    tables = [table for table in tables if not _only_counts(table)]
-    tables = [table for table in tables if id_column in (None, table.heading(table.names))]
-    if not tables:
-        raise UserError(
-            f"no row of {path} names one of the images; it needs a column of names such as "
-            f"{names.ids[0]!r}, and a column of labels"
-        )
-    return _likeliest(tables, scores, path)
+def unescaped(cell: str) -> str:
+    """Removes the apostrophe that `write_csv` puts before text that looks like a formula."""
+    return re.sub(r"^'(?=\s*[=+\-@'])", "", cell)
 
 
-def _readings(text: str, path: Path) -> Iterator[Rows]:
+def read_table(path: Path, is_heading: RowTest, is_data: RowTest) -> Table:
+    """Reads JSON Lines, or delimited text whose headings `is_heading` and `is_data` locate."""
+    text = read_text(path)
     if text.lstrip().startswith("{"):
-        yield _json_lines(text, path)
-        return
-    for delimiter in ",;\t|":
-        yield _delimited(text, delimiter, path)
-    # Names and labels may hold spaces too, so a line is first cut after the name's ending.
-    pairs = (
-        re.fullmatch(r"(.*?\.\w+) +(.*)|(.*?) +(\S+)", line.strip()) for line in text.splitlines()
-    )
-    yield {line: [*filter(None, pair.groups())] for line, pair in enumerate(pairs, 1) if pair}
-    yield _delimited(text, " ", path)
+        headings, rows = _json_lines(text, path)
+    else:
+        headings, rows = _delimited(text, path, is_heading, is_data)
+    # Joined files repeat their headings, and EcoTaxa gives the columns' types in a second row.
+    rows = {n: row for n, row in rows.items() if row != headings and {*row} - {"[t]", "[f]"}}
+    if not rows:
+        raise UserError(f"{path} has no rows; it needs a column of image names and one of labels")
+    padded = zip_longest(headings, *rows.values(), fillvalue="")
+    named = [(name.strip(), [*map(unescaped, cells)]) for name, *cells in padded]
+    return Table(path, list(rows), [name for name, _ in named], [cells for _, cells in named])
 
 
-def _delimited(text: str, delimiter: str, path: Path) -> Rows:
-    # An open quote swallows the line that is added here, and so shows itself.
-    reader = csv.reader(io.StringIO(f"{text}\n{_END}"), delimiter=delimiter, skipinitialspace=True)
-    rows, line = {}, 1
-    try:
-        for row in reader:
-            rows[line], line = [cell.strip() for cell in row], reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(f"{path}, line {line}: {error}; is a quote not closed?") from error
-    return {line: row for line, row in rows.items() if any(row) and row != _END.split()}
-
-
-def _json_lines(text: str, path: Path) -> Rows:
+def _json_lines(text: str, path: Path) -> tuple[list[str], Rows]:
     records: dict[int, dict[str, object]] = {}
     for line, content in enumerate(text.split("\n"), 1):
         try:
@@ -113,83 +74,55 @@ def _json_lines(text: str, path: Path) -> Rows:
         except (ValueError, TypeError) as error:
             raise UserError(f"{path}, line {line}: each line must be one JSON object") from error
     keys = list(dict.fromkeys(key for record in records.values() for key in record))
-    return {0: keys} | {
-        line: ["" if record.get(key) is None else str(record[key]).strip() for key in keys]
+    return keys, {
+        line: ["" if record.get(key) is None else str(record[key]) for key in keys]
         for line, record in records.items()
     }
 
 
-def _squared(rows: Rows) -> Rows:
-    width, (first, *rest) = max(map(len, rows.values()), default=0), [*rows.values()] or [[]]
-    # R's write.table gives the row numbers no heading at all.
-    numbered = [row for row in rest if row != [_END]]
-    if len(first) == width - 1 > 1 and all(len(r) == width and r[0].isdecimal() for r in numbered):
-        first.insert(0, "")
-    return {line: row + [""] * (width - len(row)) for line, row in rows.items()}
-
-
-def _check_quotes(rows: Rows, names: Names, path: Path) -> None:
-    """Refuses a cell that runs on over rows of the table. A name or a note may have line breaks."""
-    for line, row in rows.items():
-        for cell in (cell for cell in row if "\n" in cell and not names.find(cell)):
-            later = re.split(r"[\n,;\t|]", cell.partition("\n")[2])
-            if cell.endswith(_END) or any(names.find(word.strip('" ')) for word in later):
-                raise UserError(f"{path}, line {line}: a quote is opened and not closed")
-
-
-def _split(rows: Rows, column: int, names: Names) -> Table:
-    named = [line for line, row in rows.items() if names.find(row[column])]
-    # The heading "image" would match a file called image.png.
-    top = rows[named[0]]
-    headed = len(named) > 1 and LABEL_HEADINGS & {cell.casefold() for cell in top}
-    first = named[1 if headed and not Path(top[column]).suffix else 0]
-    # Rows that name no image may come first, and are no headings.
-    earlier = [line for line in rows if line < first]
-    headings = [line for line in earlier if any(map(_is_heading, rows[line]))]
-    titles = [line for line in earlier if not re.search(r"\.\w+$|^\d+$", rows[line][column])]
-    first = max(headings or titles, default=-1) + 1
-    above = [row for line, row in rows.items() if line < first]
-    body = {line: row for line, row in rows.items() if line >= first and row not in above}
-    return Table(above, body, column)
-
-
-def _is_heading(cell: str) -> bool:
-    return cell.casefold() in LABEL_HEADINGS or _heads_names(cell)
-
-
-def _only_counts(table: Table) -> bool:
-    """Whether its "names" are labels, or row numbers that stand beside the real names."""
-    if table.heading(table.names).casefold() in LABEL_HEADINGS:
-        return True
-    others = [column for column in range(table.width) if column != table.names]
-    return table.numbers_rows(table.names) and any(
-        _heads_names(table.heading(column)) or _differ(table.cells(column))
-        for column in others
-        if table.heading(column).casefold() not in LABEL_HEADINGS
+def _delimited(
+    text: str, path: Path, is_heading: RowTest, is_data: RowTest
+) -> tuple[list[str], Rows]:
+    # The delimiter is the one on most lines, outside quotes. Spaces occur in any table.
+    bare = re.sub(r'(?<![^\t;|, \n"])"[^"]*"', '""', text)
+    unquoted = [line for line in bare.split("\n") if line.strip()]
+    counts = {mark: sum(mark in line for line in unquoted) for mark in "\t;|,"}
+    delimiter = (
+        max(counts, key=counts.__getitem__) if 2 * max(counts.values()) >= len(unquoted) else " "
     )
+    # An id may begin with a space, so spaces are skipped only where they evidently pad the cells.
+    padded = delimiter == " " or f'{delimiter} "' in bare
+    rows = _rows(text, delimiter, padded, path, is_data)
+
+    # The headings are the last above the data. Titles come before them, and unknown names after.
+    first = next((line for line, row in rows.items() if is_data(row)), math.inf)
+    above = [line for line, row in rows.items() if line < first and len(row) > 1]
+    known = [line for line in above if is_heading(rows[line])]
+    top = (min if first == math.inf else max)(known or above, default=0)
+    headings, rows = rows.get(top, []), {line: row for line, row in rows.items() if line > top}
+    if headings and all(len(r) == len(headings) + 1 and r[0].isdecimal() for r in rows.values()):
+        return ["", *headings], rows  # R's write.table leaves out the row numbers' heading.
+    if delimiter == " " and len(headings) <= 2 and '"' not in text:
+        # Unquoted names and labels may hold spaces, so cut after the ending or at the last space.
+        for line, row in rows.items():
+            pair = re.fullmatch(r"(.*?\.\w+) (.*)|(.*) (.*)", " ".join(row))
+            rows[line] = [*filter(None, pair.groups())] if pair else row
+    return headings, rows
 
 
-def _likeliest(tables: list[Table], scores: dict[int, int], path: Path) -> Table:
-    tables.sort(key=lambda table: -scores[table.names])
-    if not all(cell.isdigit() for cell in tables[0].cells(tables[0].names) if cell):
-        return tables[0]
-    # Among columns of bare numbers, matching more images proves nothing.
-    headed = [table for table in tables if _heads_names(table.heading(table.names))]
-    rivals = (
-        headed or [table for table in tables if _differ(table.cells(table.names))] or tables[:1]
-    )
-    if len({tuple(table.cells(table.names)) for table in rivals}) > 1:
-        first, second = sorted(table.names + 1 for table in rivals[:2])
-        raise UserError(
-            f"in {path}, both column {first} and column {second} could name the images; "
-            "remove one, or write the names with their endings"
-        )
-    return rivals[0]
-
-
-def _heads_names(heading: str) -> bool:
-    return bool(heading and _NAME_HEADING.fullmatch(heading))
-
-
-def _differ(cells: list[str]) -> bool:
-    return len(set(cells)) == len(cells)
+def _rows(text: str, delimiter: str, padded: bool, path: Path, is_data: RowTest) -> Rows:
+    reader = csv.reader(io.StringIO(text + "\n\n"), delimiter=delimiter, skipinitialspace=padded)
+    lines, rows, line = text.split("\n"), {}, 1
+    try:
+        for row in reader:
+            # A quote left open swallows whole rows, or the empty line that was added above.
+            spanned = [each.split(delimiter) for each in lines[line - 1 : reader.line_num]]
+            whole = [cells for cells in spanned if len(cells) == len(row)]
+            if row and (reader.line_num > len(lines) or (whole[1:] and all(map(is_data, whole)))):
+                raise csv.Error("a quote is opened and not closed")
+            while row and not row[-1].strip():
+                row.pop()
+            rows[line], line = row, reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(f"{path}, line {line}: {error}; check its quotes") from error
+    return {line: row for line, row in rows.items() if row}
