@@ -35,6 +35,20 @@ def files(tmp_path_factory):
         exif = Image.Exif()
         exif.endian, exif[0x010F], exif[0x0112] = "<>"[orientation % 2], "Maker", orientation
         save(folder / f"turned{orientation}.jpg", picture(), exif=exif, progressive=True)
+        # An odd size, since WebP pads its chunks.
+        for suffix in "png", "webp":
+            save(folder / f"turned{orientation}.{suffix}", picture(21, 33, orientation), exif=exif)
+    exif[0x0112] = 6
+    deep = save(folder / "turned-deep.png", picture()[..., 0] * np.uint16(251), exif=exif)
+    content = deep.read_bytes()
+    start, end = content.index(b"eXIf") - 4, content.index(b"IDAT") - 4
+    last = content[:start] + content[end:-12] + content[start:end] + content[-12:]
+    (folder / "turned-after-its-pixels.png").write_bytes(last)
+    save(folder / "xmp-attribute.jpg", picture(), xmp=b'<x tiff:Orientation="6"/>')
+    save(folder / "xmp-element.webp", picture(), xmp=b"<tiff:Orientation>8</tiff:Orientation>")
+    holed = picture().copy()
+    holed[:9] = 7
+    save(folder / "holed.png", holed)
     noise = np.random.default_rng(0).integers(0, 30, (1_500, 2_000, 3), np.uint8)
     save(folder / "large.jpg", picture(1_500, 2_000) // 2 + noise)
     save(folder / "lossless.webp", picture(), lossless=True)
@@ -54,7 +68,7 @@ def files(tmp_path_factory):
     "image",
     [
         ImageFormat(20, 24, 3),
-        ImageFormat(9, 9, 1, (100, 50_000)),
+        ImageFormat(9, 9, 1, (100, 50_000), background=(200,), no_data_8bit=7),
         ImageFormat(
             9,
             9,

@@ -5,12 +5,13 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tf_equivariant.data.fitting import fit
+from tf_equivariant.data.fitting import fill_missing, fit
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.readers.stack import PIXEL_LIMIT
 from tf_equivariant.geometry.warping import to_uint8
 
 _APP1, _START_OF_SCAN, _ORIENTATION_TAG = 0xE1, 0xDA, 0x0112
+_XMP_ORIENTATION = b"tiff:Orientation"
 _EXTENSION, _GRAPHIC_CONTROL = 0x21, 0xF9
 
 
@@ -27,14 +28,17 @@ def decode_files(files: tf.Tensor, image: ImageFormat) -> tf.Tensor:
 def _decoder(image: ImageFormat) -> Callable[[tf.Tensor], tf.Tensor]:
     def one(content: tf.Tensor) -> tf.Tensor:
         file = _File(content)
+        orientation = _orientation(file)
         if not image.intensity:
-            return shallow(file)
+            return shallow(file, orientation)
         is_deep = file.has(0, b"\x89PNG") & (file.number(24, 1, True) == 16)
         return tf.cond(
-            is_deep, lambda: fit(_deep_png(file, image)[None], image)[0], lambda: shallow(file)
+            is_deep,
+            lambda: fit(_upright(_deep_png(file, image), orientation)[None], image)[0],
+            lambda: shallow(file, orientation),
         )
 
-    def shallow(file: _File) -> tf.Tensor:
+    def shallow(file: _File, orientation: tf.Tensor) -> tf.Tensor:
         readers: list[tuple[tf.Tensor, Callable[[], tf.Tensor]]] = [
             (file.has(0, b"\xff\xd8"), lambda: _jpeg(file)),
             (file.has(0, b"\x89PNG"), lambda: _png(file, image)),
@@ -50,7 +54,7 @@ def _decoder(image: ImageFormat) -> Callable[[tf.Tensor], tf.Tensor]:
             tf.switch_case(branch, [read for _, read in readers]), [None, None, 3]
         )
         pixels = tf.gather(pixels, image.picked, axis=2) if image.picked else pixels
-        return fit(pixels[None], image)[0]
+        return fit(_upright(fill_missing(pixels, image), orientation)[None], image)[0]
 
     # Few at a time: each holds a full-size picture.
     spec = tf.TensorSpec(image.shape, image.dtype)
@@ -81,6 +85,11 @@ class _File:
         powers = tf.constant([256**power for power in range(length)], tf.int64)
         return tf.reduce_sum(self.at(places) * tf.where(big, powers[::-1], powers), -1)
 
+    def find(self, text: bytes) -> tf.Tensor:
+        """Returns the place of the text's first occurrence, or the file's length if it has none."""
+        before = tf.raw_ops.StringSplitV2(input=self.content[None], sep=text, maxsplit=1).values[0]
+        return tf.cast(tf.strings.length(before), tf.int64)
+
     def within_limit(self, height: tf.Tensor, width: tf.Tensor) -> tf.Tensor:
         """Returns the content, once its size has passed."""
         small = tf.cast(height, tf.float64) * tf.cast(width, tf.float64) <= PIXEL_LIMIT
@@ -93,8 +102,12 @@ def _jpeg(file: _File) -> tf.Tensor:
     shape = tf.image.extract_jpeg_shape(file.content)
     content = file.within_limit(shape[0], shape[1])
     # The default transform differs from Pillow's by up to 6 levels.
-    pixels = tf.io.decode_jpeg(content, channels=3, dct_method="INTEGER_ACCURATE")
-    orientation = _orientation(file)
+    return tf.io.decode_jpeg(content, channels=3, dct_method="INTEGER_ACCURATE")
+
+
+def _upright(pixels: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
+    """Rotates and flips [H, W, C] as an EXIF orientation says."""
+    channels = pixels.shape[-1]
 
     def when(
         values: list[int], change: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor
@@ -103,11 +116,30 @@ def _jpeg(file: _File) -> tf.Tensor:
 
     pixels = when([5, 6, 7, 8], lambda x: tf.transpose(x, [1, 0, 2]), pixels)
     pixels = when([2, 3, 6, 7], lambda x: tf.reverse(x, [1]), pixels)
-    return when([3, 4, 7, 8], lambda x: tf.reverse(x, [0]), pixels)
+    pixels = when([3, 4, 7, 8], lambda x: tf.reverse(x, [0]), pixels)
+    return tf.ensure_shape(pixels, [None, None, channels])
 
 
 def _orientation(file: _File) -> tf.Tensor:
-    """Walks a JPEG's segments to its EXIF block; returns the orientation, or 0."""
+    """Returns the orientation of a JPEG, PNG or WebP file, or 0.
+
+    As in Pillow, XMP is read only if EXIF has no orientation.
+    """
+    kinds = [file.has(0, b"\xff\xd8"), file.has(0, b"\x89PNG"), file.has(8, b"WEBP")]
+    finders = [
+        lambda: _jpeg_exif(file),
+        lambda: _exif_chunk(file, is_png=True),
+        lambda: _exif_chunk(file, is_png=False),
+        lambda: file.size,
+    ]
+    branch = tf.argmax(tf.cast([*kinds, True], tf.int32), output_type=tf.int32)
+    orientation = _exif_orientation(file, tf.switch_case(branch, finders))
+    may_have_xmp = (orientation == 0) & tf.reduce_any(kinds)
+    return tf.cond(may_have_xmp, lambda: _xmp_orientation(file), lambda: orientation)
+
+
+def _jpeg_exif(file: _File) -> tf.Tensor:
+    """Walks a JPEG's segments; returns the place of its EXIF block, or the end of the file."""
 
     def is_exif(place: tf.Tensor) -> tf.Tensor:
         return (file.at(place + 1) == _APP1) & file.has(place + 4, b"Exif\0\0")
@@ -120,10 +152,41 @@ def _orientation(file: _File) -> tf.Tensor:
         return [tf.where(padding, place + 1, place + 2 + file.number(place + 2, 2, True))]
 
     (place,) = tf.while_loop(searching, onward, [tf.constant(2, tf.int64)])
-    tiff = place + 10
+    return tf.where(is_exif(place), place + 4, file.size)
+
+
+def _exif_chunk(file: _File, is_png: bool) -> tf.Tensor:
+    """Walks a PNG's or WebP's chunks; returns the place of its EXIF block, or one past the end."""
+    # A chunk has a name and a length of 4 bytes each, in either order, and then its data.
+    name, first, name_at, length_at = (b"eXIf", 8, 4, 0) if is_png else (b"EXIF", 12, 0, 4)
+
+    def searching(place: tf.Tensor) -> tf.Tensor:
+        return (place < file.size - 8) & ~file.has(place + name_at, name)
+
+    def onward(place: tf.Tensor) -> list[tf.Tensor]:
+        length = file.number(place + length_at, 4, is_png)
+        # PNG's chunks end in a checksum, and WebP's are padded to an even length.
+        return [place + 8 + length + (4 if is_png else length % 2)]
+
+    # A large PNG has thousands of chunks, and few have this one.
+    is_absent = file.find(name) == file.size - 1
+    start = tf.where(is_absent, file.size, tf.constant(first, tf.int64))
+    return tf.while_loop(searching, onward, [start])[0] + 8
+
+
+def _xmp_orientation(file: _File) -> tf.Tensor:
+    end = file.find(_XMP_ORIENTATION) + len(_XMP_ORIENTATION)
+    # The digit follows `="` in an attribute, and `>` in an element.
+    digit = file.at(tf.where(file.has(end, b">"), end + 1, end + 2))
+    return digit - ord("0")
+
+
+def _exif_orientation(file: _File, block: tf.Tensor) -> tf.Tensor:
+    """Returns the orientation in the EXIF block at this place, or 0."""
+    tiff = tf.where(file.has(block, b"Exif\0\0"), block + 6, block)
     big = file.has(tiff, b"MM")
     directory = tiff + file.number(tiff + 4, 4, big)
-    count = file.number(directory, 2, big) * tf.cast(is_exif(place), tf.int64)
+    count = file.number(directory, 2, big) * tf.cast(big | file.has(tiff, b"II"), tf.int64)
     entries = directory + 2 + 12 * tf.range(count)
     wanted = tf.boolean_mask(entries, file.number(entries, 2, big) == _ORIENTATION_TAG)[:1]
     is_long = file.number(wanted + 2, 2, big) == 4

@@ -13,10 +13,17 @@ from pathlib import Path
 
 import numpy as np
 
+from tf_equivariant.data.array_levels import (
+    ArrayFrame,
+    array_levels,
+    check_units,
+    common_white,
+    own_whites,
+)
 from tf_equivariant.data.dataset import Catalog, Dataset, Survey
 from tf_equivariant.data.format import ImageFormat
-from tf_equivariant.data.frames import Frame, array_frame
-from tf_equivariant.data.intensity import IntensityRange, eight_bits, is_mask, type_white
+from tf_equivariant.data.frames import array_frame
+from tf_equivariant.data.intensity import eight_bits
 from tf_equivariant.data.labels import Label, encode_labels, label_column
 from tf_equivariant.data.readers.stack import has_channels_last
 from tf_equivariant.data.source import Source, spread
@@ -29,9 +36,8 @@ logger = logging.getLogger(__name__)
 # Images and labels by split; data that has no splits goes under "".
 Parts = dict[str, tuple[np.ndarray, np.ndarray | None]]
 
-# Values up to 16 or so could be anything. Above that, they can be 8-bit levels.
-_LEAST_WHITE = 32
 _MOST_HELD = 2**28  # values
+_ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst", ".7z", ".rar")
 
 
 class ArraySource(Source):
@@ -53,24 +59,30 @@ class ArraySource(Source):
                 f"{'' if Path(data).name in str(error) else f'{data}: '}{error}"
             ) from error
 
-    def specimens(self, rows: np.ndarray, count: int) -> Iterator[Frame]:
-        return (array_frame(self.images[row]) for row in spread(rows, count))
+    def settle_bit_depth(self) -> None:
+        if self.settings.intensity_range or not (white := common_white(self.images)):
+            return
+        # An image that is nearly black may not show its units by itself, so the model keeps them.
+        if (own_whites(self.images) != white)[self.images.any((1, 2, 3))].any():
+            self.settings = dataclasses.replace(self.settings, intensity_range=(0, white))
+        self.images = eight_bits(self.images, None, white)
+
+    def specimens(self, rows: np.ndarray, count: int) -> Iterator[ArrayFrame]:
+        for row in spread(rows, count):
+            yield ArrayFrame(self.images[row], array_frame(self.images[row]).stack)
 
     def load(self, rows: np.ndarray, image_format: ImageFormat) -> Dataset:
         count, (height, width, channels) = len(rows), self.images.shape[1:]
         chunks = np.array_split(rows, min(-(-count * height * width * channels // 2**21), count))
-        reading = image_format
-        if not (reading.intensity or reading.intensity_range) and _may_be_levels(self.images):
-            reading = dataclasses.replace(reading, intensity_range=(0, 255))
 
         def prepared(chunk: np.ndarray) -> np.ndarray:
-            # One above another, since levels do not depend on the image.
-            levels = array_frame(self.images[chunk].reshape(-1, width, channels)).levels(reading)
-            return reading.pack(image_format.conform(levels.reshape(len(chunk), height, width, -1)))
+            levels = array_levels(self.images[chunk], image_format)
+            return image_format.pack(image_format.conform(levels))
 
         # Much enlarged, as for a pretrained encoder, they are prepared only when they are read.
-        lazy = count * math.prod(reading.shape) > max(_MOST_HELD, 4 * self.images.size)
+        lazy = count * math.prod(image_format.shape) > max(_MOST_HELD, 4 * self.images.size)
         with self._naming():
+            check_units(self.images, image_format)
             images = np.concatenate(list(map(prepared, [rows[:1]] if lazy else chunks)))
         survey = Survey()
         survey.count("", array_frame(self.images[0]).form(image_format), count)
@@ -85,7 +97,10 @@ class ArraySource(Source):
         if len({(x.shape[1:], x.dtype.kind == "f") for x in images}) > 1:
             found = " and ".join(f"{x.dtype} {list(x.shape[1:])}" for x in images)
             raise UserError(f"its splits must have images of one shape and type, not {found}")
-        pixels = _plainest(np.concatenate(images), self.settings.intensity_range)
+        pixels = np.concatenate(images)
+        if pixels.dtype.kind not in "biuf":
+            raise UserError(f"images must be numbers, not {pixels.dtype}")
+        pixels = pixels * np.uint8(255) if pixels.dtype == bool else pixels
 
         ids, splits = [], []
         values: list[Label] = []
@@ -97,32 +112,11 @@ class ArraySource(Source):
         return pixels, Catalog(np.array(ids, object), *encode_labels(values), named)
 
 
-def _plainest(values: np.ndarray, limits: IntensityRange) -> np.ndarray:
-    """Returns uint8 if the values are 8-bit levels in another type, and otherwise the values."""
-    if values.dtype.kind not in "biuf":
-        raise UserError(f"images must be numbers, not {values.dtype}")
-    if values.dtype == bool or (values.dtype == np.uint8 and is_mask(values, limits)):
-        return eight_bits(values, limits or (0, 1), 1)
-    if limits or values.dtype == np.uint8:
-        return values
-    white = 255 if _may_be_levels(values) else type_white(values.dtype)
-    if not 0 <= values.min() <= values.max() <= white:
-        return values
-    levels = values[:: max(len(values) // 256, 1)] * np.float32(255 / white)
-    whole = np.abs(levels - levels.round()).max() < 1e-3 and levels.max() >= _LEAST_WHITE
-    return eight_bits(values, None, white) if whole else values
-
-
-def _may_be_levels(values: np.ndarray) -> bool:
-    least = _LEAST_WHITE if values.dtype.kind == "f" else 0
-    return values.dtype != np.uint16 and values.min() >= 0 and least <= values.max() <= 255
-
-
 def _channels_last(images: np.ndarray, channels: int | None) -> np.ndarray:
     shape = images.shape
     if images.ndim == 3:
         images = images[..., None]
-    elif images.ndim == 4 and (shape[1] in (1, 3) or not has_channels_last(shape[1:], channels)):
+    elif images.ndim == 4 and (shape[1] in (1, 3) or not has_channels_last(shape, channels)):
         # Of three like sides, the last is the channels.
         images = images if len(set(shape[1:])) == 1 else images.transpose(0, 2, 3, 1)
     if images.ndim != 4 or min(images.shape[1:3]) < 4:
@@ -168,8 +162,10 @@ class NpzFile(ArraySource):
 
     def parts(self) -> Parts:
         path = Path(self.settings.data)
+        if path.name.lower().endswith(_ARCHIVES):
+            raise UserError(f"{path} is an archive; unpack it, and give the folder of images")
         if path.suffix.lower() != ".npz":
-            raise UserError(f"{path} is not an .npz file, a stack or an image")
+            raise UserError(f"{path} is not an .npz file, a stack, an image or a folder")
         arrays = {key.lower(): array for key, array in read_arrays(path).items()}
         parts = {split: (arrays[x], arrays.get(y)) for split, x, y in self._KEYS if x in arrays}
         if not parts and len(arrays) == 1:

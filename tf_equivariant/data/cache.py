@@ -24,7 +24,7 @@ from tf_equivariant.errors import UserError
 logger = logging.getLogger(__name__)
 
 # Raise this when the reader's results change, and every image is decoded anew.
-_VERSION = 3
+_VERSION = 4
 _MISSING = -1
 _COMMIT_BYTES = 4_000_000
 _FORM = ", ".join(Form._fields)
@@ -62,7 +62,7 @@ class ImageCache:
     def __init__(self, source: Path | str, image_format: ImageFormat) -> None:
         self.format = image_format
         # Measured on a sample, it may change as files are added; and here it shows nowhere.
-        if not (image_format.pad or image_format.intensity):
+        if not (image_format.pad or image_format.intensity or image_format.no_data is not None):
             image_format = dataclasses.replace(image_format, background=())
         digest = hashlib.sha256(ascii((_VERSION, str(source), image_format)).encode()).hexdigest()
         cache_folder().mkdir(parents=True, exist_ok=True)

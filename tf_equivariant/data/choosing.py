@@ -10,8 +10,9 @@ import numpy as np
 
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.frames import Frame
-from tf_equivariant.data.intensity import Intensity, IntensityFit, type_white
+from tf_equivariant.data.intensity import Intensity, IntensityFit
 from tf_equivariant.data.names import file_and_frame
+from tf_equivariant.data.opacity import is_opacity
 from tf_equivariant.data.readers.stack import USUAL_CHANNELS
 from tf_equivariant.data.source import Source
 from tf_equivariant.errors import UserError
@@ -44,6 +45,7 @@ class _Glimpse(NamedTuple):
 
 def choose_format(source: Source, rows: np.ndarray) -> ImageFormat:
     """It may set `source.channels`, where the files leave open what their pages are."""
+    source.settle_bit_depth()
     settings = source.settings
     seen = [*map(_glimpse, source.specimens(rows, _GLANCE))]
     if pages := _pages_as_channels(seen, source):
@@ -53,8 +55,9 @@ def choose_format(source: Source, rows: np.ndarray) -> ImageFormat:
     if bands:
         seen = [each for each in seen if each.channels == bands]
     picked = settings.pick_channels or ()
-    own = len(picked) or bands or (3 if any(each.coloured for each in seen) else 1)
-    channels = own if bands else settings.channels or own
+    channels = len(picked) or bands or settings.channels
+    if not channels:
+        channels = 3 if any(each.coloured for each in seen) or source.has_colour(rows) else 1
     if settings.colour and channels != 3:
         raise UserError(f"--colour needs three channels, not {channels}; see --pick-channels")
     fit = settings.fit or ("pad" if settings.keep_size else "crop" if settings.centre_crop else "")
@@ -69,6 +72,7 @@ def choose_format(source: Source, rows: np.ndarray) -> ImageFormat:
         picked=picked,
         colour=not bands or bool(settings.colour),
         frames=settings.frames,
+        no_data_8bit=_no_data_8bit(settings.no_data, seen),
     )
     if settings.keep_size:
         sizes = np.array([frame.values.shape[:2] for frame in _sample(source, rows)] or [(1, 1)])
@@ -81,23 +85,37 @@ def choose_format(source: Source, rows: np.ndarray) -> ImageFormat:
 def _glimpse(frame: Frame) -> _Glimpse:
     values, stack = frame.values, frame.stack
     rows = values[:: max(len(values) // 64, 1)]
-    picture, coloured = frame.is_picture, stack.colours == 3
-    if not frame.is_deep:
-        # Grey pictures saved as colour JPEG stray by a level or two.
-        coloured = coloured and bool(np.ptp(rows[..., :3], axis=-1).max() > 2)
-    elif picture and values.shape[2] > 1:
+    picture = frame.is_picture
+    if picture and stack.alpha and stack.colours == 3 and not frame.is_deep:
+        picture = is_opacity(values[..., -1], 255, stack.alpha_by_default)
+    elif picture and frame.is_deep and values.shape[2] > 1 and stack.mode != "P":
         # Programs tag any three or four channels as RGB or RGBA. A real picture uses its range.
-        white, peaks = type_white(stack.dtype), np.fmax.reduce(rows, (0, 1))
+        white, peaks = stack.white, np.fmax.reduce(rows, (0, 1))
         bright = white / 4 <= peaks[: stack.colours].max() <= 1.03 * white
         picture = (bright or stack.colours == 1) and (not stack.alpha or peaks[-1] == white)
-    edge = np.concatenate([values[0], values[-1], values[:, 0], values[:, -1]])
-    edge = edge[np.linspace(0, len(edge) - 1, _BORDER_PIXELS).astype(int), None]
     height, width, channels = values.shape
     pages = stack.count if stack.unsure else 0
-    facts = frame.is_deep, bool(picture), bool(stack.colours), coloured, stack.no_data
+    facts = frame.is_deep, bool(picture), bool(stack.colours), frame.has_colour, stack.no_data
     # The stack's functions hold its whole picture.
-    border = Frame(edge, dataclasses.replace(stack, frame=np.zeros))
+    border = dataclasses.replace(
+        frame,
+        values=_edge_pixels(values),
+        stack=dataclasses.replace(stack, frame=np.zeros),
+        missing=None if frame.missing is None else _edge_pixels(frame.missing),
+    )
     return _Glimpse((height, width), channels, pages, *facts, border)
+
+
+def _edge_pixels(values: np.ndarray) -> np.ndarray:
+    """Returns evenly spaced pixels from the edge of [H, W, C], as [P, 1, C]."""
+    edge = np.concatenate([values[0], values[-1], values[:, 0], values[:, -1]])
+    return edge[np.linspace(0, len(edge) - 1, _BORDER_PIXELS).astype(int), None]
+
+
+def _no_data_8bit(given: float | None, seen: list[_Glimpse]) -> int | None:
+    if given is None or given not in range(256) or all(each.deep for each in seen):
+        return None
+    return int(given)
 
 
 def _pages_as_channels(seen: list[_Glimpse], source: Source) -> int | None:
@@ -183,10 +201,14 @@ def _intensity(
 ) -> Intensity | None:
     settings, curve = source.settings, source.settings.intensity_curve == "asinh"
     if not any(each.deep for each in seen):
-        if curve or settings.no_data is not None:
-            logger.warning("8-bit data is read as it is, with no --intensity-curve or --no-data")
+        if curve:
+            logger.warning("8-bit data is read as it is, with no --intensity-curve")
+        if settings.no_data is not None and image.no_data_8bit is None:
+            logger.warning("--no-data marks nothing: 8-bit data has whole values from 0 to 255")
         return None
-    marks = [settings.no_data, *(each.no_data for each in seen if each.deep)]
+    # A file's own mark always holds for that file. It holds for others only if all files share it.
+    declared = {each.no_data for each in seen if each.deep}
+    marks = [settings.no_data, *(declared if len(declared) == 1 else ())]
     no_data = next((mark for mark in marks if mark is not None and abs(mark) < 3.41e38), None)
     fit, whites = IntensityFit(no_data), set()
     for frame in _sample(source, rows):
@@ -196,7 +218,7 @@ def _intensity(
             values = frame.chosen(image.bands, image.picked)
             # Colours share one range, or their balance would change.
             fit.add(np.hstack(np.dsplit(values, values.shape[2])) if image.colour else values)
-            whites.add(type_white(frame.stack.dtype))
+            whites.add(frame.stack.white)
     if not fit.pixels:
         return None
     intensity = fit.intensity(settings.intensity_range, curve)
@@ -213,12 +235,10 @@ def _intensity(
 
 def _background(seen: list[_Glimpse], image: ImageFormat) -> tuple[float, ...]:
     """Returns the median level of the images' edges, in each channel."""
-    # A missing pixel becomes the background, and so stays out of its median.
-    image = dataclasses.replace(image, background=(np.nan,) * image.channels)
     edges = []
     for each in seen:
         if (image.bands or each.could_be_picture) and (image.intensity or not each.deep):
-            levels = each.border.levels(image)[:, 0].astype(float)
+            levels = each.border.known_levels(image)[:, 0].astype(float)
             grey = levels.mean(1, keepdims=True).repeat(image.channels, 1)
             edges.append(levels if levels.shape[1] == image.channels else grey)
     if not edges:

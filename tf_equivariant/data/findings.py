@@ -7,6 +7,7 @@ import numpy as np
 from tf_equivariant.data.dataset import Dataset
 from tf_equivariant.errors import UserError
 from tf_equivariant.settings import DataSettings
+from tf_equivariant.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +24,8 @@ def report(dataset: Dataset, settings: DataSettings) -> None:
     survey = dataset.survey
     unusable = [f"{name}: {reason}" for name, reason in survey.unusable.items()]
     if unusable and (settings.strict or not len(dataset)):
-        raise UserError(f"cannot read {len(unusable)} files in {settings.data}; {unusable[0]}")
+        files = counted(len(unusable), "file")
+        raise UserError(f"cannot read {files} in {settings.data}; {unusable[0]}")
     for line in unusable[:_MOST_NAMED]:
         logger.warning("skipped %s", line)
     if unusable:

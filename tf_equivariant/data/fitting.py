@@ -40,7 +40,15 @@ def value_levels(values: tf.Tensor, image: ImageFormat) -> tf.Tensor:
         return image.intensity.levels(values, image.fill(values.shape[3]), tf)
     black, white = image.intensity_range or (0, 255)
     levels = (values - black) * (255 / (white - black))
-    return to_uint8(tf.where(tf.math.is_finite(levels), levels, 0.0))
+    return fill_missing(to_uint8(tf.where(tf.math.is_finite(levels), levels, 0.0)), image)
+
+
+def fill_missing(levels: tf.Tensor, image: ImageFormat) -> tf.Tensor:
+    """Sets the pixels of uint8 [..., C] that have the format's no-data level to the background."""
+    if image.no_data_8bit is None:
+        return levels
+    missing = tf.reduce_all(levels == image.no_data_8bit, -1, keepdims=True)
+    return tf.where(missing, image.fill().round().astype(np.uint8), levels)
 
 
 def fitting_matrix(given: tf.Tensor, image: ImageFormat) -> tf.Tensor:

@@ -14,9 +14,15 @@ import numpy as np
 from tf_equivariant.data.cache import ImageCache, Record, as_images
 from tf_equivariant.data.dataset import Dataset
 from tf_equivariant.data.format import ImageFormat
-from tf_equivariant.data.frames import Frame, frame_of, whole_stack
+from tf_equivariant.data.frames import Form, Frame, frame_of, whole_stack
 from tf_equivariant.data.layout import catalog_of, image_files
-from tf_equivariant.data.readers import UnreadableImage, is_image, open_stack, reading
+from tf_equivariant.data.readers import (
+    UnreadableImage,
+    is_image,
+    may_have_colour,
+    open_stack,
+    reading,
+)
 from tf_equivariant.data.records import prepare
 from tf_equivariant.data.source import Source, spread
 from tf_equivariant.errors import UserError
@@ -27,6 +33,8 @@ _MOST_THREADS = 8
 # Files are handed out in groups, so that small images share one call of the resizer.
 _GROUP = 32
 _WHOLE = -1
+_NO_FORM = Form(0, 0, 0, "", "", "", 0, "")
+_WITHOUT_NO_DATA = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".npy")
 
 
 class ImageFolder(Source):
@@ -36,7 +44,7 @@ class ImageFolder(Source):
         super().__init__(settings, channels)
         self.root, self.frames = folder_of(settings.data), settings.frames
         if Path(settings.data).is_dir():
-            files = image_files(self.root)
+            files = image_files(self.root, settings.keep_masks)
         else:
             files, self.frames = [Path(settings.data).name], self.frames or "each"
         if not files:
@@ -75,12 +83,9 @@ class ImageFolder(Source):
         catalog, files, numbers = self.catalog.take(rows), self.files[rows], self.numbers[rows]
 
         def key(index: int) -> str:
-            try:
-                stat = (self.root / files[index]).stat()
-            except OSError:
-                return ""  # Decoding will say why.
-            times = f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
-            return f"{files[index]} {numbers[index]} {times}"
+            # A TIFF file can mark pixels as missing, and they are stored as the background.
+            may_be_filled = not files[index].lower().endswith(_WITHOUT_NO_DATA)
+            return f"{self._version(rows[index])} {image_format.background * may_be_filled}"
 
         def records(indices: np.ndarray) -> Iterator[Record]:
             stacks = np.where(numbers[indices] == _WHOLE, None, files[indices])
@@ -97,6 +102,43 @@ class ImageFolder(Source):
                     yield record
 
         return ImageCache(self.root, image_format).dataset(catalog, key, records)[0]
+
+    def has_colour(self, rows: np.ndarray) -> bool:
+        """Looks at every file, once: each answer is cached, as the label of a record."""
+
+        def look(row: int) -> Record:
+            try:
+                return Record(_NO_FORM, int(self._file_has_colour(self.root / self.files[row])))
+            except UnreadableImage as error:
+                return Record(fault=error.reason)
+
+        def records(indices: np.ndarray) -> Iterator[Record]:
+            for start in range(0, len(indices), stride := _GROUP * _MOST_THREADS):
+                yield from pool.map(look, rows[indices[start : start + stride]])
+
+        rows = rows[np.unique(self.files[rows], return_index=True)[1]]
+        cache = ImageCache(f"colour in {self.root}", ImageFormat(0, 0, 3, frames=self.frames))
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+            answers = cache.dataset(
+                self.catalog.take(rows), lambda index: self._version(rows[index]), records
+            )[1]
+        return bool(answers.any())
+
+    def _file_has_colour(self, path: Path) -> bool:
+        if not may_have_colour(path):
+            return False
+        with open_stack(path, self.channels) as stack, reading(path):
+            count = stack.count if self.frames in ("each", "mean", "max") else 1
+            return stack.colours == 3 and any(frame_of(stack, n).has_colour for n in range(count))
+
+    def _version(self, row: int) -> str:
+        """Returns text that changes whenever the row's file does."""
+        try:
+            stat = (self.root / self.files[row]).stat()
+        except OSError:
+            return ""  # Decoding will say why.
+        times = f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+        return f"{self.files[row]} {self.numbers[row]} {times}"
 
     def _whole(self, name: str, no_data: float | None) -> Frame:
         with open_stack(self.root / name, self.channels) as stack, reading(name):

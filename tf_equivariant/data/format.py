@@ -30,6 +30,7 @@ class ImageFormat:
     frames: Frames | None = None
     intensity: Intensity | None = None  # without one, deep values are rounded to 8 bits
     background: tuple[float, ...] = ()  # each channel's level; black if unknown
+    no_data_8bit: int | None = None  # the level of a missing pixel in 8-bit data, as it was given
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -52,7 +53,7 @@ class ImageFormat:
 
     @property
     def no_data(self) -> float | None:
-        return self.intensity.no_data if self.intensity else None
+        return self.intensity.no_data if self.intensity else self.no_data_8bit
 
     @property
     def rescales(self) -> bool:

@@ -6,9 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from tf_equivariant.data.format import ImageFormat
-from tf_equivariant.data.intensity import eight_bits, type_white
+from tf_equivariant.data.intensity import eight_bits
+from tf_equivariant.data.opacity import is_opacity
 from tf_equivariant.data.readers.stack import Refusal, Stack
 from tf_equivariant.settings import Frames
+from tf_equivariant.wording import counted
+
+# Grey pictures that are saved as colour JPEG stray by this many levels.
+_GREY_TOLERANCE = 2
 
 
 class Form(NamedTuple):
@@ -29,6 +34,7 @@ class Frame:
     values: np.ndarray  # [H, W, C] in the file's units, where higher is brighter; NaN if missing
     stack: Stack  # what it came from
     notes: tuple[str, ...] = ()
+    missing: np.ndarray | None = None  # bool [H, W, 1], for 8-bit values, which have no NaN
 
     @property
     def is_deep(self) -> bool:
@@ -40,6 +46,15 @@ class Frame:
         stack = self.stack
         whole = stack.colours + stack.alpha == self.values.shape[2]
         return whole and (stack.colours == 1 or stack.rgb)
+
+    @property
+    def has_colour(self) -> bool:
+        """Whether it is RGB, and not an 8-bit grey picture that was saved with three channels."""
+        if self.stack.colours != 3 or self.is_deep:
+            return self.stack.colours == 3
+        red, green, blue = (self.values[..., channel] for channel in range(3))
+        spread = np.maximum(np.maximum(red, green), blue) - np.minimum(np.minimum(red, green), blue)
+        return bool(spread.max() > _GREY_TOLERANCE)
 
     def form(self, image: ImageFormat) -> Form:
         """Returns its form, with a note of what reading it as `image` leaves out."""
@@ -56,20 +71,40 @@ class Frame:
     def levels(self, image: ImageFormat) -> np.ndarray:
         """Returns [H, W, C] in 0–255: float32 for deep values and a deep format, or else uint8.
 
-        A picture keeps its own 1 or 3 channels, and its transparency is laid on white.
+        A picture keeps its own 1 or 3 channels, and its transparency is laid on white. Missing
+        pixels become the background.
         """
+        levels = self._levels_on_white(image)
+        if (missing := self._missing_pixels(levels, image)) is None:
+            return levels
+        return np.where(missing, image.fill().round().astype(np.uint8), levels)
+
+    def known_levels(self, image: ImageFormat) -> np.ndarray:
+        """Returns the same levels as float32, with NaN for missing pixels."""
+        image = dataclasses.replace(image, background=(np.nan,) * image.channels)
+        levels = self._levels_on_white(image)
+        missing = self._missing_pixels(levels, image)
+        return np.where(False if missing is None else missing, np.float32("nan"), levels)
+
+    def _missing_pixels(self, levels: np.ndarray, image: ImageFormat) -> np.ndarray | None:
+        if image.no_data_8bit is None or levels.dtype != np.uint8:
+            return self.missing
+        marked = (levels == image.no_data_8bit).all(2, keepdims=True)
+        return marked if self.missing is None else marked | self.missing
+
+    def _levels_on_white(self, image: ImageFormat) -> np.ndarray:
         values = self.chosen(image.bands, image.picked)
         if not self.is_deep:
             levels = values
         elif image.intensity:
             levels = image.intensity.levels(values.astype(np.float32), image.fill(values.shape[2]))
         else:
-            levels = eight_bits(values, image.intensity_range, type_white(self.stack.dtype))
+            levels = eight_bits(values, image.intensity_range, self.stack.white)
         if image.bands or not self.stack.alpha:
             return levels
         opacity = self.values[..., -1:]
         if self.is_deep:
-            opacity = eight_bits(opacity, (0, type_white(self.stack.dtype)), 0)
+            opacity = eight_bits(opacity, (0, self.stack.white), 0)
         if levels.dtype != np.uint8:
             return 255 - (255 - levels) * (opacity / np.float32(255))
         return 255 - (((255 - levels).astype(np.uint16) * opacity + 127) // 255).astype(np.uint8)
@@ -77,31 +112,35 @@ class Frame:
     def chosen(self, bands: int | None, picked: tuple[int, ...]) -> np.ndarray:
         """Returns the values of the channels that a model takes."""
         channels = self.values.shape[2]
+        has = counted(channels, "channel")
         if bands and channels != bands:
-            raise Refusal(f"it has {_channels(channels)}, and the model takes files of {bands}")
+            raise Refusal(f"it has {has}, and the model takes files of {bands}")
         if bands:
             return self.values[..., picked] if picked else self.values
         if not self.stack.colours:
-            raise Refusal(f"it has {_channels(channels)}, which are not a grey or RGB picture")
+            raise Refusal(f"it has {has}, which are not a grey or RGB picture")
         return self.values[..., : self.stack.colours]
 
 
-def _channels(count: int) -> str:
-    return f"{count} channel{'s' * (count > 1)}"
-
-
 def frame_of(stack: Stack, number: int = 0) -> Frame:
+    """Returns one frame, with the values that the file means by those that it stores."""
     values = stack.frame(number)
     missing = None
-    if stack.no_data is not None and values.dtype not in (np.uint8, bool):
+    if stack.no_data is not None and values.dtype != bool:
         with np.errstate(over="ignore"):
             missing = values == (np.float32 if values.dtype == np.float32 else float)(stack.no_data)
     if values.dtype == bool and not stack.shown:
         values = values * np.uint8(255)
-    values = stack.shown(values) if stack.shown else values
-    if missing is not None and missing.any():
-        values = np.where(missing, np.float32("nan"), values)
-    return Frame(values, stack)
+    values = stack.shown(values, number) if stack.shown else values
+    if stack.alpha_by_default and not is_opacity(values[..., -1], stack.white, True):
+        stack = dataclasses.replace(stack, alpha=False)
+    if missing is None or not missing.any():
+        return Frame(values, stack)
+    if values.dtype != np.uint8:
+        return Frame(np.where(missing, np.float32("nan"), values), stack)
+    # With only 256 levels, one channel of a valid pixel often equals the mark, as in pure red.
+    channels = missing.shape[2] - stack.alpha
+    return Frame(values, stack, missing=missing[..., :channels].all(2, keepdims=True))
 
 
 def whole_stack(stack: Stack, frames: Frames | None, no_data: float | None = None) -> Frame:
@@ -115,15 +154,21 @@ def whole_stack(stack: Stack, frames: Frames | None, no_data: float | None = Non
         return dataclasses.replace(first, notes=(note,))
     total, counts = np.full(stack.shape[:2] + first.values.shape[2:], np.nan), np.zeros(1)
     for number in range(stack.count):
-        values = (frame_of(stack, number) if number else first).values
-        known = np.isfinite(values) & (values != no_data if first.is_deep else True)
+        frame = frame_of(stack, number) if number else first
+        values = frame.values
+        if first.is_deep:
+            known = np.isfinite(values) & (values != no_data)
+        else:
+            known = ~(values == no_data).all(2, keepdims=True)
+            known = known if frame.missing is None else known & ~frame.missing
         counts = counts + known
         merged = np.fmax(total, values) if frames == "max" else np.nan_to_num(total) + values
         total = np.where(known, merged, total)
     total = total / counts.clip(1) if frames == "mean" else total
-    return Frame(
-        total.astype(np.float32) if first.is_deep else total.round().astype(np.uint8), stack
-    )
+    if first.is_deep:
+        return Frame(total.astype(np.float32), first.stack)
+    levels = np.nan_to_num(total).round().astype(np.uint8)
+    return Frame(levels, first.stack, missing=None if counts.all() else counts == 0)
 
 
 def array_frame(values: np.ndarray) -> Frame:

@@ -10,8 +10,10 @@ import numpy as np
 
 from tf_equivariant.data.dataset import Catalog
 from tf_equivariant.data.labels import SPLIT_NAMES, encode_labels
+from tf_equivariant.data.masks import find_masks
 from tf_equivariant.data.readers import is_image
 from tf_equivariant.paths import real
+from tf_equivariant.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -19,9 +21,20 @@ _HIDDEN = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "Thumbs.db"}
 _HOLDERS = {"images", "image", "imgs", "img"}
 
 
-def image_files(root: Path) -> list[str]:
-    """Returns the relative paths of the images below a folder, in order."""
-    names = list(_walk(root, "", frozenset()))
+def image_files(root: Path, keep_masks: bool = False) -> list[str]:
+    """Returns the relative paths of the images below a folder, in order, without their masks."""
+    names = _without_side_arrays(list(_walk(root, "", frozenset())))
+    if keep_masks or not (masks := find_masks(root, names)):
+        return names
+    logger.warning(
+        "left out %s, such as %s, which belongs to %s; --keep-masks reads masks as images",
+        counted(len(masks), "segmentation mask"),
+        *min(masks.items()),
+    )
+    return [name for name in names if name not in masks]
+
+
+def _without_side_arrays(names: list[str]) -> list[str]:
     arrays = [name for name in names if name.lower().endswith(".npy")]
     if not arrays or 2 * len(arrays) > len(names):
         return names

@@ -1,5 +1,6 @@
 """What every kind of data states."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 
@@ -32,6 +33,19 @@ class Source(ABC):
     @abstractmethod
     def specimens(self, rows: np.ndarray, count: int) -> Iterator[Frame]:
         """Yields about `count` of these rows' images, as they are stored; the same each time."""
+
+    def settle_bit_depth(self) -> None:  # noqa: B027
+        """Decides from all of its images whether they are 8-bit data, before a format is chosen.
+
+        Only arrays leave that open.
+        """
+
+    def has_colour(self, rows: np.ndarray) -> bool:
+        """Returns whether any of these rows' images has colour."""
+        frames = self.specimens(rows, len(rows))
+        # The images of an array or a TFDS set all have the same channels.
+        in_rgb = itertools.takewhile(lambda frame: frame.stack.colours == 3, frames)
+        return any(frame.has_colour for frame in in_rgb)
 
     @abstractmethod
     def load(self, rows: np.ndarray, image_format: ImageFormat) -> Dataset:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tf_equivariant.data.readers import pillow, scientific, tiff
+from tf_equivariant.data.readers import dicom, pillow, scientific, tiff
 from tf_equivariant.data.readers.stack import Stack
 from tf_equivariant.errors import UserError
 
@@ -33,7 +33,7 @@ READERS = {
     "NumPy": Reader(scientific.open_npy, (".npy",), (b"\x93NUMPY",)),
     "FITS": Reader(scientific.open_fits, (".fits", ".fit", ".fts", ".fits.gz"), (b"SIMPLE  =",)),
     "MRC": Reader(scientific.open_mrc, (".mrc", ".mrcs"), (b"MAP ", b"MAP\0"), 208),
-    "DICOM": Reader(scientific.open_dicom, (".dcm", ".dicom"), (b"DICM",), 128),
+    "DICOM": Reader(dicom.open_dicom, (".dcm", ".dicom"), (b"DICM",), 128),
 }
 # These may lack their mark: one is packed, and old programs did not write the other's.
 _KNOWN_BY_NAME = {".fits.gz": "FITS", ".mrc": "MRC", ".mrcs": "MRC"}
@@ -82,6 +82,12 @@ def is_image(path: str) -> bool:
         return bool(_reader(Path(path))) or pillow.recognises(Path(path))
     except OSError:
         return False
+
+
+def may_have_colour(path: Path) -> bool:
+    """Returns False for a picture whose header says that it is grey. It decodes nothing."""
+    with reading(path):
+        return bool(_reader(path)) or not pillow.is_grey(path)
 
 
 def _reader(path: Path) -> Reader | None:

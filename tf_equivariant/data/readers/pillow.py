@@ -9,6 +9,7 @@ from typing import IO
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
+from tf_equivariant.data.readers.high_bit_depth import stored_values
 from tf_equivariant.data.readers.stack import (
     PIXEL_LIMIT,
     TOO_MANY_PIXELS,
@@ -41,19 +42,23 @@ def open_picture(path: Path) -> Iterator[Stack]:
 
 def _stack(path: Path, image: ImageFile.ImageFile) -> Stack:
     mode, alpha = image.mode, image.has_transparency_data
-    grey = Image.getmodebase(mode) == "L" and mode not in ("P", "PA")
+    grey = _is_grey_mode(mode)
     dtype = np.dtype(np.uint16 if mode.startswith("I;16") else _DEEP_MODES.get(mode, np.uint8))
     # Pillow has no 16-bit colour, and ignores a grey PNG's transparent level.
     depth = _png_depth(path) if image.format == "PNG" else 0
     by_libpng = bool(depth) and (depth == 16 or (alpha and mode in ("1", "L")))
     if depth == 16:
         dtype, grey = np.dtype(np.uint16), grey or image.tile[0].args == "LA;16B"
+    if stored := None if mode in ("P", "PA", "CMYK") else stored_values(path, image.format):
+        dtype, depth = stored.dtype, 16
     count = 1 if image.format in _NOT_STACKS else getattr(image, "n_frames", 1)
     # Pillow turns a TIFF itself. `exif_transpose` would write the tags back, and fail on odd ones.
     orientation = 1 if image.format == "TIFF" else image.getexif().get(ExifTags.Base.Orientation)
 
     def frame(number: int) -> np.ndarray:
-        if by_libpng and not number:
+        if stored:
+            values = stored.decode()
+        elif by_libpng and not number:
             import imagecodecs
 
             values = imagecodecs.png_decode(path.read_bytes())
@@ -69,7 +74,19 @@ def _stack(path: Path, image: ImageFile.ImageFile) -> Stack:
     axes = "T" * (count > 1) + "YX" + "S" * (colours + alpha > 1)
     mode += ";16" if depth == 16 and ";" not in mode else ""
     shape = height, width, colours + alpha
-    return Stack(count, shape, dtype, axes, frame, None, colours, not grey, alpha, mode)
+    facts = colours, not grey, alpha, mode
+    white = stored.white if stored else None
+    return Stack(count, shape, dtype, axes, frame, None, *facts, declared_white=white)
+
+
+def is_grey(path: Path) -> bool:
+    """Returns whether a picture's header says that it is grey."""
+    with path.open("rb") as file, _open(file) as image:
+        return _is_grey_mode(image.mode)
+
+
+def _is_grey_mode(mode: str) -> bool:
+    return Image.getmodebase(mode) == "L" and mode not in ("P", "PA")
 
 
 def _png_depth(path: Path) -> int:

@@ -1,4 +1,4 @@
-"""NumPy, FITS, MRC and DICOM files, each through its field's library."""
+"""NumPy, FITS and MRC files, each through its field's library."""
 
 import dataclasses
 import warnings
@@ -16,6 +16,10 @@ from tf_equivariant.data.readers.stack import (
     from_extra,
     unnamed_axes,
 )
+
+# IMOD marks its MRC files with this number ("IMOD"), and its flags follow.
+_IMOD_STAMP = 1_146_047_817
+_IMOD_STAMP_OFFSET = 152
 
 
 def mapped(
@@ -35,7 +39,7 @@ def open_npy(path: Path, channels: int | None) -> Iterator[Stack]:
         if "Python objects" in str(error):
             raise Refusal("it holds pickled Python objects, which are never loaded") from error
         raise Refusal(f"it is damaged or truncated ({error})") from error
-    read = mapped(path, array.dtype, array.offset, array.shape, "F" if np.isfortran(array) else "C")
+    read = mapped(path, array.dtype, array.offset, array.shape, "F" if array.flags.fnc else "C")
     stack = array_stack(array.shape, array.dtype, unnamed_axes(array.ndim), read, channels)
     yield dataclasses.replace(stack, rgb=stack.shape[2] == 3 and stack.dtype == np.uint8)
 
@@ -62,32 +66,14 @@ def open_mrc(path: Path, channels: int | None) -> Iterator[Stack]:
     with from_extra("mrcfile", "MRC").mmap(path, permissive=True) as file:
         if (array := file.data) is None:
             raise Refusal("its MRC header is damaged, or the file is truncated")
-        dtype, shape = array.dtype, array.shape
+        dtype = np.dtype(np.uint8) if _has_unsigned_bytes(file.header) else array.dtype
+        shape = array.shape
         read = mapped(path, dtype, array.offset, shape)
     yield array_stack(shape, dtype, "TZYX"[-len(shape) :], read, channels)
 
 
-@contextmanager
-def open_dicom(path: Path, channels: int | None) -> Iterator[Stack]:
-    header = from_extra("pydicom", "DICOM").dcmread(path, defer_size=2**16)
-    from pydicom import pixels
-
-    if "Rows" not in header:
-        raise Refusal("this DICOM file holds no image")
-    kind, samples = header.PhotometricInterpretation, header.SamplesPerPixel
-    shape = int(header.get("NumberOfFrames") or 1), header.Rows, header.Columns, samples
-    dtype = pixels.utils.pixel_dtype(header, as_float="PixelData" not in header)
-
-    def read(index: tuple[Any, ...]) -> np.ndarray:
-        return np.atleast_3d(pixels.pixel_array(header if shape[0] == 1 else path, index=index[0]))
-
-    def shown(values: np.ndarray) -> np.ndarray:
-        if kind == "PALETTE COLOR":
-            return pixels.apply_color_lut(values[..., 0], header)
-        if kind == "MONOCHROME1":
-            values = ~values if dtype.kind == "i" else 2**header.BitsStored - 1 - values
-        return pixels.apply_modality_lut(values, header)
-
-    rgb = samples == 3 or kind == "PALETTE COLOR"
-    facts = {"shown": shown, "rgb": rgb, "colours": 3 if rgb else 1}
-    yield array_stack(shape, dtype, "TYXS", read, channels, **facts)
+def _has_unsigned_bytes(header: Any) -> bool:
+    """Returns whether IMOD wrote this MRC file with the flag for signed bytes off."""
+    integer = header.dtype["mode"]
+    stamp, flags = np.frombuffer(header.tobytes(), integer, 2, _IMOD_STAMP_OFFSET)
+    return bool(header.mode == 0 and stamp == _IMOD_STAMP and not flags & 1)

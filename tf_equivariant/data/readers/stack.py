@@ -9,14 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from tf_equivariant.data.intensity import type_white
 from tf_equivariant.errors import UserError
 
 PIXEL_LIMIT = 80_000_000
 VALUE_LIMIT = 4 * PIXEL_LIMIT
 FRAME_LIMIT = 5_000_000
 TOO_MANY_PIXELS = f"it has more than the limit of {PIXEL_LIMIT:,} pixels; shrink or tile it"
-# An axis that nothing names passes for channels up to this length; or 64, beside a square.
+# An axis that nothing names passes for channels up to this length, or more if the shape says so.
 USUAL_CHANNELS = 16
+# [S, S, N] is as likely to be S frames as one square image, once N is above both S and this.
+_MOST_CHANNELS_OF_A_SMALL_SQUARE = 64
 
 
 class Refusal(UserError):
@@ -32,8 +35,9 @@ class Stack:
     dtype: np.dtype
     axes: str  # as stored, in tifffile's letters; Q or I where the file does not say
     frame: Callable[[int], np.ndarray]  # the stored values of one
-    # Where a higher value is not a brighter one, as with a palette, this makes it so.
-    shown: Callable[[np.ndarray], np.ndarray] | None = None
+    # Where a higher value is not a brighter one, as with a palette, this makes it so. It takes a
+    # frame's stored values and its number.
+    shown: Callable[[np.ndarray, int], np.ndarray] | None = None
     colours: int = 0  # how many of the first channels could pass for a picture: 0, 1 or 3
     rgb: bool = False  # whether the file says that three channels are red, green and blue
     alpha: bool = False  # whether it says that the last channel is opacity
@@ -44,6 +48,13 @@ class Stack:
     # For an array: each stored axis's length, and whether it is read as T, Y, X or C.
     sides: tuple[int, ...] = ()
     roles: str = ""
+    alpha_by_default: bool = False  # whether its writer calls any fourth channel opacity
+    declared_white: int | None = None  # the value of white, if the file says
+
+    @property
+    def white(self) -> int:
+        """The value that is white unless a range is given or fitted."""
+        return self.declared_white or type_white(self.dtype)
 
     def __post_init__(self) -> None:
         height, width, channels = self.shape
@@ -110,7 +121,7 @@ def _roles(shape: Sequence[int], axes: str, channels: int | None) -> tuple[str, 
         return "".join(roles), False
     last = unnamed[-1]
     # A saved array's last two axes are called rows and columns, whatever they are.
-    if axes.endswith("QYX") and has_channels_last(shape[-3:], channels):
+    if axes.endswith("QYX") and has_channels_last(shape, channels):
         return "".join(roles[:-3]) + "YXC", False
     others = math.prod(shape[:-2]) // max(shape[last], 1)
     if shape[last] == channels or (not channels and others > 1 and shape[last] <= USUAL_CHANNELS):
@@ -119,12 +130,18 @@ def _roles(shape: Sequence[int], axes: str, channels: int | None) -> tuple[str, 
     return "".join(roles), others == 1 and shape[last] > 1
 
 
-def has_channels_last(sides: Sequence[int], channels: int | None) -> bool:
-    """Whether three unnamed axes are [H, W, C], and not [C, H, W] or [T, H, W]."""
-    first, middle, last = sides
+def has_channels_last(shape: Sequence[int], channels: int | None) -> bool:
+    """Returns whether an array's last three axes are [H, W, C], and not [C, H, W] or [T, H, W]."""
+    first, middle, last = shape[-3:]
     if channels in (first, last) and first != last and channels != 1:
         return channels == last
-    return last < min(first, middle, USUAL_CHANNELS + 1) or first == middle != last <= 64
+    is_square, is_shortest = first == middle != last, last < min(first, middle)
+    if len(shape) > 3 and channels != 1:
+        # An earlier axis counts the images, so one of these three holds channels.
+        return is_square or is_shortest
+    if is_square:
+        return last <= _MOST_CHANNELS_OF_A_SMALL_SQUARE or (is_shortest and channels != 1)
+    return is_shortest and last <= USUAL_CHANNELS
 
 
 def unnamed_axes(rank: int) -> str:

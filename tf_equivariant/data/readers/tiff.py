@@ -47,15 +47,17 @@ def open_tiff(path: Path, channels: int | None) -> Iterator[Stack]:
     with ExitStack() as files:
         files.callback(_complaints.reset, _complaints.set(notes))
         file = files.enter_context(tifffile.TiffFile(path))
-        if any(each.is_multifile or None in each.pages for each in _described(file)):
-            # One file of a set: its metadata describes the whole set.
+        series = own_series(file) if file.is_ome or file.is_mmstack else file.series
+        if not series and (file.is_ome or file.is_mmstack):
+            # The metadata describes a series that spans files, so this one is read as plain pages.
             notes.clear()
             file = files.enter_context(tifffile.TiffFile(path, is_ome=False, is_mmstack=False))
-        if not file.series:
+            series = file.series
+        if not series:
             raise Refusal("it is damaged: no page can be found")
-        if file.is_dng or any(each.keyframe.photometric in _CAMERA_RAW for each in file.series):
+        if file.is_dng or any(each.keyframe.photometric in _CAMERA_RAW for each in series):
             raise Refusal("it is a camera's raw file; develop it to TIFF or JPEG first")
-        whole = [each for each in file.series if not each.keyframe.is_reduced] or file.series
+        whole = [each for each in series if not each.keyframe.is_reduced] or series
         page = whole[0].keyframe
         plain = page.photometric <= _PALETTE or (page.photometric, page.compression) == (
             _YCBCR,
@@ -74,8 +76,20 @@ def open_tiff(path: Path, channels: int | None) -> Iterator[Stack]:
         yield stack
 
 
-def _described(file: Any) -> list[Any]:
-    return file.series if file.is_ome or file.is_mmstack else []
+def own_series(file: Any) -> list[Any]:
+    """Returns the series of an open OME or Micro-Manager file whose pages are all in that file.
+
+    In a set of files, each one's metadata describes the whole set, and tifffile follows it into
+    the others. The result is empty if the file holds only a part of some series.
+    """
+    own = []
+    for series in file.series:
+        is_here = [page is not None and page.parent is file for page in series]
+        if all(is_here):
+            own.append(series)
+        elif any(is_here):
+            return []
+    return own
 
 
 def _stack(
@@ -123,10 +137,30 @@ def _reader(path: Path, file: Any, series: Any) -> Callable[[tuple[Any, ...]], n
 
     def read(index: tuple[Any, ...]) -> np.ndarray:
         wanted = pages[index[:outer]]
-        values = file.asarray(np.ravel(wanted).tolist(), series=series, maxworkers=1)
+        values = _decode_pages(file, series, np.ravel(wanted).tolist())
         return values.reshape(np.shape(wanted) + series.shape[outer:])[..., *index[outer:]]
 
     return read
+
+
+def _decode_pages(file: Any, series: Any, numbers: list[int]) -> np.ndarray:
+    """Decodes pages of a series, and refuses those whose strips or tiles are cut short.
+
+    libjpeg and some versions of tifffile would fill in what is missing.
+    """
+    segments = math.prod(series.keyframe.chunked)
+    for page in filter(None, map(series.__getitem__, numbers)):
+        ends = list(map(sum, zip(page.dataoffsets, page.databytecounts, strict=False)))
+        if len(ends) < segments or max(ends) > file.filehandle.size:
+            raise Refusal("the file is truncated")
+    token = _complaints.set(errors := list[str]())
+    try:
+        values = file.asarray(numbers, series=series, maxworkers=1)
+    finally:
+        _complaints.reset(token)
+    if errors:
+        raise Refusal(errors[0])
+    return values
 
 
 def _meaning(page: Any, stack: Stack) -> dict[str, Any]:
@@ -141,7 +175,7 @@ def _meaning(page: Any, stack: Stack) -> dict[str, Any]:
     bits = max(np.atleast_1d(page.bitspersample).tolist())
     white = 1 if stack.dtype.kind == "f" else 2**bits - 1
 
-    def shown(values: np.ndarray) -> np.ndarray:
+    def shown(values: np.ndarray, number: int) -> np.ndarray:
         if palette:
             table = page.colormap.T >> (8 if page.colormap.max() > 255 else 0)
             return np.dstack([table.astype(np.uint8)[values[..., 0] + 0], values[..., 1:]]).astype(
@@ -162,6 +196,7 @@ def _meaning(page: Any, stack: Stack) -> dict[str, Any]:
         "colours": 3 if palette else colours,
         "rgb": rgb or palette,
         "alpha": alpha,
+        "alpha_by_default": last == _ALPHA and depth == 4 and page.software == "tifffile.py",
         "mode": "P" if palette else "",
         "no_data": float(str(no_data).replace(",", ".")) if no_data else None,
     }
