@@ -72,6 +72,7 @@ class Survey:
     forms: Counter[Form] = dataclasses.field(default_factory=Counter)
     unusable: dict[str, str] = dataclasses.field(default_factory=dict)  # id: reason
     examples: dict[str, str] = dataclasses.field(default_factory=dict)  # note: an id that has it
+    masks: dict[str, str] = dataclasses.field(default_factory=dict)  # one left out: its image
 
     def count(self, name: str, form: Form, times: int = 1) -> None:
         self.forms[form] += times

@@ -5,6 +5,7 @@ import logging
 import numpy as np
 
 from tf_equivariant.data.dataset import Dataset
+from tf_equivariant.data.masks import describe_masks
 from tf_equivariant.errors import UserError
 from tf_equivariant.settings import DataSettings
 from tf_equivariant.wording import counted
@@ -39,12 +40,15 @@ def report(dataset: Dataset, settings: DataSettings) -> None:
 
 
 def notes(dataset: Dataset) -> list[str]:
-    """Returns a line for each thing that was left out of some files."""
+    """Returns a line for each thing that was left out of some files, or of the folder."""
     counts = dataset.survey.tally(lambda form: form.note)
-    return [
+    lines = [
         f"{name}{f' and {counts[note] - 1:,} more' if counts[note] > 1 else ''}: {note}"
         for note, name in dataset.survey.examples.items()
     ]
+    if masks := dataset.survey.masks:
+        lines.insert(0, f"{describe_masks(masks)}; --keep-masks reads masks as images")
+    return lines
 
 
 def faintness(dataset: Dataset) -> str | None:

@@ -15,7 +15,7 @@ from tf_equivariant.data.cache import ImageCache, Record, as_images
 from tf_equivariant.data.dataset import Dataset
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.frames import Form, Frame, frame_of, whole_stack
-from tf_equivariant.data.layout import catalog_of, image_files
+from tf_equivariant.data.layout import catalog_of, images_and_masks
 from tf_equivariant.data.readers import (
     UnreadableImage,
     is_image,
@@ -43,8 +43,9 @@ class ImageFolder(Source):
     def __init__(self, settings: DataSettings, channels: int | None = None) -> None:
         super().__init__(settings, channels)
         self.root, self.frames = folder_of(settings.data), settings.frames
+        self.masks: dict[str, str] = {}
         if Path(settings.data).is_dir():
-            files = image_files(self.root, settings.keep_masks)
+            files, self.masks = images_and_masks(self.root, settings.keep_masks)
         else:
             files, self.frames = [Path(settings.data).name], self.frames or "each"
         if not files:
@@ -101,7 +102,9 @@ class ImageFolder(Source):
                         self.on_decoded(image_format.unpack(packed))
                     yield record
 
-        return ImageCache(self.root, image_format).dataset(catalog, key, records)[0]
+        dataset = ImageCache(self.root, image_format).dataset(catalog, key, records)[0]
+        dataset.survey.masks = self.masks
+        return dataset
 
     def has_colour(self, rows: np.ndarray) -> bool:
         """Looks at every file, once: each answer is cached, as the label of a record."""

@@ -10,10 +10,9 @@ import numpy as np
 
 from tf_equivariant.data.dataset import Catalog
 from tf_equivariant.data.labels import SPLIT_NAMES, encode_labels
-from tf_equivariant.data.masks import find_masks
+from tf_equivariant.data.masks import describe_masks, find_masks
 from tf_equivariant.data.readers import is_image
 from tf_equivariant.paths import real
-from tf_equivariant.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -21,17 +20,19 @@ _HIDDEN = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "Thumbs.db"}
 _HOLDERS = {"images", "image", "imgs", "img"}
 
 
-def image_files(root: Path, keep_masks: bool = False) -> list[str]:
-    """Returns the relative paths of the images below a folder, in order, without their masks."""
+def image_files(root: Path) -> list[str]:
+    """Returns the relative paths of the images below a folder, in order, and warns of any masks."""
+    names, masks = images_and_masks(root)
+    if masks:
+        logger.warning("%s", describe_masks(masks))
+    return names
+
+
+def images_and_masks(root: Path, keep_masks: bool = False) -> tuple[list[str], dict[str, str]]:
+    """Returns the images' relative paths, in order; and each mask left out, with its image."""
     names = _without_side_arrays(list(_walk(root, "", frozenset())))
-    if keep_masks or not (masks := find_masks(root, names)):
-        return names
-    logger.warning(
-        "left out %s, such as %s, which belongs to %s; --keep-masks reads masks as images",
-        counted(len(masks), "segmentation mask"),
-        *min(masks.items()),
-    )
-    return [name for name in names if name not in masks]
+    masks = {} if keep_masks else find_masks(root, names)
+    return [name for name in names if name not in masks], masks
 
 
 def _without_side_arrays(names: list[str]) -> list[str]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from tf_equivariant.data.readers import UnreadableImage, open_stack
 from tf_equivariant.data.source import spread
+from tf_equivariant.wording import counted
 
 # What Cellpose, ilastik, MVTec AD, ISIC, VOC and others call a mask, or a folder of masks.
 _WORDS = (
@@ -34,10 +35,17 @@ def find_masks(root: Path, names: Sequence[str]) -> dict[str, str]:
     A mask is named after an image, as `NAME_masks.tif` or `masks/NAME.png` is, and is piecewise
     constant. So `anna_mask.jpg` beside `anna.jpg` is kept if it is a photograph.
     """
-    found = {}
+    found: dict[str, str] = {}
     for word, pairs in _named_as_masks(names).items():
         found |= _confirmed(root, pairs, by_folder=word.endswith("/"))
     return found
+
+
+def describe_masks(masks: dict[str, str]) -> str:
+    """Returns a line about the result of `find_masks`, which must not be empty."""
+    mask, image = min(masks.items())
+    count = counted(len(masks), "segmentation mask")
+    return f"left out {count}, such as {mask}, which belongs to {image}"
 
 
 def _confirmed(root: Path, pairs: dict[str, str], by_folder: bool) -> dict[str, str]:

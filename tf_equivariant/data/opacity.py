@@ -36,4 +36,4 @@ def _is_noisy(channel: np.ndarray, white: float) -> bool:
     left, middle, right = channel[:, :-2], channel[:, 1:-1], channel[:, 2:]
     extrema = (middle > np.maximum(left, right)) | (middle < np.minimum(left, right))
     translucent = (middle > 0) & (middle < white)
-    return np.count_nonzero(extrema & translucent) > _LARGEST_EXTREMA_SHARE * channel.size
+    return bool(np.count_nonzero(extrema & translucent) > _LARGEST_EXTREMA_SHARE * channel.size)
