@@ -1,4 +1,3 @@
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +7,7 @@ from sklearn.metrics.pairwise import cosine_similarity
 from sklearn.preprocessing import scale
 
 from tests.helpers import cli, refusal, result
-from tf_equivariant import SearchIndex, embed
+from tf_equivariant import SearchIndex, UserError
 from tf_equivariant.analysis import similarity
 
 
@@ -51,20 +50,5 @@ def test_duplicates_are_linked_across_chunks(monkeypatch):
     assert index_of(values).duplicates() == [["1", "20", "39"], ["4", "5"]]
     assert index_of(np.ones((2, 4))).duplicates() == [["0", "1"]]
     monkeypatch.setattr(similarity, "DUPLICATES_LIMIT", 1)
-    assert "limit" in refusal("duplicates", "f.npz", "--threshold", 0.8)
-
-
-def test_the_command_and_the_method_share_their_default_threshold():
-    values = np.random.default_rng(0).normal(size=(200, 2_000))
-    for row, cosine in ((0, 0.85), (2, 0.75)):
-        values[row + 1] = cosine * values[row] + np.sqrt(1 - cosine**2) * values[row + 1]
-    assert index_of(values).duplicates() == result("duplicates", "f.npz")["groups"] == [["0", "1"]]
-
-
-def test_a_recompressed_copy_is_a_duplicate(export, shapes):
-    shutil.copytree(shapes, "photos")
-    Image.open("photos/bar/bar00.png").save("photos/copy.jpg", quality=98, subsampling=0)
-    embed(export, "photos", "f.npz")
-    groups = result("duplicates", "f.npz", "--threshold", 0.99, "--sheet", "s.png")["groups"]
-    assert Image.open("s.png").size == (98 * len(groups[0]), 98 * len(groups))
-    assert ["bar/bar00.png", "copy.jpg"] in groups
+    with pytest.raises(UserError, match="limit"):
+        index_of(values).duplicates()

@@ -58,6 +58,9 @@ def test_csv_and_projector_keep_names_as_text(export):
         np.float32([[*row.values()][1:] for row in rows]), features.values
     )
 
+    table = read_features("features.csv")
+    assert list(table.catalog.ids) == sorted(AWKWARD) and (table.values == features.values).all()
+
     text = Path("projector/projector_config.pbtxt").read_text()
     (shown,) = text_format.Parse(text, ProjectorConfig()).embeddings
     values = np.fromfile(f"projector/{shown.tensor_path}", "<f4").reshape(shown.tensor_shape)

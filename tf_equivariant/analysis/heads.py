@@ -57,7 +57,8 @@ def predict(
             flags no outliers.
         data: Anything that `--data` takes, or an array of images.
         out: A CSV for the columns `id`, `label`, `confidence` and `outlier` (0 or 1).
-        settings: `split`, `data_dir`, `intensity_range`, `frames` or `strict`, as for `embed`.
+        settings: `split`, `data_dir`, `intensity_range`, `frames`, `strict` or `keep_masks`, as for
+            `embed`.
 
     Returns:
         "images", "predicted" (counts by label), "outliers", "skipped" (each reason by id); and

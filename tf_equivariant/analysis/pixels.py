@@ -23,6 +23,7 @@ from tf_equivariant.errors import UserError
 from tf_equivariant.paths import PathLike, as_path
 from tf_equivariant.pictures import composite
 from tf_equivariant.settings import DataSettings
+from tf_equivariant.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ class Pixels:
             rows = _places(dataset.catalog.ids)
             return lambda name: dataset.read(rows[name])[0]
         reading = {key: getattr(image, key) for key in ("intensity_range", "frames", "no_data")}
-        source = kind(dataclasses.replace(settings, **reading), image.bands)
+        source = kind(dataclasses.replace(settings, keep_masks=True, **reading), image.bands)
         self.source = source
         self.folder = source.root if isinstance(source, ImageFolder) else None
         rows = _places(source.catalog.ids)
@@ -95,7 +96,8 @@ class Pixels:
                     bar.update()
                     yield found
         if missing:
-            logger.warning("%d pictures were not found; give --data to say where they are", missing)
+            lost = counted(missing, "image was", "images were")
+            logger.warning("%s not found; give --data to say where the images are", lost)
 
 
 def as_picture(levels: np.ndarray) -> Image.Image:

@@ -30,10 +30,13 @@ def embed(
     *,
     split: str = "all",
     labels: PathLike | np.ndarray | None = None,
+    id_column: str | None = None,
+    label_column: str | None = None,
     data_dir: PathLike | None = None,
     intensity_range: IntensityRange = None,
     frames: Frames | None = None,
     strict: bool = False,
+    keep_masks: bool = False,
     projector: PathLike | None = None,
     shard: str | None = None,
     precision: str = "float32",
@@ -43,14 +46,18 @@ def embed(
     Args:
         model: A model, or what `load` takes.
         data: Anything that `--data` takes, or an array of images.
-        out: `NAME.npz`, which the other steps read, or `NAME.csv`. If the first holds this model's
-            features already, only images that are new or changed are encoded.
+        out: `NAME.npz` or `NAME.csv`. The other steps read both, but only the first records the
+            model and the images. If it holds this model's features already, only images that are
+            new or changed are encoded.
         split: "all", or one split's name.
         labels: A table of file name and label; or with an array, a label for each image.
+        id_column: The heading of that table's image names, if it is not a usual one.
+        label_column: The heading of its labels, likewise.
         data_dir: Where TFDS keeps its data sets.
         intensity_range: Black and white in data of more than 8 bits; by default the model's.
         frames: What a stack is: "first", "each", "mean" or "max"; by default as in training.
         strict: Whether an unreadable file is an error, not a warning.
+        keep_masks: Whether segmentation masks that lie beside their images are read too.
         projector: A folder to fill for TensorBoard's projector.
         shard: "K/N" takes only the Kth of N equal parts, counted from 1. The other steps read the
             parts' files as one.
@@ -75,10 +82,13 @@ def embed(
         data,
         split=split,
         labels=labels,
+        id_column=id_column,
+        label_column=label_column,
         data_dir=data_dir,
         intensity_range=intensity_range,
         frames=frames,
         strict=strict,
+        keep_masks=keep_masks,
     )
     selection = select(settings, model.manifest.image)
     selection = selection.shard(*part) if part else selection

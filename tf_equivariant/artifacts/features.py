@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from tf_equivariant.artifacts.feature_tables import read_feature_table
 from tf_equivariant.artifacts.image_files import file_states
 from tf_equivariant.artifacts.merging import merge
 from tf_equivariant.artifacts.model import Model
@@ -128,7 +129,8 @@ def read_features(features: FeatureSource, labelled: bool = True) -> Features:
     if len(files := feature_files(features)) > 1:
         return merge([(Path(file), read_features(file, labelled)) for file in files])
     if files:
-        path, arrays = str(files[0]), read_arrays(Path(files[0]))
+        file = Path(path := str(files[0]))
+        arrays = read_feature_table(file) if file.suffix.lower() == ".csv" else read_arrays(file)
     else:
         given = features if isinstance(features, Mapping) else {"features": features}
         path, arrays = "the input", {}

@@ -46,8 +46,8 @@ def digests_by_id(dataset: Dataset) -> dict[str, int]:
 
 
 def open_images(data: DataSettings, image: ImageFormat) -> Selection:
-    """Lists the images of every split, to be read in the format `image`, without their labels."""
-    return select(DataSettings(data.data, "all", data.data_dir), image)
+    """Lists every image that a feature file could name, to be read in the format `image`."""
+    return select(DataSettings(data.data, "all", data.data_dir, keep_masks=True), image)
 
 
 def current_digests(images: Selection, ids: Iterable[str]) -> dict[str, int]:

@@ -22,6 +22,7 @@ from tf_equivariant.artifacts.image_files import (
 from tf_equivariant.errors import UserError
 from tf_equivariant.paths import PathLike, as_path
 from tf_equivariant.settings import DataSettings
+from tf_equivariant.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ def warn_of_changed_images(features: Features, data: PathLike | None = None) -> 
         logger.warning(
             "%s%s changed since the features were computed (%s); run `embed` or `explore` again",
             "at least " * (len(rows) < len(suspects)),
-            "1 image has" if len(changed) == 1 else f"{len(changed):,} images have",
+            counted(len(changed), "image has", "images have"),
             ", ".join(changed[:3]) + ", …" * (len(changed) > 3),
         )
     return changed

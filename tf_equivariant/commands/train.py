@@ -3,12 +3,13 @@
 import logging
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from tf_equivariant.commands.console import Parser, console, short_path, show
-from tf_equivariant.commands.flags import parse_config
+from tf_equivariant.commands.flags import TABLE_COLUMNS, parse_config
 from tf_equivariant.progress import status_line
 from tf_equivariant.settings import Config, flag
 
@@ -37,11 +38,19 @@ def _train(config: Config) -> dict[str, Any] | None:
     from tf_equivariant.training.preflight import check_command
 
     check_command(config)
-    from tf_equivariant.training.fitting import Interrupted
     from tf_equivariant.training.trainer import train
 
-    try:
+    with exit_if_interrupted():
         return train(config)
+
+
+@contextmanager
+def exit_if_interrupted() -> Iterator[None]:
+    """Ends the command with one line if a signal stops its training. It loads TensorFlow."""
+    from tf_equivariant.training.fitting import Interrupted
+
+    try:
+        yield
     except Interrupted as stop:
         logger.info("%s", stop)
         sys.exit(128 + stop.signal)
@@ -59,7 +68,8 @@ def _closing_lines(config: Config, summary: dict[str, Any]) -> list[str]:
         )
     # By this interpreter's own name, since its environment may not be activated.
     program = [short_path(Path(sys.executable)), "-m", "tf_equivariant"]
-    data = [(flag(name), getattr(config.data, name)) for name in ("data", "data_dir", "labels")]
+    names = "data", "data_dir", "labels", *TABLE_COLUMNS
+    data = [(flag(name), getattr(config.data, name)) for name in names]
     embed = ["embed", export, *(word for pair in data if pair[1] for word in pair)]
     then = ["evaluate", "knn"] if summary["scored_on"] else ["cluster", "--out", "clusters"]
     commands = [[*embed, "--out", "features.npz"], [*then, "features.npz"]]
