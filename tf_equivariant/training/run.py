@@ -102,6 +102,14 @@ def _prepare(config: Config, workers: Workers) -> Run:
         batch = min(config.training.batch_size, len(selection.rows)) // workers.count
         check_memory(config, selection.format, batch)
     config, dataset, fingerprint = fit_to_labels(config, selection.load())
+    if begun and fingerprint != begun.data_fingerprint and not config.data.keep_masks:
+        # A run of release 0.1.0 took a folder's masks for images, and goes on with what it had.
+        with_masks = dataclasses.replace(config.data, keep_masks=True)
+        whole = select(with_masks, begun.image, begun.file_splits)
+        if len(whole.rows) > len(selection.rows):
+            config, dataset, fingerprint = fit_to_labels(config, whole.load())
+        if fingerprint == begun.data_fingerprint:
+            logger.warning("this run began with the masks among its images, so it keeps them")
     stratified = begun.stratified if begun else model_class(config).uses_labels
     plan = make_plan(config, dataset, workers.replicas, stratified)
     with workers.together(), workers.strategy.scope():
