@@ -7,7 +7,7 @@ import pytest
 from tests.helpers import pictures, save, shared
 from tf_equivariant import UserError
 from tf_equivariant.data.dataset import Catalog
-from tf_equivariant.data.label_files import with_label_file
+from tf_equivariant.data.label_files import LabelTable, with_label_file
 from tf_equivariant.data.loading import load_dataset, select
 from tf_equivariant.settings import DataSettings
 from tf_equivariant.storage import write_csv
@@ -95,6 +95,7 @@ def test_other_encodings_are_refused(encoding):
 def test_rows_that_name_no_image_are_counted(caplog):
     assert read(CLEAN + "gone.png,cat\n") == WANTED
     assert "1 row names no image here, such as 'gone.png'" in caplog.text
+    assert LabelTable(Path("labels.csv"), np.array(IDS)).given_labels()[1] == {"gone.png": "cat"}
 
 
 ORDER = [5, 2, 7, 0, 4, 6, 1, 3]
@@ -127,6 +128,7 @@ def table(heading, line):
         ("", "{i},{n},{y}"),
         (",label", "{n},{y}"),
         ("id,label", "photos/{n},{y}"),
+        ("id,label", "{n}.0,{y}"),
     ],
 )
 def test_row_numbers_are_never_taken_for_names(heading, line):

@@ -107,7 +107,8 @@ def _groups(source: LabelTable, by_cluster: bool) -> tuple[dict[str, str], dict[
         raise table.refusal("no image has a label or a cluster", "--label-column")
     if unmatched:
         rows = counted(len(unmatched), "row names", "rows name")
-        logger.warning("%s: %s no image file in --data, such as %r", path, rows, unmatched[0])
+        example = next(iter(unmatched))
+        logger.warning("%s: %s no image file in --data, such as %r", path, rows, example)
     if unlabelled := values.count(""):
         logger.warning("%s: left out %s with no label", path, counted(unlabelled, "row"))
     groups = {source.names.ids[row]: value for row, value in found.items()}

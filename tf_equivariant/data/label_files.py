@@ -92,15 +92,31 @@ class LabelTable:
             logger.info("%s: taking %s marked %s as unlabelled.", table.path, rows, marks[0])
         return ["" if cell in unknown else cell for cell in cells]
 
-    def by_image(self, values: list[str]) -> tuple[dict[int, str], list[str]]:
-        """Returns the non-empty values by index into `ids`, and the names that match no image."""
-        table, outer_folders, unmatched = self.table, set(), []
+    def given_labels(self) -> tuple[dict[int, str], dict[str, str]]:
+        """Returns the labels that are not marked as predicted, in the form of `by_image`."""
+        path, given = self.table.path, _without_predictions(self, self.labels())
+        spellings: dict[str, str] = {}
+        for line, label in zip(self.table.lines, given, strict=True):
+            plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".\0")
+            if label and (usual := spellings.setdefault(plain, label)) != label:
+                raise UserError(
+                    f"{path}, line {line}: {label!r} is {usual!r} elsewhere; spell a class one way"
+                )
+        found, unmatched = self.by_image(given)
+        if unmatched:
+            rows = counted(len(unmatched), "row names", "rows name")
+            logger.warning("%s: %s no image here, such as %r", path, rows, next(iter(unmatched)))
+        return found, unmatched
+
+    def by_image(self, values: list[str]) -> tuple[dict[int, str], dict[str, str]]:
+        """Returns the non-empty values by index into `ids`; and by name, those of no image."""
+        table, outer_folders, unmatched = self.table, set(), {}
         found: dict[int, str] = {}
         rows = zip(table.lines, table.cells(self.id), self.matches, values, strict=True)
         for line, name, (images, outer_folder), value in rows:
             where = f"{table.path}, line {line}"
             if not value or not images:
-                unmatched += [name] if value else []
+                unmatched |= {name: value} if value else {}
                 continue
             if len(images) > 1:
                 both = " or ".join(self.names.ids[image] for image in images[:2])
@@ -167,18 +183,7 @@ def with_label_file(
 ) -> Catalog:
     """Returns the catalog with a `LabelTable`'s labels in place of its own, and any `splits`."""
     source = LabelTable(path, catalog.ids, id_column, label_column, root)
-    given = _without_predictions(source, source.labels())
-    spellings: dict[str, str] = {}
-    for line, label in zip(source.table.lines, given, strict=True):
-        plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".\0")
-        if label and (usual := spellings.setdefault(plain, label)) != label:
-            raise UserError(
-                f"{path}, line {line}: {label!r} is {usual!r} elsewhere; spell a class one way"
-            )
-    found, unmatched = source.by_image(given)
-    if unmatched:
-        rows = counted(len(unmatched), "row names", "rows name")
-        logger.warning("%s: %s no image here, such as %r", path, rows, unmatched[0])
+    found, _ = source.given_labels()
     labels, class_names = encode_labels([found.get(row) for row in range(len(catalog))])
     catalog = dataclasses.replace(catalog, labels=labels, class_names=class_names)
     if source.split is None or not splits:

@@ -51,7 +51,9 @@ class Names:
     def match(self, name: str) -> Match:
         if name in self._exact:
             return [self._exact[name]], ""
-        for tails in map(_tails, dict.fromkeys([_path_in_url(name), name])):
+        # pandas writes whole numbers as 1.0 once a column has a gap.
+        whole_number = re.sub(r"^(\d+)\.0+$", r"\1", name)
+        for tails in map(_tails, dict.fromkeys([_path_in_url(name), name, whole_number])):
             if found := self._whole.get(tails[0]) or self._parts.get(tails[0]):
                 return found, ""
             for index in self._whole, self._stems:
