@@ -90,7 +90,7 @@ def _suggested(study: Study, budget: int, rounds: int) -> np.ndarray:
 
 def _accuracy(study: Study, rows: np.ndarray) -> float:
     found = tfe.classify(study.values, labels=study.given(rows))["label"]
-    return (found == np.delete(study.labels, rows)).mean()
+    return np.delete(found == study.labels, rows).mean()
 
 
 def _linear(study: Study, rows: np.ndarray) -> float:
@@ -134,8 +134,8 @@ def exported(study: Study) -> Row:
     labels = study.given(_suggested(study, _ROUNDS * study.classes, 1))
     folder, images = study.folder, study.folder.parent / "known"
     wanted = tfe.classify(folder / "known.npz", labels=labels, export_dir=folder / "classifier")
-    names = wanted["label"].astype(str)
-    files = np.array([(images / name).read_bytes() for name in wanted["id"]], object)
+    names = wanted["label"][labels < 0].astype(str)
+    files = np.array([(images / name).read_bytes() for name in wanted["id"][labels < 0]], object)
     calls = [("predict_bytes", {"image_bytes": part}) for part in np.array_split(files, 20)]
     served = np.concatenate([each["label"] for each in run_in_cpp(Path(wanted["export"]), calls)])
     return {

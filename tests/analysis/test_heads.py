@@ -26,18 +26,22 @@ def headed(once, trained, shapes):
     return once("headed", fill)
 
 
+def predictions(headed):
+    return [row for row in read_csv(headed / "p.csv") if row["source"] == "predicted"]
+
+
 def test_an_exported_classifier_answers_as_classify_did(headed, shapes):
     assert result("predict", headed / "export", "--data", shapes, "--out", "p.csv")["images"] == 60
     found = {row["id"]: row for row in read_csv("p.csv")}
     assert list(found["bar/bar00.png"]) == ["id", "label", "confidence", "outlier"]
-    wanted = read_csv(headed / "p.csv")
+    wanted = predictions(headed)
     assert [found[row["id"]]["label"] for row in wanted] == [row["label"] for row in wanted]
     for row in wanted:
         assert abs(float(found[row["id"]]["confidence"]) - float(row["confidence"])) < 0.002
 
 
 def test_the_cpp_loader_answers_a_file_with_a_label(headed, shapes):
-    wanted = read_csv(headed / "p.csv")
+    wanted = predictions(headed)
     files = np.array([(shapes / row["id"]).read_bytes() for row in wanted], object)
     (found,) = run_in_cpp(headed / "export/1", [("predict_bytes", {"image_bytes": files})])
     assert [label.decode() for label in found["label"]] == [row["label"] for row in wanted]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import confusion_matrix
 
-from tf_equivariant.analysis.classifier import fit_classifier
+from tf_equivariant.analysis.classifier import second_opinions
 from tf_equivariant.analysis.inputs import (
     Columns,
     Labels,
@@ -19,6 +19,7 @@ from tf_equivariant.analysis.inputs import (
 from tf_equivariant.analysis.pixels import Pixels
 from tf_equivariant.analysis.thumbnails import captioned, thumbnails, write_contact_sheet
 from tf_equivariant.artifacts.features import FeatureSource, feature_files
+from tf_equivariant.artifacts.staleness import warn_of_changed_images
 from tf_equivariant.errors import UserError
 from tf_equivariant.paths import Guard, PathLike, as_path
 from tf_equivariant.storage import check_picture_name, write_picture
@@ -32,6 +33,8 @@ def audit(
     out: PathLike | None = None,
     *,
     labels: Labels | None = None,
+    id_column: str | None = None,
+    label_column: str | None = None,
     sheet: PathLike | None = None,
     confusion: PathLike | None = None,
     data: PathLike | None = None,
@@ -43,6 +46,8 @@ def audit(
         out: A CSV for the columns `id`, `label`, `suggested` and `score`: the probability that the
             label is not the one that the others would give.
         labels: In place of the features' own, as `classify` takes them.
+        id_column: As for `classify`.
+        label_column: As for `classify`.
         sheet: A picture of the first 50, each with its label in red, and the suggested one.
         confusion: A picture of the confusion matrix, of up to 60 classes.
         data: Where the images are, if they have moved since `embed`.
@@ -51,7 +56,7 @@ def audit(
         "labelled"; "disputed", where another label is suggested; "classes"; "confusion", the counts
         by label and then by suggestion; and "out", or with no `out` the columns.
     """
-    given_features, features = features, with_labels(features, labels)
+    given_features, features = features, with_labels(features, labels, id_column, label_column)
     guard = Guard(
         *feature_files(given_features), labels, data, features.data and features.data.data
     )
@@ -62,12 +67,15 @@ def audit(
     rows, given = known_labels(features.catalog)
     if confusion and (count := len(np.unique(given))) > _MOST_DRAWN:
         raise UserError(f"--confusion draws up to {_MOST_DRAWN} classes, not {count}; see --json")
+    warn_of_changed_images(features, data)
     pixels = Pixels(features, data) if sheet else None
 
-    classifier = fit_classifier(features.values, rows, given)
-    names = label_values(features.catalog, classifier.classes)
-    own, best = np.searchsorted(classifier.classes, given), classifier.left_out.argmax(1)
-    belief = classifier.left_out[np.arange(len(rows)), own]
+    present, own = np.unique(given, return_inverse=True)
+    names, probabilities = (
+        label_values(features.catalog, present),
+        second_opinions(features.values, rows, own),
+    )
+    best, belief = probabilities.argmax(1), probabilities[np.arange(len(rows)), own]
     order = np.argsort(belief, kind="stable")
     columns = {
         "id": features.catalog.ids[rows[order]],

@@ -1,116 +1,128 @@
-"""A classifier that also learns from the images that have no label.
+"""The classifier behind `classify`, `audit` and `suggest`: logistic regression plus LapRLS.
 
-It is Laplacian-regularised least squares (Belkin, Niyogi and Sindhwani, 2006) on a Gaussian
-kernel: scores that differ between neighbouring images cost more. As a ridge regression, it gives
-exactly what it would have said of each labelled image without that label.
+Logistic regression respects how common each class is, but with few labels it neglects the classes
+that happen to have fewest. LapRLS learns from the unlabelled images too, but must be told the class
+priors. Their logits are added, with weights and a prior that depend on how imbalanced the logistic
+regression finds the whole set. `benchmarks.imbalance` measures the result.
 """
 
 import dataclasses
-from collections.abc import Iterator
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg, optimize, special
-from sklearn.metrics.pairwise import rbf_kernel
+from scipy import optimize, special, stats
 
-from tf_equivariant.analysis.neighbours import Index, neighbour_graph
-from tf_equivariant.analysis.space import Space, sample_rows
+from tf_equivariant.analysis.laplacian import KernelMap, fit_least_squares, nystroem_features
+from tf_equivariant.analysis.logistic import LinearMap, LogisticProblem
+from tf_equivariant.analysis.space import sample_rows
 
-RIDGE = 0.5
-_DIMENSIONS, _LANDMARKS, _MOST_LINKED, _NEIGHBOURS = 128, 1_000, 10_000, 10
-# The neighbours' say, which fades once there are more than a few labels a class.
-_SMOOTHING, _FEW = 3_000.0, 5
-_CHUNK = 10_000
+# The images that give the standardisation and the predicted class shares.
+_SAMPLE_SIZE = 20_000
+# Least-squares scores lie near 0 and 1, and this factor makes them about as large as logits.
+_LEAST_SQUARES_WEIGHT = 8.0
+# Imbalance is one minus the normalised entropy of the predicted classes. Thirty random labels of
+# a balanced set give about 0.1, and a set that is nine tenths one class gives 0.4 or more.
+_BALANCED = 0.15
+_IMBALANCED = 0.4
+# On a balanced set, the logistic regression reaches its full weight at this many labels.
+_ENOUGH_LABELS_PER_CLASS = 20
+# How much of the labels' own imbalance is taken out of the prior. At 0 rare classes lose recall,
+# and at 1 they take too many images from the common ones.
+_LABEL_BIAS_CORRECTION = 0.55
 
 
 @dataclasses.dataclass(frozen=True)
-class Basis:
-    """Takes features [N, D] to a linear function of their likeness to some landmarks."""
+class Logits:
+    """Takes features [N, D] to logits [N, K]."""
 
-    space: Space
-    landmarks: np.ndarray  # [m, d]
-    gamma: float
-    weights: np.ndarray  # [m, K]
-    bias: np.ndarray  # [K]
+    linear: LinearMap
+    kernel: KernelMap
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
-        parts = (self.space.project(values[rows]) for rows in _chunks(len(values)))
-        likeness = (rbf_kernel(points, self.landmarks, self.gamma) for points in parts)
-        return np.concatenate([each @ self.weights + self.bias for each in likeness])
-
-    def times(self, matrix: np.ndarray) -> Self:
-        matrix = matrix.astype(np.float32)
-        return dataclasses.replace(self, weights=self.weights @ matrix, bias=self.bias @ matrix)
+        return self.linear(values) + self.kernel(values)
 
 
 class Classifier(NamedTuple):
-    logits: Basis
+    logits: Logits
     classes: np.ndarray  # [K] labels
-    left_out: np.ndarray  # [n, K]: each labelled row's probabilities, had it no label
+    held_out: np.ndarray  # [n, K]: each labelled image's probabilities, from the other labels
 
     def probabilities(self, values: np.ndarray) -> np.ndarray:
-        """Returns [N, K], for features [N, D]."""
+        """Returns class probabilities [N, K], for features [N, D]."""
         return special.softmax(self.logits(values), 1)
-
-
-def smooth_basis(values: np.ndarray, labels_per_class: float = 0) -> Basis:
-    """Returns coordinates in which short weights mean scores that vary little among neighbours."""
-    space = Space.of(values, _DIMENSIONS)
-    points = space.project(values[sample_rows(len(values), _MOST_LINKED)])
-    landmarks = points[sample_rows(len(points), _LANDMARKS)]
-    # Points that lie on a thin sheet need a narrower kernel.
-    spacing = np.square(Index(landmarks).nearest(landmarks, _NEIGHBOURS)[0][:, -1]).mean()
-    gamma = float(np.clip(0.4 / (spacing + 1e-9), 0.5, 20))
-    mean = (likeness := rbf_kernel(points, landmarks, gamma)).mean(0)
-    likeness -= mean
-
-    graph = neighbour_graph(points, _NEIGHBOURS)
-    roughness = likeness.T @ (likeness * graph.sum(1)[:, None] - graph @ likeness) / graph.sum()
-    cost = rbf_kernel(landmarks.astype(float), gamma=gamma) + 1e-2 * np.eye(len(landmarks))
-    cost += _SMOOTHING / max(labels_per_class / _FEW, 1) * roughness
-    weights = linalg.inv(linalg.cholesky(cost)).astype(np.float32)
-    weights /= np.sqrt(np.square(likeness @ weights).sum(1).mean()) or 1
-    # One more, small and constant, lets many labels say which classes are common.
-    bias = np.append(-mean @ weights, np.float32(0.05))
-    return Basis(space, landmarks, gamma, np.pad(weights, [(0, 0), (0, 1)]), bias)
 
 
 def fit_classifier(values: np.ndarray, rows: np.ndarray, labels: np.ndarray) -> Classifier:
     """Fits to all the features [N, D], of which these rows [n] have these labels [n]."""
-    basis = smooth_basis(values, len(rows) / len(np.unique(labels)))
-    return fit_on_basis(basis, values[rows], labels)
+    names, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    labelled, labels_per_class = values[rows], counts.mean()
+    sample = values[sample_rows(len(values), _SAMPLE_SIZE)]
+    problem = LogisticProblem(sample, labelled, classes)
+    linear = problem.fit()
 
+    predicted_shares = np.bincount(linear(sample).argmax(1), minlength=len(names)) / len(sample)
+    evidence, prior = _class_prior(predicted_shares, counts / counts.sum())
+    features = nystroem_features(values, labels_per_class)
+    kernel, kernel_held_out = fit_least_squares(features, labelled, classes, prior)
 
-def fit_on_basis(basis: Basis, values: np.ndarray, labels: np.ndarray) -> Classifier:
-    """Fits to the labelled features [n, D] alone."""
-    classes, index, counts = np.unique(labels, return_inverse=True, return_counts=True)
-    targets = np.eye(len(classes), dtype=np.float32)[index] - 1 / len(classes)
-    width = len(basis.bias)
-    normal, moments = RIDGE * np.eye(width), np.zeros((width, len(classes)))
-    for rows in _chunks(len(values)):
-        normal += (x := basis(values[rows])).T @ x
-        moments += x.T @ targets[rows]
-    inverse = linalg.inv(normal).astype(np.float32)
-    weights, left_out = inverse @ moments, np.empty_like(targets)
-    for rows in _chunks(len(values)):
-        leverage = np.vecdot((x := basis(values[rows])) @ inverse, x)[:, None]
-        left_out[rows] = (x @ weights - leverage * targets[rows]) / (1 - leverage)
-    fair = counts[index] > 1
-    sharpness = _sharpness(left_out[fair], index[fair])
-    return Classifier(
-        basis.times(sharpness * weights), classes, special.softmax(sharpness * left_out, 1)
+    linear_weight = max(evidence, min(labels_per_class / _ENOUGH_LABELS_PER_CLASS, 1) ** 2)
+    held_out = linear_weight * problem.out_of_fold(linear) + _LEAST_SQUARES_WEIGHT * kernel_held_out
+    scale = _inverse_temperature(held_out, classes)
+    logits = Logits(
+        linear.scaled(scale * linear_weight),
+        kernel.then(scale * _LEAST_SQUARES_WEIGHT * np.eye(len(names)), np.zeros(len(names))),
     )
+    return Classifier(logits, names, special.softmax(scale * held_out, 1))
 
 
-def _sharpness(scores: np.ndarray, index: np.ndarray) -> float:
-    """Returns the factor that makes left-out scores [n, K] the best logits. Few leave it near 8."""
+def second_opinions(values: np.ndarray, rows: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Returns each labelled row's class probabilities [n, K], given all the other labels.
 
-    def loss(log: float) -> float:
-        right = special.log_softmax(np.exp(log) * scores, 1)[np.arange(len(index)), index]
-        return float((log - np.log(8)) ** 2 - right.sum())
+    This leaves out the logistic regression, which fits wrong labels as readily as right ones.
 
-    return float(np.exp(optimize.minimize_scalar(loss, bounds=(0, 4)).x))
+    Args:
+        values: All the features [N, D].
+        rows: The labelled rows [n].
+        classes: Their classes [n], from 0 to K − 1.
+    """
+    counts = np.bincount(classes)
+    prior = counts / counts.sum()
+    features = nystroem_features(values, counts.mean())
+    scores = fit_least_squares(features, values[rows], classes, prior)[1]
+    # Ridge regression shrinks towards the prior, so only the departure from it is scaled up.
+    evidence = _LEAST_SQUARES_WEIGHT * (scores - prior)
+    scale = _inverse_temperature(evidence, classes, np.log(prior))
+    return special.softmax(scale * evidence + np.log(prior), 1)
 
 
-def _chunks(count: int) -> Iterator[slice]:
-    return (slice(start, start + _CHUNK) for start in range(0, count, _CHUNK))
+def _class_prior(set_shares: np.ndarray, label_shares: np.ndarray) -> tuple[float, np.ndarray]:
+    """Returns the evidence, from 0 to 1, that the set is imbalanced, and LapRLS's prior [K].
+
+    Args:
+        set_shares: Each class's estimated share [K] of the whole set.
+        label_shares: Its share [K] of the labels.
+    """
+    imbalance = 1 - stats.entropy(set_shares, base=len(set_shares))
+    evidence = float(np.interp(imbalance, [_BALANCED, _IMBALANCED], [0, 1]))
+    uniform = 1 / len(set_shares)
+    corrected = set_shares - _LABEL_BIAS_CORRECTION * (label_shares - uniform)
+    return evidence, evidence * corrected + (1 - evidence) * uniform
+
+
+def _inverse_temperature(
+    logits: np.ndarray, classes: np.ndarray, offset: np.ndarray | float = 0
+) -> float:
+    """Returns the factor that calibrates held-out logits [n, K] (temperature scaling).
+
+    A log-normal prior keeps it near 1 when there are few labels. The `offset` [K] is added to the
+    logits unscaled.
+    """
+    # Without its only label a class cannot be predicted, which says nothing of the calibration.
+    repeated = np.bincount(classes)[classes] > 1
+    logits, classes = logits[repeated], classes[repeated]
+
+    def loss(log_factor: float) -> float:
+        log_probabilities = special.log_softmax(np.exp(log_factor) * logits + offset, 1)
+        return float(log_factor**2 - log_probabilities[np.arange(len(classes)), classes].sum())
+
+    return float(np.exp(optimize.minimize_scalar(loss, bounds=(-3, 2)).x))

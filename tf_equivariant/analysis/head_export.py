@@ -1,6 +1,6 @@
 """Wraps a loaded export, of any release, in a new one that also answers with a label.
 
-The graphs here repeat `Space`, `Basis`, `Partition.place` and `Novelty`, and tests compare them.
+The graphs here repeat `Space`, `Logits`, `Partition.place` and `Novelty`, and tests compare them.
 """
 
 import dataclasses
@@ -13,7 +13,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_equivariant.analysis.classifier import Basis
+from tf_equivariant.analysis.classifier import Logits
 from tf_equivariant.analysis.heads import Target
 from tf_equivariant.analysis.novelty import ALLOWANCE, DISTANCE_WEIGHT, ITSELF, Novelty
 from tf_equivariant.analysis.partition import Partition
@@ -32,15 +32,17 @@ _SOURCES = {
 }
 
 
-def export_classifier(target: Target, logits: Basis, names: Iterable, novelty: Novelty) -> Path:
+def export_classifier(target: Target, logits: Logits, names: Iterable, novelty: Novelty) -> Path:
     """Returns the new version. `names` has one for each of the logits."""
 
     def choose(features: tf.Tensor) -> tuple[tf.Tensor, Tensors]:
-        squares = _squared_distances(_project(features, logits.space), logits.landmarks)
-        scores = tf.exp(-logits.gamma * squares) @ _floats(logits.weights) + _floats(logits.bias)
-        chances = tf.nn.softmax(scores)
-        more = {"confidence": tf.reduce_max(chances, 1), "probabilities": chances}
-        return tf.argmax(chances, 1), more
+        linear, kernel = logits.linear, logits.kernel
+        squares = _squared_distances(_project(features, kernel.space), kernel.landmarks)
+        scores = tf.exp(-kernel.gamma * squares) @ _floats(kernel.weights) + _floats(kernel.bias)
+        scores += (features - _floats(linear.mean)) @ _floats(linear.weights) + _floats(linear.bias)
+        probabilities = tf.nn.softmax(scores)
+        more = {"confidence": tf.reduce_max(probabilities, 1), "probabilities": probabilities}
+        return tf.argmax(probabilities, 1), more
 
     head = Head("classifier", tuple(map(str, names)), _digest(logits, novelty))
     return _export(target, head, choose, novelty)

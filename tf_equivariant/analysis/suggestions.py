@@ -10,6 +10,7 @@ from tf_equivariant.analysis.inputs import Labels, deliver, table_path, with_lab
 from tf_equivariant.analysis.neighbours import Index
 from tf_equivariant.analysis.space import Space, sample_rows
 from tf_equivariant.artifacts.features import Features, FeatureSource, feature_files
+from tf_equivariant.artifacts.staleness import warn_of_changed_images
 from tf_equivariant.errors import UserError, check_seed
 from tf_equivariant.paths import Guard, PathLike
 
@@ -23,6 +24,8 @@ def suggest(
     *,
     count: int = 50,
     labels: Labels | None = None,
+    id_column: str | None = None,
+    label_column: str | None = None,
     seed: int = 0,
 ) -> dict[str, Any]:
     """Chooses the images whose labels would teach `classify` most, the best first.
@@ -32,6 +35,8 @@ def suggest(
         out: A CSV of `id` and an empty `label`, to fill in.
         count: How many.
         labels: Those that there are so far, as `classify` takes them; or none.
+        id_column: As for `classify`.
+        label_column: As for `classify`.
         seed: Decides which 6,000 of a larger set are considered.
 
     Returns:
@@ -41,7 +46,8 @@ def suggest(
     if not 1 <= count <= MOST_SUGGESTED:
         raise UserError(f"--count must be from 1 to {MOST_SUGGESTED:,}, not {count}")
     out = table_path(out, Guard(*feature_files(features), labels))
-    features = with_labels(features, labels)
+    features = with_labels(features, labels, id_column, label_column)
+    warn_of_changed_images(features)
     if not len(rows := rows_to_label(features, count, seed)):
         raise UserError("every image has a label already; `audit` looks for wrong ones")
     columns = {"id": features.catalog.ids[rows]}
@@ -53,7 +59,8 @@ def suggest(
 def rows_to_label(features: Features, count: int, seed: int) -> np.ndarray:
     """Returns unlabelled rows, each like many images that are in doubt and like no labelled one.
 
-    This is greedy facility location, with each image weighed by the classifier's doubt of it.
+    This is greedy facility location, with each image weighed by the classifier's doubt of it,
+    and by the rarity of its likely class.
     """
     values, labels, known = features.values, features.catalog.labels, features.catalog.labelled()
     pool = np.setdiff1d(np.arange(len(values)), known)
@@ -65,9 +72,11 @@ def rows_to_label(features: Features, count: int, seed: int) -> np.ndarray:
     if labels is not None and len(known):
         cover = np.exp(-np.square(Index(space.project(values[known])).nearest(points, 1)[0][:, 0]))
         if len(np.unique(labels[known])) > 1:
-            chances = fit_classifier(values, known, labels[known]).probabilities(values[pool])
-            second, first = np.sort(chances, 1)[:, -2:].T
-            doubt = 1 - (first - second)
+            probabilities = fit_classifier(values, known, labels[known]).probabilities(values[pool])
+            second, first = np.sort(probabilities, 1)[:, -2:].T
+            # Dividing by each class's share stops a common class from taking every suggestion.
+            rarity = probabilities @ (1 / probabilities.mean(0).clip(1 / len(pool)))
+            doubt = (1 - (first - second)) * rarity
 
     likeness = rbf_kernel(points, gamma=1)
     gains = np.array([(row - cover).clip(0) @ doubt for row in likeness])

@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-import string
 from pathlib import Path
 from urllib.parse import quote
 
@@ -56,8 +55,8 @@ def write_serving_config(model: Path, out: Path, name: str | None = None) -> dic
         ),
         "batching.config": _BATCHING.format(size=image.batch_size),
     }
-    for file, template in zip(texts, (_MODELS, _BATCHING), strict=True):
-        Guard().chosen(out / file, _any_filling(template))
+    for file in texts:
+        Guard().chosen(out / file)
     for file, text in texts.items():
         with staged(out / file) as partial:
             partial.write_text(text, newline="\n")
@@ -78,10 +77,3 @@ def write_serving_config(model: Path, out: Path, name: str | None = None) -> dic
         "docker": shlex.join([*docker, f"tensorflow/serving:{OLDEST_SERVER}", config_flag]),
         "url": f"http://localhost:8501/v1/models/{name}",
     }
-
-
-def _any_filling(template: str) -> bytes:
-    """Returns a pattern for the template's text, whatever is in its fields, and nothing more."""
-    parts = string.Formatter().parse(template)
-    text = "".join(re.escape(fixed) + ("[^\n]*" if field else "") for fixed, field, *_ in parts)
-    return rf"\A{text}\Z".encode()
