@@ -40,6 +40,7 @@ def read(text, encoding="utf-8", ids=IDS, **columns):
         CLEAN.replace(".png", ""),
         "Name,Ada\nImage labels\n" + CLEAN,
         CLEAN + CLEAN,
+        "One\nTwo\nThree\nFour\nFive\nFrom scan.png,\n" + CLEAN,
         CLEAN.replace(",", ", ").replace(",  x", ", x"),
         CLEAN.replace("file,", "photo,").replace("\n", ",2024\n").replace("l,2024", "l,year"),
         CLEAN.replace(".png", "").replace("file,label", "Datei,Klasse"),
@@ -194,6 +195,19 @@ def test_the_reported_files():
 
 def test_two_columns_of_numbers_are_read_if_only_the_labels_repeat():
     assert numbered("".join(f"{n},{n % 2}\n" for n in ORDER)) == ["0", "1"] * 4
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("a.png tench, Tinca\nb.png gold, fish\n", ["tench, Tinca", "gold, fish", ""]),
+        ("a.png,x;y\nb.png,y;z\n", ["x;y", "y;z", ""]),
+        ("a,cat\nb,dog\n", ["cat", "dog", ""]),
+        ("file,label\na.png\nb.png,y\ncat.png\n", ["", "y", ""]),
+    ],
+)
+def test_labels_do_not_confuse_the_delimiter_or_the_columns(text, wanted):
+    assert read(text, ids=["a.png", "b.png", "cat.png"]) == wanted
 
 
 def test_the_flags_choose_columns_by_heading_or_position():

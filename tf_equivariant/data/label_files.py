@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 # What R, pandas, Excel and databases write for no value. Not "none", which is a usual class.
 UNKNOWN_MARKS = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "-1"}
 # Patterns of headings. Label Studio writes "choice", and EcoTaxa "object_annotation_...".
-_ID = r"(?=[a-z])(image|img)?[ _.-]?(file)?[ _.-]?(id|name|path|url)?"
+_ID = r"(?=[a-z])(image|img|photo)?[ _.-]?(file)?[ _.-]?(id|name|path|url)?"
 _LABEL = "labels?|class|category|choice|object_annotation_category"
 _SOURCE = "source|object_annotation_status"
 _SPLIT = "split|set|subset|partition"
@@ -152,11 +152,10 @@ class LabelTable:
             return headed[counts.index(max(counts))]
         # File names that match nothing are still the names, whatever numbers stand beside them.
         files = [at for at in columns if any(map(has_image_ending, table.columns[at]))]
-        candidates = (
-            {*files} & {*headed}
-            or {at for at in files or columns if self.names.count_matches(table.columns[at])}
-            or {*files, *headed}
-        )
+        named = {at: self.names.count_matches(table.columns[at]) for at in files or columns}
+        # A class may share its name with a file, so a column with far fewer matches is no rival.
+        rivals = {at for at, count in named.items() if 2 * count > max(named.values())}
+        candidates = {*files} & {*headed} or rivals or {*files, *headed}
         if not candidates and len(columns) == (2 if self.label is None else 1):
             # Of a pair the names come first. Numbers are names only if they alone never repeat.
             keys = [at for at in columns if _is_key(table.cells(at))]

@@ -14,6 +14,8 @@ from tf_equivariant.errors import UserError
 
 Rows = dict[int, list[str]]  # Each row's cells, by the line that the row starts on.
 RowTest = Callable[[list[str]], bool]
+# The delimiter is chosen from this many lines, so that rows outnumber any titles.
+_SAMPLED_LINES = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,19 +85,21 @@ def _json_lines(text: str, path: Path) -> tuple[list[str], Rows]:
 def _delimited(
     text: str, path: Path, is_heading: RowTest, is_data: RowTest
 ) -> tuple[list[str], Rows]:
-    # The delimiter is the one on most lines, outside quotes. Spaces occur in any table.
-    bare = re.sub(r'(?<![^\t;|, \n"])"[^"]*"', '""', text)
-    unquoted = [line for line in bare.split("\n") if line.strip()]
-    counts = {mark: sum(mark in line for line in unquoted) for mark in "\t;|,"}
-    delimiter = (
-        max(counts, key=counts.__getitem__) if 2 * max(counts.values()) >= len(unquoted) else " "
-    )
+    def support(mark: str) -> tuple[float, int]:
+        """Counts the lines that the mark splits into headings or data, and those it splits."""
+        rows = [line.replace('"', "").split(mark) for line in sample if mark in line]
+        known = sum(is_heading(row) or is_data(row) for row in rows)
+        # Spaces also occur in the titles and cells of other tables, so they count for less.
+        return (known / 2, 0) if mark == " " else (known, len(rows))
+
+    sample = text.split("\n", _SAMPLED_LINES)[:_SAMPLED_LINES]
+    delimiter = max("\t;|, ", key=support)
     # An id may begin with a space, so spaces are skipped only where they evidently pad the cells.
-    padded = delimiter == " " or f'{delimiter} "' in bare
+    padded = delimiter == " " or f'{delimiter} "' in re.sub(r'"[^"]*"', '""', text)
     rows = _rows(text, delimiter, padded, path, is_data)
 
     # The headings are the last above the data. Titles come before them, and unknown names after.
-    first = next((line for line, row in rows.items() if is_data(row)), math.inf)
+    first = next((line for line, row in rows.items() if row[1:] and is_data(row)), math.inf)
     above = [line for line, row in rows.items() if line < first and len(row) > 1]
     known = [line for line in above if is_heading(rows[line])]
     top = (min if first == math.inf else max)(known or above, default=0)
