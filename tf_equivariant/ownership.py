@@ -34,16 +34,8 @@ _MOST_READ_BYTES = 2**24
 _WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
 # The ending of a file's name, as in "a.png".
 _FILE_ENDING = r"\w\.[A-Za-z]\w{1,4}"
-# The arrays of a feature file that say nothing about classes.
-_UNLABELLED_ARRAYS = {
-    "features",
-    "ids",
-    "splits",
-    "digests",
-    "fingerprint",
-    "source",
-    "format_version",
-}
+# What programs call the labels in an array file.
+_LABEL_ARRAY = re.compile(r"(?i)label|class|target|^y")
 
 # The outputs that a guard has allowed in this process. Other writes, such as those of
 # checkpoints, are not recorded.
@@ -82,7 +74,7 @@ def may_hold_labels(path: Path) -> bool:
                 arrays = {name.removesuffix(".npy") for name in archive.namelist()}
         except zipfile.BadZipFile:
             return False
-        return bool(arrays - _UNLABELLED_ARRAYS)
+        return "features" not in arrays or any(map(_LABEL_ARRAY.search, arrays))
     return path.stat().st_size > _MOST_READ_BYTES or _pairs_names_with_values(path)
 
 

@@ -80,6 +80,30 @@ def test_our_own_files_and_a_named_file_are_replaced(model, shapes):
     assert Path("mine.csv").read_text().startswith("id,")
 
 
+def test_a_second_suggestion_keeps_what_was_typed_into_the_first():
+    np.savez("f.npz", features=blobs(30)[0])
+    words = ["suggest", "f.npz", "--count", 3, "--out", "s.csv"]
+    for _ in range(2):
+        result(*words)
+    typed = Path("s.csv").read_text().rstrip() + "cat\n"
+    Path("s.csv").write_text(typed)
+    assert "may hold labels" in refusal(*words) and Path("s.csv").read_text() == typed
+
+
+def test_no_verb_replaces_a_label_file(model, shapes):
+    np.savez("f.npz", features=blobs(30)[0], labels=np.arange(30) % 3 - 1)
+    np.save("stack.npy", np.stack([picture()] * 2))
+    result("cluster", "f.npz", "--out", "out", "--clusters", 2)
+    Path("labels.csv").write_text("file;species\nbar00.png;bar\n")
+    for words in (
+        *([verb, "f.npz", "--out"] for verb in ("duplicates", "classify", "audit")),
+        *([verb, model, "--data", shapes, "--out"] for verb in ("embed", "predict")),
+        ["assign", "out", "f.npz", "--out"],
+        ["register", "stack.npy", "--table"],
+    ):
+        assert "may hold labels" in refusal(*words, "labels.csv"), words
+
+
 def test_links_hide_nothing():
     save("elsewhere/a.png", picture())
     save("single.png", picture())

@@ -1,13 +1,14 @@
 """The `cluster` and `assign` jobs."""
 
-import dataclasses
+import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tf_equivariant.analysis.given_labels import GivenLabels, labels_by_id
 from tf_equivariant.analysis.heads import head_target
-from tf_equivariant.analysis.inputs import Columns, Labels, deliver, table_path, with_labels
+from tf_equivariant.analysis.inputs import Columns, Labels, deliver, table_path
 from tf_equivariant.analysis.naming import earlier_clusters, inherit, named
 from tf_equivariant.analysis.partition import MOST_CLUSTERS, Partition, Placement, find_partition
 from tf_equivariant.analysis.pixels import Pixels
@@ -15,9 +16,9 @@ from tf_equivariant.analysis.report.render import render_report
 from tf_equivariant.analysis.report.sheets import upright_model
 from tf_equivariant.artifacts.features import Features, FeatureSource, feature_files, read_features
 from tf_equivariant.artifacts.model import Model
-from tf_equivariant.data.dataset import Catalog
+from tf_equivariant.artifacts.staleness import warn_of_changed_images
 from tf_equivariant.errors import UserError, check_seed
-from tf_equivariant.paths import Guard, PathLike, as_path
+from tf_equivariant.paths import Guard, PathLike, as_path, real
 from tf_equivariant.storage import staged, write_csv
 
 
@@ -28,6 +29,8 @@ def cluster(
     *,
     method: str | None = None,
     labels: Labels | None = None,
+    id_column: str | None = None,
+    label_column: str | None = None,
     previous: PathLike | bool = True,
     data: PathLike | None = None,
     model: Model | PathLike | None = None,
@@ -43,7 +46,10 @@ def cluster(
         clusters: How many; "auto" chooses from 2 to 20.
         method: "consensus", the default; "kmeans"; or "spectral".
         labels: As `classify` takes them. They name the clusters and show in the report, and do
-            not change the groups.
+            not change the groups. They add to, or correct, those that `out` remembers in
+            `given-labels.csv`; so do labels that were typed into its `clusters.csv`.
+        id_column: The heading of the images' names in a table of labels, if it is not a usual one.
+        label_column: The heading of its labels, likewise.
         previous: The folder of an earlier clustering. Groups that persist keep their numbers and
             names. True means `out`, and False numbers them anew.
         data: Where the images are, if they have moved since `embed`.
@@ -54,15 +60,25 @@ def cluster(
 
     Returns:
         "clusters"; "sizes" and "names", by number; "kept", the numbers that persist; "outliers";
-        "method"; "silhouettes" by count; any "export"; and "out", or with no `out` the columns
-        "id", "cluster", "confidence" and "outlier", and "label" if clusters have names.
+        "method"; "silhouettes" by count; "given_labels", how many are remembered; any "export";
+        and "out", or with no `out` the columns "id", "cluster", "confidence" and "outlier", and
+        "label" if clusters have names.
     """
     check_seed(seed)
     folder = None if out is None else as_path(out, "out")
-    check_clustering(clusters, folder, Guard(*feature_files(features), labels))
+    if (
+        folder
+        and isinstance(labels, str | os.PathLike)
+        and real(labels) == real(folder / "clusters.csv")
+    ):
+        # What was typed there is read anyway, and the clusters' names beside it are not labels.
+        labels = id_column = label_column = None
+    given = check_clustering(clusters, folder, Guard(*feature_files(features), labels))
     saved = _earlier_file(previous, folder)
     earlier = Partition.read(saved) if saved else None
-    features = _with_only(features, labels)
+    features = read_features(features, labelled=False)
+    features = given.update(features, labels_by_id(features, labels, id_column, label_column))
+    warn_of_changed_images(features, data)
     target = head_target(features, model, export_dir)
     pixels = Pixels(features, data) if folder else None
     turner = upright_model(features, model) if folder else None
@@ -75,12 +91,14 @@ def cluster(
         partition, numbers, kept = inherit(partition, placement.cluster, before, earlier.names)
         placement = placement._replace(cluster=numbers[placement.cluster])
     partition = named(partition, placement.cluster, features.catalog)
-    columns = _columns(features, partition, placement)
+    columns = _columns(features, partition, placement, given)
     summary = {**_summarise(partition, placement), "kept": kept}
-    summary |= {"method": method, "silhouettes": evidence}
+    summary |= {"method": method, "silhouettes": evidence, "given_labels": len(given)}
 
     if folder and pixels:
         page = render_report(features, partition, placement, summary, pixels, turner, seed)
+        # Labels are safe on disk before the files that they came from are replaced.
+        given.save()
         # All three are whole before the first replaces its older self.
         with (
             staged(folder / "report.html") as report,
@@ -97,8 +115,8 @@ def cluster(
     return summary | ({"out": str(folder)} if folder else columns)
 
 
-def check_clustering(clusters: int | str, folder: Path | None, guard: Guard) -> None:
-    """Refuses what can be refused before there are features."""
+def check_clustering(clusters: int | str, folder: Path | None, guard: Guard) -> GivenLabels:
+    """Refuses what can be refused before there are features, and returns the folder's labels."""
     if clusters != "auto":
         if not str(clusters).isdecimal():
             raise UserError(f"--clusters must be a whole number or 'auto', not {clusters!r}")
@@ -107,8 +125,14 @@ def check_clustering(clusters: int | str, folder: Path | None, guard: Guard) -> 
         if int(clusters) > MOST_CLUSTERS:
             raise UserError(f"--clusters is limited to {MOST_CLUSTERS}; got {clusters}")
     if folder:
-        for name in "clusters.npz", "clusters.csv", "report.html":
-            guard.chosen(folder / name)
+        guard.chosen(folder / "report.html")
+        saved, table = guard.chosen(folder / "clusters.npz"), folder / "clusters.csv"
+        # Only the saved names can tell typed labels from the rest of the table's `label` column.
+        if saved.is_file():
+            guard.merged(table)
+        else:
+            guard.chosen(table)
+    return GivenLabels(folder)
 
 
 def assign(
@@ -126,15 +150,10 @@ def assign(
     partition, features = Partition.read(saved), read_features(features, labelled=False)
     features.require_fingerprint(partition.fingerprint, "the clusters")
     features.require_width(len(partition.space.mean), "the clusters")
+    warn_of_changed_images(features)
     placement = partition.place(features.values)
-    return _summarise(partition, placement) | deliver(_columns(features, partition, placement), out)
-
-
-def _with_only(source: FeatureSource, labels: Labels | None) -> Features:
-    if labels is not None:
-        return with_labels(source, labels)
-    features = read_features(source, labelled=False)
-    return dataclasses.replace(features, catalog=Catalog(features.catalog.ids))
+    columns = _columns(features, partition, placement, GivenLabels(None))
+    return _summarise(partition, placement) | deliver(columns, out)
 
 
 def _saved_file(path: Path) -> Path:
@@ -156,13 +175,17 @@ def _summarise(partition: Partition, placement: Placement) -> dict[str, Any]:
     }
 
 
-def _columns(features: Features, partition: Partition, placement: Placement) -> Columns:
+def _columns(
+    features: Features, partition: Partition, placement: Placement, given: GivenLabels
+) -> Columns:
     columns = {
         "id": features.catalog.ids,
         "cluster": placement.cluster,
         "confidence": placement.confidence.round(2),
         "outlier": (placement.novelty > 1).astype(int),
     }
-    if any(partition.names):
-        columns["label"] = np.array(partition.names, object)[placement.cluster]
+    pairs = zip(features.catalog.ids, placement.cluster, strict=True)
+    labels = [given.typed_label(name) or partition.names[number] for name, number in pairs]
+    if any(partition.names) or any(labels):
+        columns["label"] = np.array(labels, object)
     return columns

@@ -1,6 +1,5 @@
 """Clusters' numbers and names: from labels, and from an earlier clustering."""
 
-import csv
 import dataclasses
 from pathlib import Path
 
@@ -10,8 +9,18 @@ from scipy.optimize import linear_sum_assignment
 from tf_equivariant.analysis.partition import Partition
 from tf_equivariant.artifacts.features import Features
 from tf_equivariant.data.dataset import Catalog
+from tf_equivariant.data.tables import Table, read_table
 
 UNPLACED = -1
+
+
+def read_saved_table(path: Path) -> Table:
+    """Reads a table in a folder of clusters, which a spreadsheet may have saved since."""
+    return read_table(path, is_heading=lambda row: "id" in row, is_data=lambda row: False)
+
+
+def columns_by_heading(table: Table) -> dict[str, list[str]]:
+    return dict(zip(table.headings, table.columns, strict=True))
 
 
 def earlier_clusters(earlier: Partition, table: Path, features: Features) -> np.ndarray:
@@ -25,10 +34,10 @@ def earlier_clusters(earlier: Partition, table: Path, features: Features) -> np.
         return np.where(placement.novelty > 1, UNPLACED, placement.cluster)
     clusters = {}
     if table.is_file():
-        with table.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-            rows = [row for row in csv.reader(file) if row[1:2] and row[1].isdecimal()]
-        known = (row for row in rows if int(row[1]) < len(earlier.names))
-        clusters = {row[0].removeprefix("'"): int(row[1]) for row in known}
+        columns = columns_by_heading(read_saved_table(table))
+        numbers = {str(number): number for number in range(len(earlier.names))}
+        pairs = zip(columns.get("id", ()), columns.get("cluster", ()), strict=False)
+        clusters = {name: numbers[cell] for name, cell in pairs if cell in numbers}
     return np.array([clusters.get(name, UNPLACED) for name in features.catalog.ids])
 
 

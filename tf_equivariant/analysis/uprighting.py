@@ -43,7 +43,8 @@ def upright(model: Model | PathLike, data: Data, out: PathLike, **settings: Any)
         model: A pose-free model.
         data: Anything that `--data` takes, or an array of images.
         out: The folder to fill.
-        settings: `split`, `data_dir`, `intensity_range`, `frames` or `strict`, as for `embed`.
+        settings: `split`, `data_dir`, `intensity_range`, `frames`, `strict` or `keep_masks`, as
+            for `embed`.
 
     Returns:
         "images"; "unsure", how many have a confidence below 0.5; "skipped" (each reason by id);

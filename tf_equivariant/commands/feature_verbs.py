@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tf_equivariant.commands.console import MODEL_HELP, Outcome, Run
+from tf_equivariant.commands.flags import TABLE_COLUMNS, add_table_columns
 from tf_equivariant.wording import counted
 
 FEATURES_HELP = "an .npz file from `embed`, or several"
@@ -24,7 +25,7 @@ def head_lines(found: dict[str, Any]) -> list[str]:
 
 
 def cluster_lines(found: dict[str, Any], clusters: str, out: Path) -> list[str]:
-    kept = len(found["kept"])
+    kept, labels = len(found["kept"]), counted(found["given_labels"], "label is", "labels are")
     evidence = ", ".join(f"{k}: {score:.2f}" for k, score in found["silhouettes"].items())
     unclear = clusters == "auto" and max(found["silhouettes"].values(), default=1) < 0.25
     return [
@@ -36,6 +37,7 @@ def cluster_lines(found: dict[str, Any], clusters: str, out: Path) -> list[str]:
             * unclear
         ),
         f"Wrote {out / 'clusters.csv'} and {out / 'report.html'}",
+        *([f"{labels} kept in {out / 'given-labels.csv'}"] * bool(found["given_labels"])),
     ]
 
 
@@ -96,6 +98,7 @@ def cluster(parser: ArgumentParser) -> Run:
     parser.add_argument("--out", type=Path, required=True, help="a folder")
     parser.add_argument("--method", help="consensus, kmeans or spectral [consensus]")
     parser.add_argument("--labels", help=f"{LABELS_HELP}, to name the clusters and to go on from")
+    add_table_columns(parser)
     earlier = parser.add_mutually_exclusive_group()
     earlier.add_argument(
         "--previous", metavar="DIR", default=True, help="whose numbers and names to keep [--out]"
@@ -111,7 +114,7 @@ def cluster(parser: ArgumentParser) -> Run:
         from tf_equivariant import cluster
 
         names = ("out", "clusters", "method", "labels", "previous", "data", "model", "export_dir")
-        found = cluster(arguments.features, **options(arguments, *names, "seed"))
+        found = cluster(arguments.features, **options(arguments, *names, *TABLE_COLUMNS, "seed"))
         lines = cluster_lines(found, arguments.clusters, arguments.out)
         return found, [*lines, *head_lines(found)]
 

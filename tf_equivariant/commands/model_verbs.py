@@ -10,6 +10,7 @@ from tf_equivariant.commands.console import MODEL_HELP, Outcome, Run, skipped_no
 from tf_equivariant.commands.flags import (
     DATA_HELP,
     EVERY_SPLIT,
+    TABLE_COLUMNS,
     add_reading,
     add_settings,
     given_settings,
@@ -87,7 +88,8 @@ def _inspection_lines(found: dict[str, Any]) -> list[str]:
 
 def embed(parser: ArgumentParser) -> Run:
     """Write the features of a set of images."""
-    names = ("split", "labels", "data_dir", "intensity_range", "frames", "strict")
+    names = ("split", "labels", *TABLE_COLUMNS, "data_dir", "intensity_range", "frames", "strict")
+    names += ("keep_masks",)
     parser.add_argument("model", help=MODEL_HELP)
     parser.add_argument("--data", required=True, help=DATA_HELP)
     parser.add_argument("--out", required=True, help="NAME.npz, or NAME.csv")
@@ -112,7 +114,7 @@ def embed(parser: ArgumentParser) -> Run:
 
 def upright(parser: ArgumentParser) -> Run:
     """Write each image's pose, and the image centred and upright."""
-    names = ("split", "data_dir", "intensity_range", "frames", "strict")
+    names = ("split", "data_dir", "intensity_range", "frames", "strict", "keep_masks")
     parser.add_argument("model", help=f"a pose-free model: {MODEL_HELP}")
     parser.add_argument("--data", required=True, help=DATA_HELP)
     parser.add_argument("--out", required=True, help="a folder for poses.csv and the images")
@@ -164,10 +166,12 @@ def serving_config(parser: ArgumentParser) -> Run:
 
         made = write_serving_config(arguments.model, arguments.out, arguments.name)
         return made, [
-            f"Wrote models.config and batching.config in {arguments.out}. Start either of:",
-            f"  {made['server']}",
+            f"Wrote models.config and batching.config in {arguments.out}. "
+            "Start either of these; both serve this machine only.",
             f"  {made['docker']}",
-            f"The model is then at {made['url']}",
+            f"    The model is then at {made['url']}",
+            f"  {made['server']}",
+            f"    The model is then at {made['server_url']}",
         ]
 
     return run

@@ -7,7 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tf_equivariant.commands.console import MODEL_HELP, Outcome, Run
-from tf_equivariant.commands.flags import DATA_HELP, EVERY_SPLIT, add_settings, given_settings
+from tf_equivariant.commands.flags import (
+    DATA_HELP,
+    EVERY_SPLIT,
+    TABLE_COLUMNS,
+    add_settings,
+    given_settings,
+)
 from tf_equivariant.errors import UserError
 from tf_equivariant.evaluation.probe_recipes import ProbeSettings
 from tf_equivariant.paths import Guard
@@ -20,7 +26,9 @@ if TYPE_CHECKING:
 
 def probe(parser: ArgumentParser) -> Run:
     """Train and score classifiers on a model's frozen layers."""
-    _declare_inputs(parser, ("labels", "data_dir", "intensity_range", "strict"))
+    _declare_inputs(
+        parser, ("labels", *TABLE_COLUMNS, "data_dir", "intensity_range", "strict", "keep_masks")
+    )
     add_settings(parser, ProbeSettings())
 
     def run(arguments: Namespace) -> Outcome:

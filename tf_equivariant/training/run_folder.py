@@ -26,7 +26,8 @@ from tf_equivariant.storage import (
 from tf_equivariant.training.checkpoints import Checkpoint, has_trained, latest_checkpoint
 
 # These do not change what is learned, or are checked through the data and the weights.
-_FREE = {"data", "data_dir", "labels", "strict", "classes", *dataclasses.asdict(RunSettings())}
+_FREE = {"data", "data_dir", "labels", "id_column", "label_column", "strict", "classes"}
+_FREE |= {*dataclasses.asdict(RunSettings())}
 _ADVICE = "give a new --run-dir and --export-dir, with --init-from {} to start from its weights"
 
 
