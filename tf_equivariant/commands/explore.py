@@ -12,7 +12,15 @@ from typing import Any
 
 from tf_equivariant.commands.console import Outcome, Run, short_path
 from tf_equivariant.commands.feature_verbs import cluster_lines
-from tf_equivariant.commands.flags import DATA_HELP, EVERY_SPLIT, add_settings, given_settings
+from tf_equivariant.commands.flags import (
+    DATA_HELP,
+    EVERY_SPLIT,
+    TABLE_COLUMNS,
+    add_settings,
+    given_settings,
+)
+from tf_equivariant.commands.train import exit_if_interrupted
+from tf_equivariant.errors import UserError
 from tf_equivariant.recipes import preset_config
 from tf_equivariant.settings import TrainingSettings, flag
 
@@ -20,6 +28,12 @@ logger = logging.getLogger(__name__)
 
 PRETRAINED = "facebook/dinov2-small"
 _METHODS = ("posefree", "aetv2", "aeae")
+# What to advise in place of each flag that the trainers have and this verb lacks.
+_OWN_ADVICE = {
+    "--learning-rate": "try another --seed or --method, with a new --out",
+    "--batch-size": "give a smaller --image-size",
+    "--run-dir": "give a new --out",
+}
 
 
 def explore(parser: ArgumentParser) -> Run:
@@ -32,7 +46,7 @@ def explore(parser: ArgumentParser) -> Run:
     parser.add_argument("--clusters", default="auto", metavar="K", help="a number, or auto [auto]")
     chosen = parser.add_argument_group("to override what it chooses")
     chosen.add_argument("--method", choices=_METHODS)
-    chosen.add_argument("--flip", action=BooleanOptionalAction, help="a mirror changes nothing")
+    chosen.add_argument("--flip", action=BooleanOptionalAction, help="train on mirror images too")
     chosen.add_argument(
         "--pretrained",
         default=PRETRAINED,
@@ -48,30 +62,33 @@ def explore(parser: ArgumentParser) -> Run:
         checked = preset_config("aetv2").replace(**asked).flat()
         asked = {k: list(v) if isinstance(v := checked[k], tuple) else v for k in asked}
         asked |= {k: v for k in ("data", "method", "flip") if (v := vars(arguments)[k]) is not None}
-        out, clusters = arguments.out, arguments.clusters
-        from tf_equivariant.exploring.agenda import check_request
-
-        agenda = check_request(asked, out, clusters)
-        logger.info("Looking at %s.", arguments.data)
-        from tf_equivariant.exploring.job import carry_out, decide
-
-        with _each_warning_once():
-            if not agenda:
-                agenda = decide(asked, clusters)
-                agenda.save(out)
-            settings = agenda.flags(asked, out)
-            commands = _commands(agenda.method, settings, out, clusters)
-            logger.info(
-                "Chose %s, since %s. These would do the same:", agenda.method, agenda.reason
-            )
-            for command in commands:
-                logger.info("  %s", command)
-            found = carry_out(preset_config(agenda.method).replace(**settings), out, clusters)
-        choice = {"recipe": agenda.method, "reason": agenda.reason, "commands": commands}
-        lines = [f"Model: {found['export']}", *cluster_lines(found, clusters, out)]
-        return {**found, **choice}, lines
+        with _own_messages():
+            found = _explore(asked, arguments.out, arguments.clusters)
+        lines = cluster_lines(found, arguments.clusters, arguments.out)
+        return found, [f"Model: {found['export']}", *lines]
 
     return run
+
+
+def _explore(asked: Mapping[str, Any], out: Path, clusters: str) -> dict[str, Any]:
+    from tf_equivariant.exploring.agenda import agenda_bytes, check_request, locked
+
+    before = agenda_bytes(out)
+    begun = check_request(asked, out, clusters)
+    logger.info("Looking at %s.", asked["data"])
+    from tf_equivariant.exploring.job import carry_out, decide
+
+    agenda = begun or decide(asked, clusters)
+    with locked(out, before), exit_if_interrupted():
+        if not begun:
+            agenda.save(out)
+        settings = agenda.flags(asked, out)
+        commands = _commands(agenda.method, settings, out, clusters)
+        logger.info("Chose %s, since %s. These would do the same:", agenda.method, agenda.reason)
+        for command in commands:
+            logger.info("  %s", command)
+        found = carry_out(preset_config(agenda.method).replace(**settings), out, clusters)
+    return {**found, "recipe": agenda.method, "reason": agenda.reason, "commands": commands}
 
 
 def _commands(method: str, settings: Mapping[str, Any], out: Path, clusters: str) -> list[str]:
@@ -90,7 +107,7 @@ def _commands(method: str, settings: Mapping[str, Any], out: Path, clusters: str
             features,
             "--clusters",
             clusters,
-            *some("seed"),
+            *some("seed", "labels", *TABLE_COLUMNS),
             "--out",
             out,
         ],
@@ -110,14 +127,29 @@ def _flags(settings: Mapping[str, Any]) -> list[str]:
     return words
 
 
+def _with_own_advice(message: str) -> str:
+    """Replaces a message's advice, which follows its last semicolon, if it is for a trainer."""
+    # The images are a positional argument here.
+    message = message.removeprefix("--data ").removesuffix(" as --data")
+    cause, _, advice = message.rpartition("; ")
+    for trainer_flag, own_advice in _OWN_ADVICE.items():
+        if cause and trainer_flag in advice.split():
+            return f"{cause}; {own_advice}"
+    return message
+
+
 @contextmanager
-def _each_warning_once() -> Iterator[None]:
-    """Each step reads the images, and would say the same of them."""
+def _own_messages() -> Iterator[None]:
+    """Fits the steps' errors and warnings to this verb.
+
+    Their advice names only its flags. A note is shown once, though every step reads the images.
+    """
     seen: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:
-        fresh = record.getMessage() not in seen
-        seen.add(record.getMessage())
+        record.msg, record.args = _with_own_advice(record.getMessage()), ()
+        fresh = record.msg not in seen
+        seen.add(record.msg)
         return fresh
 
     handlers = list(logging.getLogger("tf_equivariant").handlers)
@@ -125,6 +157,8 @@ def _each_warning_once() -> Iterator[None]:
         handler.addFilter(is_new)
     try:
         yield
+    except UserError as error:
+        raise UserError(_with_own_advice(str(error))) from error
     finally:
         for handler in handlers:
             handler.removeFilter(is_new)

@@ -1,20 +1,25 @@
-"""What `explore` has decided, and all that it can refuse before TensorFlow is loaded."""
+"""What `explore` has decided, and all that it can refuse before it writes anything."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from tf_equivariant.analysis.clusters import check_clustering
 from tf_equivariant.data.loading import source_kind
 from tf_equivariant.errors import UserError
+from tf_equivariant.exploring.identity import KnownImages, check_same_data
 from tf_equivariant.hub import fetch
 from tf_equivariant.paths import Guard
-from tf_equivariant.settings import flag
+from tf_equivariant.settings import DataSettings, flag
 from tf_equivariant.storage import parsed, read_json, write_json
+from tf_equivariant.training.run_folder import RunFolder
 
-# `embed` takes these flags too. They say where the images are, which may change on resuming.
-PLACES = ("data", "labels", "data_dir", "strict")
+# `embed` takes these flags too. They say which images to read, which may change on resuming.
+PLACES = ("data", "labels", "id_column", "label_column", "data_dir", "strict", "keep_masks")
 _FILE = "explore.json"
 
 
@@ -26,6 +31,7 @@ class Agenda:
     method: str
     settings: dict[str, Any]  # those that are not the preset's
     reason: str
+    sample: KnownImages | None = None  # recognises the data set until there is a feature file
 
     def save(self, out: Path) -> None:
         write_json(out / _FILE, dataclasses.asdict(self))
@@ -51,13 +57,46 @@ def check_request(asked: Mapping[str, Any], out: Path, clusters: int | str) -> A
     """
     source_kind(asked["data"])
     guard, path, begun = Guard(asked["data"], asked.get("labels")), out / _FILE, None
-    guard.chosen(path, rb'"asked": \{')
-    guard.chosen(out / "features.npz", rb"\APK.{28}features\.npy")
+    guard.chosen(path)
+    guard.chosen(out / "features.npz")
     check_clustering(clusters, out, guard)
-    if path.exists() and any((out / "run").glob("*/step-*")):
-        begun, own = parsed(Agenda, read_json(path), path), binding(asked)
+    stored = parsed(Agenda, read_json(path), path) if path.exists() else None
+    if stored and any((out / "run").glob("*/step-*")):
+        begun, own = stored, binding(asked)
         if changed := [k for k in own | begun.asked if own.get(k) != begun.asked.get(k)]:
             raise UserError(f"{out} was begun with another {flag(changed[0])}; give a new --out")
+    data = DataSettings(split="all", **{name: asked[name] for name in PLACES if name in asked})
+    check_same_data(data, out, stored.sample if stored else None)
     if asked.get("pretrained"):
         fetch(asked["pretrained"])
     return begun
+
+
+def agenda_bytes(out: Path) -> bytes | None:
+    return (out / _FILE).read_bytes() if (out / _FILE).is_file() else None
+
+
+@contextmanager
+def locked(out: Path, checked: bytes | None) -> Iterator[None]:
+    """Keeps other commands out of the folder, from the first write to the last.
+
+    Args:
+        out: The folder.
+        checked: Its `agenda_bytes` from before `check_request`, whose answer must still hold.
+    """
+    busy = UserError(f"another run is using {out}; wait for it, or give a new --out")
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(out / ".lock").acquire(blocking=False)
+    except Timeout as error:
+        raise busy from error
+    with lock:
+        if agenda_bytes(out) != checked:
+            raise busy
+        # A trainer that was started by hand holds only the lock of the run's folder.
+        try:
+            with RunFolder(out / "run").locked():
+                pass
+        except UserError as error:
+            raise busy from error
+        yield

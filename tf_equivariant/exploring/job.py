@@ -14,6 +14,7 @@ from tf_equivariant.artifacts.manifest import versions
 from tf_equivariant.errors import UserError
 from tf_equivariant.exploring.agenda import PLACES, Agenda, binding
 from tf_equivariant.exploring.choice import choose_recipe
+from tf_equivariant.exploring.identity import adopt_images
 from tf_equivariant.recipes import preset_config
 from tf_equivariant.settings import Config
 from tf_equivariant.storage import read_json
@@ -29,15 +30,18 @@ _GRACE = 2.5
 
 def carry_out(config: Config, out: Path, clusters: int | str) -> dict[str, Any]:
     """Returns what `cluster` does, with "images" and "export"."""
-    summary = RunFolder(out / "run").summary_file
+    run = RunFolder(out / "run")
+    summary = run.summary_file
     # A finished model is kept, so that images that were added since cost only their embedding.
     if not (summary.exists() and read_json(summary)["steps"] and versions(out / "model")):
+        adopt_images(config.data, run)
         train(config)
     logger.info("Embedding.")
     places = {name: getattr(config.data, name) for name in PLACES}
     embedded = embed(out / "model", out=out / "features.npz", **places)
     logger.info("Clustering, and writing the report.")
-    found = cluster(out / "features.npz", out, clusters, seed=config.training.seed)
+    table = {name: places[name] for name in ("labels", "id_column", "label_column")}
+    found = cluster(out / "features.npz", out, clusters, seed=config.training.seed, **table)
     return {**found, "images": embedded["images"], "export": str(versions(out / "model")[-1])}
 
 
@@ -47,13 +51,14 @@ def decide(asked: Mapping[str, Any], clusters: int | str) -> Agenda:
     method = given.pop("method", None)
     config = preset_config("aetv2").replace(**given, **{k: asked[k] for k in PLACES if k in asked})
     pace = _seconds_an_image(config) if config.training.pretrained else 0.0
-    choice, count = choose_recipe(config.data)
+    choice, sample = choose_recipe(config.data)
+    count = sample.count
     if clusters != "auto" and int(clusters) > count:
         raise UserError(f"there are only {count} images; give fewer --clusters")
     if method in (None, choice.method):
         method, settings, reason = choice
     else:
-        settings, reason = {}, "--method says so"
+        settings, reason = {}, "--method asks for it"
     preset = preset_config(method)
     # The images given are the ones to be grouped.
     settings = {**settings, **({"holdout": 0} if preset.training.holdout else {}), **given}
@@ -63,7 +68,7 @@ def decide(asked: Mapping[str, Any], clusters: int | str) -> Agenda:
         settings.pop("flip", None)
     settings["minutes"] = _minutes_left(config.training.minutes or 0, count, pace)
     preset.replace(**settings)
-    return Agenda(binding(asked), method, settings, reason)
+    return Agenda(binding(asked), method, settings, reason, sample)
 
 
 def _minutes_left(minutes: float, count: int, pace: float) -> float:
