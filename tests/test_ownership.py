@@ -89,6 +89,15 @@ def test_unrecorded_predictions_are_replaced_but_a_copy_stays():
     assert Path("p.backup-2.csv").read_bytes() == older
 
 
+def test_a_label_column_is_seen_after_many_others():
+    headings = ",".join(["id", *(f"f{index}" for index in range(2_000))])
+    Path("f.csv").write_bytes(f"{headings}\r\na.png,0\r\n".encode())
+    Guard().named(Path("f.csv"))
+    Path("f.csv").write_bytes(f"{headings},label\r\na.png,0\r\n".encode())
+    with pytest.raises(UserError, match="may hold labels"):
+        Guard().named(Path("f.csv"))
+
+
 def test_labels_that_are_typed_during_the_work_are_kept():
     path = Guard().named(Path("s.csv"))
     path.write_text("id,label\na.png,fox\n")

@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-# Every pattern below matches within this many bytes of the start of a file.
+# Every pattern below matches in the lines that start within this many bytes.
 _HEAD_BYTES = 4_096
 
 _PROJECTOR_CONFIG = "projector_config.pbtxt"
@@ -37,7 +37,7 @@ _HEADINGS = {
     "audit": rb"label,suggested,score\r\n",
     "classify": rb"label,confidence\r\n",
     "duplicates": rb"(group,keep|against)\r\n",
-    "embed": rb"(label,)?(split,)?f0(,f\d+)*(\r\n|,?f?\Z)",
+    "embed": rb"(label,)?(split,)?f0(,f\d+)*\r\n",
     "predict": rb"label,confidence,outlier\r\n",
     "register": rb"x,y,angle,zoom,confidence,confident(,m\d\d){9}\r\n",
     "upright": rb"angle,mirrored,confidence,x,y,file\r\n",
@@ -77,4 +77,5 @@ def labels_in_report(path: Path) -> dict[str, str]:
 
 def _head(path: Path) -> bytes:
     with path.open("rb") as file:
-        return file.read(_HEAD_BYTES)
+        # The headings of a table of features run on for longer.
+        return file.read(_HEAD_BYTES) + file.readline()

@@ -113,7 +113,7 @@ def labels_by_id(
 ) -> dict[str, str]:
     """Returns `labels` by id. A table's rows that name no image are kept under their own names."""
     if isinstance(labels, str | os.PathLike):
-        ids, root = features.catalog.ids, features.data and features.data.data
+        ids, root = features.catalog.ids, features.data.data if features.data else None
         present, absent = LabelTable(
             Path(labels), ids, id_column, label_column, root
         ).given_labels()

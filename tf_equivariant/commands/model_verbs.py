@@ -88,8 +88,8 @@ def _inspection_lines(found: dict[str, Any]) -> list[str]:
 
 def embed(parser: ArgumentParser) -> Run:
     """Write the features of a set of images."""
-    names = ("split", "labels", *TABLE_COLUMNS, "data_dir", "intensity_range", "frames", "strict")
-    names += ("keep_masks",)
+    reading = ("data_dir", "intensity_range", "frames", "strict", "keep_masks")
+    names = ("split", "labels", *TABLE_COLUMNS, *reading)
     parser.add_argument("model", help=MODEL_HELP)
     parser.add_argument("--data", required=True, help=DATA_HELP)
     parser.add_argument("--out", required=True, help="NAME.npz, or NAME.csv")
