@@ -43,7 +43,7 @@ def test_arrays_in_and_values_out(model):
     images = pictures(12, 20, 20)
     found = embed(model, images, labels=["a", "b", *[""] * 10])
     assert relative_error(found["features"], model.encode(images)) < 1e-5
-    assert classify(found)["id"].tolist() == [str(row) for row in range(2, 12)]
+    assert classify(found)["id"].tolist() == [str(row) for row in range(12)]
     assert not list(Path().iterdir())
     for features in found, embed(model, list(images), "f.npz"):
         assert SearchIndex(features).search(model, images[3:4], 1)[0][0]["id"] == "3"
