@@ -1,5 +1,9 @@
-"""Finds copies of images on their pixels, however they were turned, mirrored, cut or shrunk.
+"""Near-duplicate detection on pixels, under rotation, reflection, cropping and rescaling.
 
-Every image is centred on a square. Matrices [n, 3, 3] are in the squares' unit frames, from −1 to
-1, and take a point of the second image of a pair to the same point of the first.
+`search` summarises the images that `originals` reads, and finds candidate pairs on small square
+previews (`candidates`, then `screening`). `confirmation` compares a pair at full resolution, and
+`keepers` decides which file of each group stays.
+
+Matrices [3, 3] are in the previews' unit frames, from −1 to 1, and take a point of the second
+image of a pair to the same point of the first.
 """

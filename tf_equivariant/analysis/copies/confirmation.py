@@ -1,136 +1,121 @@
-"""Decodes the transformation between two images, and asks whether their detail then agrees."""
+"""Decides whether one image is a copy of another, on every frame and channel at full resolution."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 
-from tf_equivariant.analysis.copies.squares import blur, sample, square, unit_grid
+from tf_equivariant.analysis.copies import warping
+from tf_equivariant.analysis.copies.originals import LUMA, Original, intensities
+from tf_equivariant.analysis.copies.residuals import Comparison
+from tf_equivariant.data.frames import Frame
 
-# The ways in which a matrix's top rows may change: two shifts, a zoom and a turn. A stretch would
-# let one organism pass for another.
-_CHANGES = np.array(
-    [[0, 0, 1, 0, 0, 0], [0, 0, 0, 0, 0, 1], [1, 0, 0, 0, 1, 0], [0, -1, 0, 1, 0, 0]], np.float32
-).reshape(4, 2, 3)
-FINEST = 96  # pixels on the longer side
-_LEAST_AREA, _MOST_GAIN = 0.4, 1.2
-_LEAST_DETAIL = 0.9
-# The largest local difference: a share of the range of levels, and the levels that JPEG may add.
-_MOST_BLEMISH, _ARTEFACT = 0.09, 2
-_MOST_TINT = 15  # levels
-_GREY = np.array([0.299, 0.587, 0.114], np.float32)
+_COARSEST_ALIGNED = 48  # pixels on the longer side; the previews' alignment is good to one there
+_COARSEST_COMPARED = 32  # pixels on the longer side; faint, broad differences show best there
+_LEAST_CORRELATION = 0.93  # of the edges at the coarsest aligned scale, which JPEG barely changes
+_CHROMA_FACTOR = 2  # codecs keep colour at half the resolution
+# From red, green and blue to JPEG's luma and its two colour differences.
+_YCBCR = np.array([LUMA, 0.564 * ([0, 0, 1] - LUMA), 0.713 * ([1, 0, 0] - LUMA)], np.float32)
+_FLOAT_STEP = 1e-3  # of the median deviation: what stands for one step of floating-point data
 
 
-def screen(
-    first: np.ndarray, second: np.ndarray, sizes: np.ndarray, matrices: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Aligns coarse squares. Returns their correlations [n], 0 if too low, and better matrices.
+class Match(NamedTuple):
+    """How a source relates to its copy."""
+
+    score: float  # the correlation of their edges
+    complete: bool  # whether the source has all of the copy's area and fine detail
+    zoomed: bool  # whether the source is a part of the copy's frame, on finer pixels
+
+
+def confirm(source: Original, copy: Original, matrix: np.ndarray) -> Match | None:
+    """Returns how two images match, or None if they differ anywhere that both of them show.
 
     Args:
-        first: Uint8 [n, side, side].
-        second: Likewise.
-        sizes: [n, 2, 2]: each image's own width and height.
-        matrices: The guesses.
+        source: The image that is resampled. It has as many frames as the copy.
+        copy: The image on whose pixels they are compared.
+        matrix: A rough alignment [3, 3], from the copy's preview to the source's.
     """
-    first, second = (blur(each.astype(np.float32), 0.9) for each in (first, second))
-    extents, matrices = sizes / sizes.max(2, keepdims=True), matrices.copy()
-    # An image that is coarser than the square cannot agree as well.
-    floors = np.interp(sizes.max(2).min(1), [16, 40], [0.85, 0.95])
-    scores = np.ones(len(first), np.float32)
-    for slack in 0.15, 0:
-        at = np.flatnonzero(scores)
-        matrices[at] = _align(first[at], second[at], extents[at], matrices[at], 2)
-        points, inside = _overlap(matrices[at], extents[at], first.shape[1])
-        found = _correlation(sample(first[at], points), second[at], inside, 3)
-        scores[at] = found * (found >= floors[at] - slack) * _plausible(matrices[at], extents[at])
-    return scores, matrices
+    previews = source.mean_preview(), copy.mean_preview()
+    pair = warping.Pair(*previews, warping.from_unit_frames(matrix, *previews))
+    coarsest, *finer = warping.pyramid_factors(pair.target, _COARSEST_ALIGNED)
+    pair = pair.aligned(coarsest)
+    rough = Comparison(pair, coarsest)
+    if not rough.is_testable or (score := rough.correlation()) < _LEAST_CORRELATION:
+        return None
+    for factor in finer:
+        pair = pair.aligned(factor)
+
+    complete = True
+    with closing(source.frames()) as sources, closing(copy.frames()) as copies:
+        for first, second in zip(sources, copies, strict=True):
+            if not (planes := _planes(first, second)):
+                return None
+            # Nothing compresses measurements lossily, so unless resampled they must be equal.
+            exact = second.is_deep and warping.is_lossless(pair.matrix)
+            for source_plane, copy_plane, chroma in planes:
+                own = warping.Pair(source_plane, copy_plane, pair.matrix)
+                if (finest := _finest_if_alike(own, chroma, exact)) is None:
+                    return None
+                complete &= not finest.copy_shows_more()
+                complete &= chroma or not finest.copy_is_sharper()
+    return Match(score, complete, _is_zoomed(pair))
 
 
-def confirm(pictures: tuple[Image.Image, Image.Image], matrix: np.ndarray) -> float:
-    """Returns the correlation of two RGB pictures' finest common detail, or 0 if they differ."""
-    sizes, matrices = np.array([[each.size for each in pictures]], np.float32), matrix[None]
-    longer = sizes[0].max(1)
-    finest = min(longer[0] * np.sqrt(np.abs(np.linalg.det(matrix))), longer[1])
-    side, extents = int(np.clip(finest, 8, FINEST)), sizes / longer[:, None]
-    colours = np.array([square(each, side) for each in pictures], np.float32)
-    first, second = blur(colours @ _GREY, 0.75)[:, None]
-    matrices = _align(first, second, extents, matrices, 3)
-    points, inside = _overlap(matrices, extents, side)
-
-    if not inside.any() or not _plausible(matrices, extents)[0]:
-        return 0.0
-
-    # One may be lighter, or sharper, than the other.
-    moved = sample(first, points)
-    columns = _flat(np.stack([inside, moved * inside, (moved - blur(moved, 1)) * inside], 1))
-    weights = _solver(columns) @ (columns @ _flat(second)[..., None])
-    fitted = (weights.mT @ columns).reshape(second.shape)
-    detail = float(_correlation(fitted, second, inside, 1.5)[0])
-    # Near the overlap's edge, the blur has brought in what only one of them shows.
-    worst = (np.abs(second - fitted) * (blur(inside, 1) > 0.9)).max()
-    blemish = (worst - _ARTEFACT) / (np.ptp(second) + 1e-6)
-    gain = blur(second, 1.5)[inside > 0].std() / (blur(moved, 1.5)[inside > 0].std() + 1e-6)
-    if detail < _LEAST_DETAIL or blemish > _MOST_BLEMISH or not 1 / _MOST_GAIN < gain < _MOST_GAIN:
-        return 0.0
-    hues = blur(np.moveaxis(colours[..., ::2] - colours[..., 1:2], -1, 1), 2)
-    tint = (sample(hues[0], points.repeat(2, 0)) - hues[1]) * inside
-    same_colour = np.square(tint).sum() <= _MOST_TINT**2 * 2 * inside.sum()
-    return detail if same_colour else 0.0
+def _finest_if_alike(pair: warping.Pair, chroma: bool, exact: bool) -> Comparison | None:
+    """Compares two planes from coarse to fine; returns the last comparison, if all agree."""
+    finest = _CHROMA_FACTOR if chroma and not exact else 1
+    for factor in warping.pyramid_factors(pair.target, _COARSEST_COMPARED):
+        if factor > finest and not Comparison(pair, factor, chroma).agrees(finest=False):
+            return None
+    last = Comparison(pair, finest, chroma)
+    if exact:
+        return last if np.array_equal(last.source[last.overlap], last.copy[last.overlap]) else None
+    if not last.agrees(finest=True) or (not chroma and last.are_separate_exposures()):
+        return None
+    return last
 
 
-def _overlap(matrices: np.ndarray, extents: np.ndarray, side: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the second's pixels in the first's frame, and 1 [n, side, side] where both show."""
-    grid = unit_grid(side)
-    points = matrices[:, :2] @ grid
-    # The outermost pixels are mixed with what lies beyond.
-    reach = extents[..., None] - 2 / side
-    inside = (np.abs(points) < reach[:, 0]) & (np.abs(grid[:2]) < reach[:, 1])
-    return points, (inside[:, 0] & inside[:, 1]).astype(np.float32).reshape(-1, side, side)
+def _planes(source: Frame, copy: Frame) -> list[tuple[np.ndarray, np.ndarray, bool]]:
+    """Pairs two frames' channels, in steps of the copy's values, and says which pairs are chroma.
+
+    The list is empty if the source cannot have given the copy.
+    """
+    first, second = intensities(source), intensities(copy)
+    if copy.is_deep and not source.is_deep:
+        return []
+    if source.is_deep and not copy.is_deep:
+        # An 8-bit export may have had any linear scale.
+        gain = second.std() / (first.std() + np.finfo(np.float32).tiny)
+        first = (first - first.mean()) * gain + second.mean()
+    elif copy.values.dtype.kind == "f":
+        deviation = np.median(np.abs(second - np.median(second))) or second.std() or 1
+        first, second = first / (_FLOAT_STEP * deviation), second / (_FLOAT_STEP * deviation)
+
+    if not (source.is_picture and copy.is_picture):
+        if first.shape[2] != second.shape[2]:
+            return []
+        return [(first[..., at], second[..., at], False) for at in range(first.shape[2])]
+    pairs = zip(_picture_planes(first), _picture_planes(second), strict=False)
+    planes = [(a, b, number in (1, 2)) for number, (a, b) in enumerate(pairs)]
+    return [(a, b, chroma) for a, b, chroma in planes if not chroma or a.any() or b.any()]
 
 
-def _align(
-    first: np.ndarray,
-    second: np.ndarray,
-    extents: np.ndarray,
-    matrices: np.ndarray,
-    steps: int,
-) -> np.ndarray:
-    """Returns better matrices, by inverse compositional steps with a gain and an offset."""
-    side = first.shape[1]
-    inside = _flat(_overlap(matrices, extents, side)[1])[:, None]
-    right, down = (_flat(each)[:, None] for each in np.gradient(second, 2 / side, axis=(2, 1)))
-    moves = _CHANGES @ (grid := unit_grid(side))
-    levels = _flat(second - second.mean((1, 2), keepdims=True))[:, None]
-    columns = np.hstack([right * moves[:, 0] + down * moves[:, 1], levels, inside]) * inside
-    solver = _solver(columns)
-    for _ in range(steps):
-        moved = _flat(sample(first, matrices[:, :2] @ grid))
-        entries = (solver @ (columns @ (moved - moved.mean(1, keepdims=True))[..., None]))[..., 0]
-        sizes = (entries[:, :-2] / entries[:, -2:-1].clip(0.3)).clip(-0.15, 0.15)
-        change = np.pad(np.tensordot(sizes, _CHANGES, 1), [(0, 0), (0, 1), (0, 0)])
-        matrices = matrices @ np.linalg.inv(np.eye(3, dtype=np.float32) + change)
-    return matrices
+def _picture_planes(values: np.ndarray) -> Iterator[np.ndarray]:
+    """Yields the luma and two chromas of a grey or RGB picture [H, W, C], and any opacity."""
+    colours = values[..., : 3 if values.shape[2] >= 3 else 1]
+    if (colours == colours[..., :1]).all():
+        yield from (colours[..., 0], *[np.zeros_like(colours[..., 0])] * 2)
+    else:
+        yield from (colours @ weights for weights in _YCBCR)
+    if values.shape[2] > colours.shape[2]:
+        yield values[..., -1]
 
 
-def _solver(columns: np.ndarray) -> np.ndarray:
-    """Inverts the normal equations of columns [n, k, P], a little damped; returns [n, k, k]."""
-    normal, ridge = (columns @ columns.mT).astype(float), 1e-6 * np.eye(columns.shape[1])
-    return np.linalg.inv(normal * (1 + ridge) + ridge).astype(np.float32)
-
-
-def _correlation(
-    first: np.ndarray, second: np.ndarray, inside: np.ndarray, sigma: float
-) -> np.ndarray:
-    """Returns that [n] of what a blur of `sigma` pixels would remove, within the overlap."""
-    cover = blur(inside, sigma) + 1e-6
-    a, b = (_flat((x - blur(x * inside, sigma) / cover) * inside) for x in (first, second))
-    return np.vecdot(a, b) / np.sqrt(np.vecdot(a, a) * np.vecdot(b, b) + 1e-9)
-
-
-def _flat(images: np.ndarray) -> np.ndarray:
-    return images.reshape(*images.shape[:-2], images.shape[-1] ** 2)
-
-
-def _plausible(matrices: np.ndarray, extents: np.ndarray) -> np.ndarray:
-    """Whether both images of each pair cover much the same area."""
-    first, second = extents.prod(2).T
-    ratio = second * np.abs(np.linalg.det(matrices)) / first
-    return (ratio > _LEAST_AREA) & (ratio < 1 / _LEAST_AREA)
+def _is_zoomed(pair: warping.Pair) -> bool:
+    if warping.magnification(pair.matrix) < warping.SAME_SCALE:
+        return False
+    corners = np.linalg.solve(pair.matrix, warping.corners(pair.source))[:2]
+    size = np.array(pair.target.shape[::-1])[:, None]
+    within = (corners > -1).all() and (corners < size + 1).all()
+    return bool(within and (warping.depth_inside(*pair) < -1).any())

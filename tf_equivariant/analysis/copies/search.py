@@ -1,6 +1,5 @@
-"""Finds the confirmed pairs in a set of images, or between two."""
+"""Summarises every image, and finds the pairs that may be copies, in one set or between two."""
 
-import functools
 import hashlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,107 +11,104 @@ from scipy import ndimage
 
 from tf_equivariant import progress
 from tf_equivariant.analysis.copies.candidates import CHUNK, SIDE, Guesses, guesses
-from tf_equivariant.analysis.copies.confirmation import FINEST, confirm, screen
+from tf_equivariant.analysis.copies.originals import Original, intensities, preview
+from tf_equivariant.analysis.copies.screening import screen
 from tf_equivariant.analysis.copies.squares import blur, square
-from tf_equivariant.analysis.pixels import THREADS, Pixels, as_picture
+from tf_equivariant.analysis.pixels import THREADS
+from tf_equivariant.errors import UserError
 
-_BLANK_RANGE = 8  # levels
-_SCREENED_AT_ONCE = 64  # so that they stay in the processor's cache
-
-
-class Survey(NamedTuple):
-    """The images of one set or more, one set after another. Each field has a row for each."""
-
-    squares: np.ndarray  # uint8 [N, SIDE, SIDE]
-    sizes: np.ndarray  # [N, 2]: width and height, or zeros if it was not found
-    blank: np.ndarray  # bool
-    twin: np.ndarray  # the first row of its own set that has the very same pixels
-    sets: np.ndarray  # which set it is of
-    rows: np.ndarray  # and its row there
-
-    def distinct(self, number: int) -> np.ndarray:
-        """Returns the rows of one set that are worth comparing."""
-        own = self.twin == np.arange(len(self.twin))
-        return np.flatnonzero(own & ~self.blank & self.sizes.any(1) & (self.sets == number))
+_BLANK_RANGE = 8  # 8-bit steps; a frame with less contrast, and no speck, is blank
+_READ_AT_ONCE = 256  # images; it bounds the queue of the reading threads
+_SCREENED_AT_ONCE = 64  # pairs, so that they stay in the processor's cache
 
 
-def survey(sets: Sequence[Pixels]) -> Survey:
-    counts = [len(each.ids) for each in sets]
-    total = sum(counts)
-    found = Survey(
-        np.zeros((total, SIDE, SIDE), np.uint8),
-        np.zeros((total, 2), np.float32),
-        np.zeros(total, bool),
-        np.arange(total),
-        np.repeat(np.arange(len(sets)), counts),
-        np.concatenate([np.arange(count) for count in counts]),
-    )
-    for number, pixels in enumerate(sets):
-        seen: dict[bytes, int] = {}
-        summaries = pixels.each(_summary, range(counts[number]))
-        for row, summary in enumerate(summaries, sum(counts[:number])):
-            if summary:
-                found.squares[row], found.sizes[row], found.blank[row], digest = summary
-                found.twin[row] = row if found.blank[row] else seen.setdefault(digest, row)
-    return found
+class Contents(NamedTuple):
+    """The kinds of information that an image has. A file that is kept lacks none of its copy's."""
+
+    high_bit_depth: bool
+    colour: bool
+    transparency: bool
 
 
-def _summary(levels: np.ndarray) -> tuple[np.ndarray, tuple[int, int], bool, bytes]:
-    picture = as_picture(levels)
-    small = square(grey := picture.convert("L"), SIDE)
-    blank = bool(np.ptp(blur(small.astype(np.float32), 1)) < _BLANK_RANGE) and not _has_speck(grey)
-    digest = hashlib.blake2b(repr(levels.shape).encode() + levels.tobytes(), digest_size=16)
-    return small, picture.size, blank, digest.digest()
+class Summary(NamedTuple):
+    """What the search needs of one image."""
+
+    square: np.ndarray  # its preview, uint8 [SIDE, SIDE]
+    size: tuple[int, int]  # width and height
+    frames: int
+    contents: Contents
+    blank: bool
+    digest: bytes  # equal for images that hold the very same values
+    partly_read: bool  # whether its file holds more than the readers give, so only bytes can tell
 
 
-def _has_speck(grey: Image.Image) -> bool:
-    """Whether something that is too small or thin to show on a square stands out of the noise."""
-    smooth = ndimage.gaussian_filter(np.asarray(grey, np.float32), 1)
+def summarise(images: Sequence[Original]) -> Iterator[Summary | None]:
+    """Yields each image's summary, or None if it is missing or unreadable."""
+    with ThreadPoolExecutor(THREADS) as pool, progress.bar("reading", total=len(images)) as bar:
+        for start in range(0, len(images), _READ_AT_ONCE):
+            some = images[start : start + _READ_AT_ONCE]
+            in_files = all(image.pixels.folder for image in some)
+            yield from (pool.map if in_files else map)(_summary, some)
+            bar.update(len(some))
+
+
+def _summary(image: Original) -> Summary | None:
+    digest, total = hashlib.blake2b(digest_size=16), np.zeros((), np.float32)
+    count, blank, colour, transparency = 0, True, False, False
+    try:
+        for frame in image.frames():
+            digest.update(f"{frame.values.shape} {frame.values.dtype}".encode())
+            digest.update(frame.values.tobytes())
+            values, grey = intensities(frame), preview(frame)
+            total, count = total + grey, count + 1
+            blank = blank and _is_blank(grey)
+            colour |= frame.has_colour
+            transparency |= frame.stack.alpha and values.shape == frame.values.shape
+    except UserError:
+        return None
+    path, number = image.location()
+    partly_read = bool(frame.stack.notes) and number is None
+    if path and partly_read:
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, lambda: digest)
+    mean, contents = _as_picture(total / count), Contents(frame.is_deep, colour, transparency)
+    small = square(mean, SIDE)
+    return Summary(small, mean.size, count, contents, blank, digest.digest(), partly_read)
+
+
+def _as_picture(grey: np.ndarray) -> Image.Image:
+    return Image.fromarray(grey.round().astype(np.uint8))
+
+
+def _is_blank(grey: np.ndarray) -> bool:
+    """Whether a preview [H, W] is flat, with not even a speck that stands out of its noise."""
+    if np.ptp(blur(square(_as_picture(grey), SIDE).astype(np.float32), 1)) >= _BLANK_RANGE:
+        return False
+    smooth = ndimage.gaussian_filter(grey, 1)
     away = np.abs(smooth - np.median(smooth))
-    return bool(away.max() > max(_BLANK_RANGE / 2, 15 * np.median(away)))
+    return bool(away.max() <= max(_BLANK_RANGE / 2, 15 * np.median(away)))
 
 
-def confirmed_pairs(sets: Sequence[Pixels], found: Survey) -> Iterator[tuple[int, int]]:
-    """Yields rows of the survey: pairs within one set, or if there are two sets, between them."""
+def likely_pairs(summaries: Sequence[Summary], sets: Sequence[np.ndarray]) -> Guesses:
+    """Returns the pairs whose previews match, each once, but for any far below an image's best.
 
-    @functools.lru_cache(maxsize=2_000)
-    def picture(row: int) -> Image.Image | None:
-        whole = sets[found.sets[row]].picture(found.rows[row])
-        # Well above what is compared, so that its shape stays nearly exact.
-        if whole and max(whole.size) > 4 * FINEST:
-            whole.thumbnail((4 * FINEST, 4 * FINEST))
-        return whole
-
-    first, second, matrices = _likeliest(found, len(sets))
-    pairs = []
-    for at in progress.bar("confirming", range(len(first))):
-        a, b = picture(first[at]), picture(second[at])
-        if a and b and (score := confirm((a, b), matrices[at])):
-            pairs.append((score, first[at], second[at]))
-
-    # A coarse image may fit two that differ in what it has lost. It must not join them.
-    attached = set()
-    for _, *pair in sorted(pairs, reverse=True):
-        coarse, fine = sorted(pair, key=lambda row: found.sizes[row].max())
-        if found.sizes[coarse].max() < 0.8 * found.sizes[fine].max():
-            if coarse in attached:
-                continue
-            attached.add(coarse)
-        yield pair[0], pair[1]
-
-
-def _likeliest(found: Survey, sets: int) -> Guesses:
-    """Returns the guesses that pass the screen, each pair once, but for any far below the best."""
+    Args:
+        summaries: Of the images of every set.
+        sets: One array of indices into them, to search within; or two, to search between.
+    """
+    squares = np.array([each.square for each in summaries])
+    sizes = np.array([each.size for each in summaries], np.float32)
+    frames = np.array([each.frames for each in summaries])
     parts: list[tuple[np.ndarray, ...]] = []
-    rows = [found.distinct(number) for number in range(sets)]
-    for asking, among in zip(rows, rows[::-1], strict=True):
-        chunks = guesses(found.squares, asking, among) if len(among) else ()
+    for asking, among in zip(sets, sets[::-1], strict=True):
+        chunks = guesses(squares, asking, among) if len(among) else ()
         for guessed in progress.bar("searching", chunks, -(-len(asking) // CHUNK)):
-            parts += _screened(found, guessed)
+            alike = frames[guessed.first] == frames[guessed.second]
+            parts += _screened(squares, sizes, Guesses(*(each[alike] for each in guessed)))
     if not parts:
         return Guesses(*np.zeros((3, 0), int))
     first, second, matrices, scores = map(np.concatenate, zip(*parts, strict=True))
-    best = np.zeros(len(found.rows), np.float32)
+    best = np.zeros(len(summaries), np.float32)
     for each in first, second:
         np.maximum.at(best, each, scores)
     # The constant lets all of several good copies through.
@@ -123,11 +119,13 @@ def _likeliest(found: Survey, sets: int) -> Guesses:
     return Guesses(first[kept], second[kept], matrices[kept])
 
 
-def _screened(found: Survey, guessed: Guesses) -> list[tuple[np.ndarray, ...]]:
+def _screened(
+    squares: np.ndarray, sizes: np.ndarray, guessed: Guesses
+) -> list[tuple[np.ndarray, ...]]:
     def part(start: int) -> tuple[np.ndarray, ...]:
         first, second, matrices = (each[start : start + _SCREENED_AT_ONCE] for each in guessed)
-        sizes = found.sizes[np.column_stack([first, second])]
-        scores, matrices = screen(found.squares[first], found.squares[second], sizes, matrices)
+        pair_sizes = sizes[np.column_stack([first, second])]
+        scores, matrices = screen(squares[first], squares[second], pair_sizes, matrices)
         return tuple(each[scores > 0] for each in (first, second, matrices, scores))
 
     with ThreadPoolExecutor(THREADS) as pool:
