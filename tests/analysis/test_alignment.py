@@ -79,6 +79,12 @@ def test_unrelated_and_featureless_pairs_are_not_confident(model):
     assert not Path("warped.png").exists()
 
 
+@pytest.mark.parametrize("motion", ["homography", "translation"])
+def test_a_repeating_pattern_is_not_confident(motion, model):
+    tiled = np.tile(SCENE[:40, :40], (5, 5, 1))
+    assert not align(model, tiled[:150, :150], tiled[45:195, 50:], motion=motion)["confident"]
+
+
 def test_the_command_draws_the_source_in_the_targets_frame(aligner):
     files = save("source.png", np.rot90(SCENE)), save("target.tif", SCENE[10:130, 20:180])
     found = result("align", aligner, *files, "--warped", "w.png", "--overlay", "o.png")

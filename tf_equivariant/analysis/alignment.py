@@ -1,5 +1,6 @@
 """Registering one image, or a folder of frames, to another."""
 
+import dataclasses
 import logging
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,23 +10,22 @@ import numpy as np
 from tf_equivariant import progress
 from tf_equivariant.analysis.registration import tiffs
 from tf_equivariant.analysis.registration.estimation import Match, Reference
-from tf_equivariant.analysis.registration.motions import MOTIONS
-from tf_equivariant.analysis.registration.movies import Movie, frame_names, open_still
+from tf_equivariant.analysis.registration.frame_files import frame_names
+from tf_equivariant.analysis.registration.motions import MOTIONS, centre, turn_and_zoom
+from tf_equivariant.analysis.registration.movies import Movie, movable, open_still
 from tf_equivariant.analysis.registration.resampling import warp_image
 from tf_equivariant.analysis.registration.search import as_picture, load_aligner, searched
+from tf_equivariant.analysis.registration.tiff_metadata import Grid
 from tf_equivariant.artifacts.model import Model
 from tf_equivariant.data.frames import array_frame, frame_of
 from tf_equivariant.data.images import load_image
 from tf_equivariant.data.intensity import IntensityRange
 from tf_equivariant.data.readers import UnreadableImage
 from tf_equivariant.errors import UserError, choose
-from tf_equivariant.paths import OUR_PICTURE, SOFTWARE, Guard, PathLike, as_path
+from tf_equivariant.paths import Guard, PathLike, as_path
 from tf_equivariant.storage import check_picture_name, write_picture
 
 logger = logging.getLogger(__name__)
-
-# In a TIFF file's tags, or in a PNG file's header.
-_OUR_FRAME = SOFTWARE.encode() + b"\0|" + OUR_PICTURE
 
 
 class _Image(NamedTuple):
@@ -94,7 +94,7 @@ def align_frames(
     for stem in stems:
         for folder, suffix in (warped, ".png"), (warped, ".tif"), (overlay, ".png"):
             if folder:
-                guard.chosen(folder / f"{stem}{suffix}", _OUR_FRAME)
+                guard.chosen(folder / f"{stem}{suffix}")
     reference, found, skipped = _read(target, intensity_range), [], {}
     model = load_aligner(model)
     for name, stem in zip(progress.bar("aligning", names), stems, strict=True):
@@ -129,10 +129,12 @@ def _read(image: np.ndarray | PathLike, limits: IntensityRange) -> _Image:
         frame = array_frame(np.atleast_3d(image))
         return _Image(frame.values, Movie(frame.stack, []))
     with open_still(path := as_path(image, "an image")) as stack:
-        frame = frame_of(stack)
-    if frame.is_picture and (limits or not frame.is_deep):
-        return _read(load_image(path, limits), None)
-    return _Image(frame.values, Movie(stack, [], path))
+        frame, stack = frame_of(stack), movable(stack, path)
+        if frame.is_picture and (limits or not frame.is_deep):
+            frame = array_frame(np.atleast_3d(load_image(path, limits)))
+            return _Image(frame.values, Movie(frame.stack, [], path))
+        stored = stack.frame(0)
+    return _Image(frame.values, Movie(dataclasses.replace(stack, frame=lambda _: stored), [], path))
 
 
 def _aligned(
@@ -147,8 +149,10 @@ def _aligned(
     match = searched(model, first, second)
     if motion != "homography":
         match = _held_to(motion, match, first, second)
+    if match.confident:
+        match = _verified(match, first, second)
     if warped and match.confident:
-        _write_warped(warped, source, match.matrix, second.shape[:2])
+        _write_warped(warped, source, match.matrix, target)
     if overlay:
         write_picture(overlay, overlaid(first, second, match.matrix))
     found = {"matrix": match.matrix.tolist(), "confidence": match.confidence}
@@ -157,17 +161,34 @@ def _aligned(
 
 def _held_to(motion: str, match: Match, source: np.ndarray, target: np.ndarray) -> Match:
     """Returns the best match of a simpler motion, which needs less detail than a homography."""
-    if source.shape[2] != target.shape[2] or source.dtype == np.uint8:
-        source, target = (as_picture(each).mean(2) for each in (source, target))
+    source, target = _comparable(source, target)
     reference = Reference(target, motion)
     return reference.refine(source, match.matrix) if match.confident else reference.locate(source)
 
 
-def _write_warped(path: Path, source: _Image, matrix: np.ndarray, size: tuple[int, ...]) -> None:
-    values, suffix = source.values, path.suffix.lower()
+def _verified(match: Match, source: np.ndarray, target: np.ndarray) -> Match:
+    """Lowers the confidence if either image would fit as well at another place in the other."""
+    source, target = _comparable(source, target)
+    forward = Reference(target, "homography").verify(source, match, np.eye(3))
+    inverse = match._replace(matrix=np.linalg.inv(match.matrix))
+    backward = Reference(source, "homography").verify(target, inverse, np.eye(3))
+    return match._replace(confidence=min(forward.confidence, backward.confidence))
+
+
+def _comparable(source: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns two images [H, W, C] as they are if they have the same bands, or else in grey."""
+    if source.shape[2] != target.shape[2] or source.dtype == np.uint8:
+        return as_picture(source).mean(2), as_picture(target).mean(2)
+    return source, target
+
+
+def _write_warped(path: Path, source: _Image, matrix: np.ndarray, target: _Image) -> None:
+    values, size, suffix = source.values, target.values.shape[:2], path.suffix.lower()
     if suffix in tiffs.SUFFIXES:
-        moved = warp_image(values, matrix, size)
-        tiffs.write_tiff(path, source.form, size, lambda _, channels: moved[..., channels])
+        stack, zoom = source.form.stack, turn_and_zoom(matrix, centre(values.shape))[1]
+        moved = warp_image(stack.frame(0), matrix, size, stack.no_data)
+        grid = Grid((0, 0, size[1], size[0]), True, target.form.header, zoom)
+        tiffs.write_tiff(path, source.form, grid, lambda _, channels: moved[..., channels])
         return
     if not (suffix == ".png" and _fits_png(values)) and as_picture(values) is not values:
         logger.warning("%s is a grey picture of 8 bits; name it .tif to keep the values", path)

@@ -9,6 +9,7 @@ from tf_equivariant.commands.console import MODEL_HELP, Outcome, Run
 from tf_equivariant.commands.flags import EVERY_SPLIT, add_settings, given_settings
 from tf_equivariant.commands.startup import prepare_tensorflow
 from tf_equivariant.settings import DataSettings, checked
+from tf_equivariant.wording import counted
 
 _MOTION_HELP = "translation, rigid, similarity, affine or homography [%(default)s]"
 
@@ -36,7 +37,7 @@ def align(parser: ArgumentParser) -> Run:
             found = alignment.align_frames(*given, **options)
             lines = [f"{frame['id']}: {' '.join(_lines(frame))}" for frame in found["frames"]]
             count = sum(frame["confident"] for frame in found["frames"])
-            return found, [*lines, f"Confident of {count:,} of {len(lines):,} frames"]
+            return found, [*lines, f"Confident of {count:,} of {counted(len(lines), 'frame')}"]
         found = alignment.align(*given, **options)
         return found, _lines(found)
 
@@ -71,8 +72,8 @@ def register(parser: ArgumentParser) -> Run:
 def _summary(frames: list[dict[str, Any]], options: dict[str, Any]) -> list[str]:
     failed = [frame["id"] for frame in frames if not frame["confident"]]
     reach = max((math.hypot(x["x"], x["y"]) for x in frames if x["confident"]), default=0)
-    count = f"{len(frames) - len(failed):,} of {len(frames):,}"
-    lines = [f"Registered {count} frames; the largest shift is {reach:.2f} px."]
+    count = f"{len(frames) - len(failed):,} of {counted(len(frames), 'frame')}"
+    lines = [f"Registered {count}; the largest shift is {reach:.2f} px."]
     if failed:
         more = f" and {len(failed) - 5:,} more" if failed[5:] else ""
         lines += [f"Failed, and moved as the frame before: {', '.join(failed[:5])}{more}."]
@@ -86,7 +87,7 @@ def _summary(frames: list[dict[str, Any]], options: dict[str, Any]) -> list[str]
 
 def _lines(found: dict[str, Any]) -> list[str]:
     if not found["confident"]:
-        return [f"Not confident ({found['confidence']:.2f}): no motion was found that fits"]
+        return [f"Not confident ({found['confidence']:.2f}): no motion fits, or more than one does"]
     rows = [", ".join(f"{entry:.8g}" for entry in row) for row in found["matrix"]]
     verdict = f"Confident ({found['confidence']:.2f}). From the source's pixels to the target's:"
     return [verdict, f"[[{rows[0]}],", f" [{rows[1]}],", f" [{rows[2]}]]"]

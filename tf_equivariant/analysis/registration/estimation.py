@@ -13,9 +13,11 @@ from tf_equivariant.analysis.registration.motions import (
     MOTIONS,
     centre,
     constrained,
+    largest_gap,
     similarity,
     turn_and_zoom,
 )
+from tf_equivariant.analysis.registration.peaks import Peaks, compare_peaks
 from tf_equivariant.analysis.registration.pyramid import LEAST_SIDE, Pyramid, to_level
 from tf_equivariant.analysis.registration.resampling import covered, sample
 from tf_equivariant.analysis.registration.tiles import Fit, Tiles
@@ -30,12 +32,16 @@ _FINEST, _SEARCH, _FINE_SEARCH, _JUDGED = 1_100, 64, 600, 48
 _TURNS, _ZOOMS = np.arange(-30, 31, 7.5), 2 ** (np.arange(-3, 4) / 6)
 # In a level's pixels: the step that ends the work on the finest level, and on the others.
 _SETTLED, _NEAR = 0.02, 0.2
+# A match is where it was expected if it is within this share of the reference's side.
+_NEARBY = 0.05
 
 
 class Match(NamedTuple):
     matrix: np.ndarray  # [3, 3], from the frame's pixels to the reference's
     confidence: float = 0.0  # in 0–1
     correlation: float = 0.0  # of the aligned images' finest slopes; near 1 for one picture
+    deviation: float = np.inf  # the matrix's standard error, in the reference's pixels
+    peaks: Peaks = Peaks()  # once it is verified
 
     @property
     def confident(self) -> bool:
@@ -57,6 +63,8 @@ class Reference:
         self._motion, self._pyramid = motion, (pyramid := Pyramid(image))
         self._tiles = functools.cache(lambda level: Tiles(pyramid, level, generators))
         self._spectra = functools.cache(lambda level: _template(pyramid.levels[level]))
+        # Whether a match has shown that the reference's fine detail does not repeat.
+        self._aperiodic = False
 
     def locate(self, image: np.ndarray, guesses: Sequence[np.ndarray] = ()) -> Match:
         """Returns the best match of an image of any size, with the reference's channels.
@@ -83,6 +91,26 @@ class Reference:
         if min(*image.shape[:2], *self._pyramid.size) < LEAST_SIDE:
             return Match(matrix)
         return self._descend(Pyramid(image), matrix, self._pyramid.level_within(3 * _SEARCH))
+
+    def verify(self, image: np.ndarray, match: Match, expected: np.ndarray) -> Match:
+        """Returns the match with its `peaks`, and with less confidence if another would do as well.
+
+        Args:
+            image: The frame.
+            match: Its match.
+            expected: The matrix that it would have if it had not moved since it was last seen.
+        """
+        pyramid = self._pyramid
+        if min(*image.shape[:2], *pyramid.size) < LEAST_SIDE:
+            return match
+        frame, peaks = Pyramid(image), Peaks()
+        if self._aperiodic:
+            peaks = compare_peaks(pyramid, frame, match.matrix, pyramid.level_within(_SEARCH))
+        if not peaks.distinct:
+            peaks = compare_peaks(pyramid, frame, match.matrix, pyramid.level_within(_FINE_SEARCH))
+            self._aperiodic |= peaks.distinct
+        nearby = largest_gap(match.matrix, expected, frame.size) < _NEARBY * pyramid.side(0)
+        return match._replace(confidence=match.confidence * peaks.confidence(nearby), peaks=peaks)
 
     def _starts(
         self, frame: Pyramid, guesses: Sequence[np.ndarray], centred: np.ndarray
@@ -144,7 +172,7 @@ class Reference:
                 if lost or (confidence >= SURE and level <= clear and fit.correlation < 0.8):
                     break
         matrix = constrained(best.matrix, self._motion, frame.size, pyramid.size)
-        return Match(matrix, confidence, fit.correlation)
+        return Match(matrix, confidence, fit.correlation, best.deviation)
 
 
 def _confidence(fit: Fit) -> float:

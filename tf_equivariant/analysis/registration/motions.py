@@ -35,6 +35,12 @@ def moved(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
     return placed[..., :2] / placed[..., 2:]
 
 
+def largest_gap(first: np.ndarray, second: np.ndarray, size: Size) -> float:
+    """Returns how many pixels apart two matrices put a corner of an image, at most."""
+    corners = centre(size) * np.array([[0, 0], [2, 0], [2, 2], [0, 2]])
+    return float(np.linalg.norm(moved(first, corners) - moved(second, corners), axis=1).max())
+
+
 def turn_and_zoom(matrix: np.ndarray, point: np.ndarray) -> tuple[float, float]:
     """Returns the anticlockwise degrees and the factor of length by which it acts near a point."""
     depth = matrix[2, :2] @ point + matrix[2, 2]

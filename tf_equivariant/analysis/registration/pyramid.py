@@ -29,10 +29,7 @@ class Pyramid:
         planes /= np.abs(planes).max((1, 2), keepdims=True) + np.finfo(planes.dtype).tiny
         planes -= planes.mean((1, 2), keepdims=True)
         planes /= np.sqrt(np.square(planes).mean((1, 2), keepdims=True)) + 1e-12
-        self.levels = [planes.astype(np.float32, copy=False)]
-        while self.side(-1) >= 2 * _COARSEST_SIDE and min(planes.shape[1:]) >= 2 * LEAST_SIDE:
-            planes = _halved(_halved(self.levels[-1]).swapaxes(1, 2)).swapaxes(1, 2)
-            self.levels.append(np.ascontiguousarray(planes))
+        self.levels = levels_of(planes.astype(np.float32, copy=False))
 
     def side(self, level: int) -> float:
         """Returns the side of a square of that level's area."""
@@ -47,6 +44,15 @@ class Pyramid:
         """Returns the level for samples `step` pixels apart, and the matrix from pixels to it."""
         level = min(round(math.log2(max(step, 1))), len(self.levels) - 1)
         return self.levels[level], to_level(level)
+
+
+def levels_of(planes: np.ndarray) -> list[np.ndarray]:
+    """Returns [C, H, W] as it is, and then halved again and again."""
+    levels = [planes]
+    while planes[0].size >= (2 * _COARSEST_SIDE) ** 2 and min(planes.shape[1:]) >= 2 * LEAST_SIDE:
+        planes = np.ascontiguousarray(_halved(_halved(planes).swapaxes(1, 2)).swapaxes(1, 2))
+        levels.append(planes)
+    return levels
 
 
 def to_level(level: int) -> np.ndarray:

@@ -20,6 +20,11 @@ def warp_image(
     spoils only its neighbours.
     """
     back = np.linalg.inv(matrix)
+    if no_data is not None and image.dtype.kind in "iu":
+        # A mark that the type cannot hold, such as -9999 at 8 bits, marks nothing.
+        no_data = (
+            no_data if np.iinfo(image.dtype).min <= no_data <= np.iinfo(image.dtype).max else None
+        )
     planes = np.moveaxis(image, -1, 0).astype(np.result_type(image.dtype, np.float32), order="C")
     if no_data is not None:
         planes[planes == planes.dtype.type(no_data)] = np.nan
@@ -33,15 +38,30 @@ def warp_image(
         for axis in 1, 2:
             ndimage.spline_filter1d(planes, 3, axis, planes, mode="mirror")
         values = sample(planes, back, size)
+    moved = _in_type(values, image.dtype, no_data)
     if missing is not None:
         # A pixel weighs 1/9 in its neighbour, which a whole shift must leave as it is.
         spoilt = sample(missing.astype(np.float32), back, size) > 0.12
-        values[spoilt] = np.nan if no_data is None else no_data
-    values[:, ~covered(image.shape, back, size, -0.5)] = no_data or 0
-    if image.dtype.kind != "f":
-        limits = np.iinfo(np.uint8 if image.dtype == bool else image.dtype)
-        values = values.round().clip(limits.min, limits.max)
-    return np.moveaxis(values.astype(image.dtype), 0, -1)
+        moved[spoilt] = np.nan if no_data is None else no_data
+    moved[:, ~covered(image.shape, back, size, -0.5)] = no_data or 0
+    return np.moveaxis(moved, 0, -1)
+
+
+def _in_type(values: np.ndarray, dtype: np.dtype, no_data: float | None) -> np.ndarray:
+    """Returns the nearest values of a type, but for `no_data`, which a spline's ringing can hit."""
+    if dtype.kind == "f":
+        result = values.astype(dtype)
+        if no_data is not None:
+            hit = result == dtype.type(no_data)
+            result[hit] = np.nextafter(result[hit], dtype.type(1 if no_data <= 0 else 0))
+        return result
+    limits = np.iinfo(np.uint8 if dtype.kind == "b" else dtype)
+    rounded = values.round().clip(limits.min, limits.max)
+    result = rounded.astype(dtype)
+    if no_data is not None and (hit := rounded == no_data).any():
+        upward = (no_data == limits.min) | ((values[hit] > no_data) & (no_data != limits.max))
+        result[hit] = np.where(upward, no_data + 1, no_data - 1)
+    return result
 
 
 def fill_missing(planes: np.ndarray) -> np.ndarray | None:

@@ -12,13 +12,15 @@ from tf_equivariant.analysis.registration.estimation import Match
 from tf_equivariant.analysis.registration.motions import MOTIONS, similarity
 from tf_equivariant.analysis.registration.movies import Movie, open_movie
 from tf_equivariant.analysis.registration.resampling import warp_image
+from tf_equivariant.analysis.registration.screening import screened
 from tf_equivariant.analysis.registration.search import load_aligner, searched
 from tf_equivariant.analysis.registration.subject import Subject
+from tf_equivariant.analysis.registration.tiff_metadata import Grid
 from tf_equivariant.analysis.registration.tracking import Tracker
 from tf_equivariant.artifacts.model import Model
 from tf_equivariant.data.readers import UnreadableImage
 from tf_equivariant.errors import UserError, choose
-from tf_equivariant.paths import OUR_PICTURE, Guard, PathLike, as_path
+from tf_equivariant.paths import Guard, PathLike, as_path
 
 _OWN_REFERENCES: dict[str, Callable[..., list[Match]]] = {
     "first": Tracker.first,
@@ -43,7 +45,7 @@ def register(
 
     Args:
         stack: A file of many frames, a folder, a video, or [T, H, W] or [T, H, W, C] of any type.
-        out: A TIFF file to write, with the stack's type, axes and pixel size.
+        out: A TIFF file to write, with the stack's type and axes, and the reference's pixel size.
         table: A CSV file to write, with a row for each frame.
         plot: A PNG file to write, of the drift; by default beside the table, if there is one.
         motion: "translation", "rigid", "similarity", "affine" or "homography".
@@ -69,10 +71,11 @@ def register(
                 "give a --reference file to match it to"
             )
         search = None if model is None else functools.partial(searched, load_aligner(model))
-        follow = own or functools.partial(Tracker.against, image=np.asarray(subject.picture))
+        tracker = Tracker(motion, search)
         matches: dict[int, Match] = {}
         for series in movie.times():
-            found = follow(Tracker(motion, search), functools.partial(subject.frames, series))
+            frames, picture = screened(subject, series, motion)
+            found = own(tracker, frames) if own else tracker.against(frames, np.asarray(picture))
             for slices, match in zip(series.tolist(), found, strict=True):
                 matches |= dict.fromkeys(slices, match)
         size = (movie.stack if subject.picture is None else subject.picture).shape[:2]
@@ -89,7 +92,13 @@ def register(
         result: dict[str, Any] = {"frames": rows, "area": list(area)}
         planes = _moved_planes(movie, matches, area)
         if out:
-            tiffs.write_tiff(out, movie, area[:1:-1], planes)
+            zooms = [row["zoom"] for row in rows if row["confident"]] or [1.0]
+            file = (
+                None
+                if own or isinstance(reference, np.ndarray)
+                else as_path(reference, "reference")
+            )
+            tiffs.write_tiff(out, movie, Grid(area, not own, file, float(np.median(zooms))), planes)
         elif isinstance(stack, np.ndarray):
             moved = np.stack([planes(number, slice(None)) for number in range(len(stack))])
             result["registered"] = moved.reshape(moved.shape[: stack.ndim])
@@ -107,7 +116,7 @@ def _guarded(guard: Guard, *given: PathLike | None) -> list[Path | None]:
         if named and named.is_dir():
             raise UserError(f"{path} is a folder; give --{name} a file's name")
     if paths[1] and not paths[2]:
-        paths[2] = guard.chosen(paths[1].with_suffix(".png"), OUR_PICTURE)
+        paths[2] = guard.chosen(paths[1].with_suffix(".png"))
     return paths
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from tf_equivariant import progress
 from tf_equivariant.analysis.registration.motions import Size
 from tf_equivariant.analysis.registration.movies import Movie, open_still
-from tf_equivariant.data.frames import frame_of
+from tf_equivariant.data.frames import Frame, frame_of
 from tf_equivariant.data.readers import UnreadableImage
 from tf_equivariant.errors import UserError
 from tf_equivariant.paths import PathLike, as_path
@@ -41,9 +41,10 @@ class Subject:
             self._summed |= not alike
             self.picture = self._chosen(values) if alike else values.mean(2, keepdims=True)
 
-    def frames(self, series: np.ndarray) -> Iterator[np.ndarray | None]:
+    def frames(self, series: np.ndarray, quiet: bool = False) -> Iterator[np.ndarray | None]:
         """Yields the sum of each time's slices, given their numbers [time, depth]."""
-        for slices in progress.bar("reading frames", series.tolist()):
+        times = series.tolist()
+        for slices in times if quiet else progress.bar("reading frames", times):
             try:
                 yield sum(map(self._frame, slices[1:]), self._frame(slices[0]))
             except UnreadableImage as error:
@@ -53,7 +54,7 @@ class Subject:
                 yield None
 
     def _frame(self, number: int) -> np.ndarray:
-        values = frame_of(self._movie.stack, number).values
+        values = _known_values(frame_of(self._movie.stack, number))
         self.sizes[number] = values.shape[:2]
         return self._chosen(values)
 
@@ -66,6 +67,13 @@ class Subject:
         return values @ np.ones((values.shape[2], 1), values.dtype) if self._summed else values
 
 
+def _known_values(frame: Frame) -> np.ndarray:
+    """Returns [H, W, C], with NaN for no-data pixels at any depth."""
+    if frame.missing is None:
+        return frame.values
+    return np.where(frame.missing, np.float32("nan"), frame.values)
+
+
 def _reference(reference: np.ndarray | PathLike) -> np.ndarray:
     if isinstance(reference, np.ndarray):
         if reference.ndim not in (2, 3) or not reference.size:
@@ -74,5 +82,5 @@ def _reference(reference: np.ndarray | PathLike) -> np.ndarray:
     if not (path := as_path(reference, "the reference")).is_file():
         raise UserError(f"--reference must be first, previous, mean or a file, not {path}")
     with open_still(path) as still:
-        values = frame_of(still).values
+        values = _known_values(frame_of(still))
     return values[..., : values.shape[2] - still.alpha]

@@ -20,6 +20,8 @@ _ONES, _OWN, _OWN_SLOPES, _SEEN, _SLOPES = 0, 1, slice(2, 4), 4, slice(5, 7)
 # For white noise: the energy of the slopes, over that of what the spline's blur takes away.
 # Halving colours the noise, which multiplies that by the second.
 _NOISE_SLOPES, _HALVED = 2.6, 2.3
+# A tile is blank if its gradients have less than this share of the mean energy.
+_BLANK = 1e-6
 _TINY = 1e-12
 
 
@@ -137,17 +139,19 @@ def _newton_step(
     own, shared, seen = within[_OWN, _OWN], within[_OWN, _SEEN], within[_SEEN, _SEEN]
     edges = np.trace(sums[_OWN_SLOPES, _OWN_SLOPES]) / counts
     weights = signal / (own + seen + _sum(own + seen) / own.shape[1] + _TINY)
+    # A blank tile fits perfectly, and says nothing of how well the others can.
+    blank = edges < _BLANK * _sum(edges) / edges.shape[1]
     for _ in range(2):
         gains = np.maximum(_sum(weights * shared) / (_sum(weights * own) + _TINY), 1e-3)
         misfits = np.maximum(seen - 2 * gains * shared + gains**2 * own, 0) / counts
-        usual = _median(misfits) + 1e-6
+        usual = _median(misfits, blank) + 1e-6
         # Edges get some slack, or those that are still off would be ignored.
         weights = signal / (misfits + usual + 1e-3 * gains**2 * edges)
 
     # A tile's mean level counts only as far as the light is even.
     levels = totals[_SEEN] - gains * totals[_OWN]
     levels -= totals[_ONES] * _sum(weights * levels * totals[_ONES]) / _sum(weights * counts)
-    slopes = totals[_OWN_SLOPES] * usual / (usual + _median(levels**2) / 4)
+    slopes = totals[_OWN_SLOPES] * usual / (usual + _median(levels**2, blank) / 4)
     products = within[_OWN_SLOPES] + slopes[:, None] * totals
     pulls = within[_OWN_SLOPES, _SEEN] - gains * within[_OWN_SLOPES, _OWN] + slopes * levels
     weights *= gains
@@ -208,5 +212,8 @@ def _sum(values: np.ndarray) -> np.ndarray:
     return values.sum(1, keepdims=True)
 
 
-def _median(values: np.ndarray) -> np.ndarray:
-    return np.sort(values)[:, values.shape[1] // 2, None]
+def _median(values: np.ndarray, left_out: np.ndarray | None = None) -> np.ndarray:
+    """Returns each channel's median [C, 1] of [C, T], over the tiles that are not `left_out`."""
+    left_out = np.zeros(values.shape, bool) if left_out is None else left_out
+    ordered = np.sort(np.where(left_out, np.inf, values))
+    return np.take_along_axis(ordered, _sum(~left_out) // 2, 1)

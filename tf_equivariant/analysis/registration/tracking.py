@@ -29,7 +29,7 @@ class Tracker:
 
     def first(self, frames: Frames, chained: bool = False) -> list[Match]:
         """Matches each frame to the first that shows anything, or through its neighbour to that."""
-        start, image = _first_with_detail(frames)
+        start, image = first_with_detail(frames)
         if image is None:
             return [Match(np.eye(3)) for _ in frames()]
         own = Reference(image, self.motion).refine(image, np.eye(3))._replace(matrix=np.eye(3))
@@ -42,7 +42,7 @@ class Tracker:
     def mean(self, frames: Frames) -> list[Match]:
         """Matches each to the mean of all, once those are aligned at their mean place."""
         rough = self.first(frames)
-        _, first = _first_with_detail(frames)
+        _, first = first_with_detail(frames)
         if first is None or not any(match.confident for match in rough):
             return rough
         size, middle = first.shape, centre(first.shape)
@@ -72,6 +72,8 @@ class Tracker:
                 guess = guesses[number] if guesses else np.eye(3) if chained else latest
                 match = self._located(reference, image, frame, guess)
             if frame is not None and match.confident:
+                match = reference.verify(frame, match, guess)
+            if frame is not None and match.confident:
                 latest = base @ match.matrix
                 latest /= latest[2, 2]
                 if chained:
@@ -93,15 +95,19 @@ class Tracker:
         return max(candidates, key=lambda each: each.confidence)
 
 
-def _first_with_detail(frames: Frames) -> tuple[int, np.ndarray | None]:
+def first_with_detail(frames: Frames) -> tuple[int, np.ndarray | None]:
     """Passes over frames that are blank or only noise, as with a closed shutter, unless all are."""
     fallback: tuple[int, np.ndarray | None] = 0, None
     for number, frame in enumerate(frames()):
         if frame is None or min(frame.shape[:2]) < LEAST_SIDE:
             continue
         planes = Pyramid(frame).levels[0]
+        # Clipped, so that hot pixels do not make a faint scene look like noise.
+        clipped = planes.clip(*np.quantile(planes, [0.02, 0.98], (1, 2), keepdims=True))
+        tamed = Pyramid(clipped.transpose(1, 2, 0)).levels[0]
         # How alike neighbours are. For noise, that has a standard error of 1 / √pixels.
-        if (planes[:, 1:] * planes[:, :-1]).mean((1, 2)).max() > 5 / np.sqrt(planes[0].size):
+        likeness = max((x[:, 1:] * x[:, :-1]).mean((1, 2)).max() for x in (planes, tamed))
+        if likeness > 5 / np.sqrt(planes[0].size):
             return number, frame
         if fallback[1] is None and planes.any():
             fallback = number, frame

@@ -39,8 +39,11 @@ def open_video(path: Path) -> Iterator[tuple[Stack, float | None]]:
             if latest is None:
                 raise Refusal("it holds no frames")
             form = latest.format
-            grey, deep = form.name.startswith("gray"), form.components[0].bits > 8
-            wanted = [["rgb24", "rgb48le"], ["gray", "gray16le"]][grey][deep]
+            grey = form.name.startswith(("gray", "ya"))
+            bits = min(form.bits_per_pixel if form.is_bayer else form.components[0].bits, 16)
+            wanted = [["rgb24", "rgb48le"], ["gray", "gray16le"]][grey][bits > 8]
+            # FFmpeg stretches 10 or 12 bits over all 16, by repeating the highest in the lowest.
+            padding = 16 - bits if bits > 8 else 0
 
         @functools.lru_cache(1)
         def frame(number: int) -> np.ndarray:
@@ -52,7 +55,7 @@ def open_video(path: Path) -> Iterator[tuple[Stack, float | None]]:
                     latest, position = next(frames, None), position + 1
                 if latest is None:
                     raise Refusal("this frame cannot be decoded")
-                pixels = np.atleast_3d(latest.to_ndarray(format=wanted))
+                pixels = np.atleast_3d(latest.to_ndarray(format=wanted)) >> padding
                 return np.rot90(pixels, round(latest.rotation / 90))
 
         first = frame(0)
