@@ -127,7 +127,7 @@ def moving_bars(film: Film) -> np.ndarray:
 
 
 def lattice(film: Film) -> np.ndarray:
-    y, x = np.indices(np.multiply(film.size, 2)) * 2 * np.pi / film.random.uniform(6, 16)
+    y, x = np.indices([2 * side for side in film.size]) * 2 * np.pi / film.random.uniform(6, 16)
     film.true[:, :2, 2] *= 4
     return film.shot(200 + 50 * film.filmed(np.cos(x) + np.cos(y)))
 
@@ -220,7 +220,7 @@ def main() -> None:
     for kind in KINDS:
         found = [errors(kind, seed, arguments.motion, arguments.reference) for seed in seeds]
         gaps = np.concatenate(found)
-        counts = (gaps <= TOLERANCE).sum(), np.isnan(gaps).sum(), (gaps > _TOLERANCE).sum()
+        counts = (gaps <= TOLERANCE).sum(), np.isnan(gaps).sum(), (gaps > TOLERANCE).sum()
         rows.append([kind.__name__.replace("_", " ").capitalize(), *map(str, counts)])
     print(markdown(["Movie", "Right", "Not confident", "Confident and wrong"], rows))
 

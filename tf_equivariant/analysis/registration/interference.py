@@ -48,7 +48,8 @@ def find_waves(plane: np.ndarray) -> list[np.ndarray]:
     shares = (2 * 9 * ndimage.uniform_filter(energy, 3, mode="wrap") / energy.sum())[peaks]
     if shares.max(initial=0) < _STRONGEST_SHARE:
         return []
-    waves, detail = [], ndimage.laplace(plane)
+    waves: list[np.ndarray] = []
+    detail = ndimage.laplace(plane)
     for index in np.argsort(-shares)[:_MOST_WAVES]:
         row, column = np.argwhere(peaks)[index]
         wave = np.array([_frequency(log_power[:, column], row), _frequency(log_power[row], column)])
@@ -88,4 +89,4 @@ def _frequency(log_power: np.ndarray, peak: int) -> float:
 def _modulated_basis(length: int, frequency: float) -> np.ndarray:
     """Returns orthonormal columns [length, K] that span the wave times any smooth envelope."""
     envelopes = np.linalg.qr(legendre.legvander(np.linspace(-1, 1, length), _ENVELOPE_DEGREE))[0]
-    return np.complex64(envelopes * np.exp(2j * np.pi * frequency * np.arange(length))[:, None])
+    return (envelopes * np.exp(2j * np.pi * frequency * np.arange(length))[:, None]).astype("c8")

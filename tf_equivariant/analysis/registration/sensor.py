@@ -147,7 +147,7 @@ def _find_defects(sample: Sample) -> tuple[SensorPattern | None, np.ndarray]:
         return None, np.array([])
     likeness = np.array(thumbnails) @ np.median(thumbnails, 0)
     hot = _hot_pixels(total)
-    axes = tuple(np.flatnonzero(np.mean(stripes, 0) >= 0.5) + 1)
+    axes = tuple((np.flatnonzero(np.mean(stripes, 0) >= 0.5) + 1).tolist())
     pattern = SensorPattern(frame.shape, hot if hot.any() else None, any(bars), axes)
     return pattern, likeness > 0.5 * np.median(likeness)
 

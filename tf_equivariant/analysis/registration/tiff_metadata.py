@@ -169,7 +169,9 @@ def _ome_facts(image: dict[str, Any], stack: Stack, axes: str) -> dict[str, Any]
     # One file of a folder describes only its own channels and planes.
     if len(channels := _listed(pixels.get("Channel", []))) == counts["C"]:
         facts["Channel"] = columns(channels, _OME_CHANNEL)
-    if len(planes := _listed(pixels.get("Plane", []))) == np.prod(list(counts.values())):
+    planes = _listed(pixels.get("Plane", []))
+    # Micro-Manager's positions lie inside the times, and are written as one image of more planes.
+    if len(planes) == np.prod(list(counts.values())) and "R" not in axes[1:]:
         planes.sort(key=lambda plane: [plane.get(f"The{axis}", 0) for axis in axes])
         facts["Plane"] = columns(planes, _OME_PLANE)
     return facts
@@ -220,7 +222,7 @@ def _georeferencing(
     source: tifffile.TiffFile | None, reference: tifffile.TiffFile | None, area: tuple[int, ...]
 ) -> list[tuple[Any, ...]]:
     """Returns the reference's GeoTIFF tags as tifffile's `extratags`, for a crop at `area`."""
-    found = reference.pages.first.tags if reference else {}
+    found: Any = reference.pages.first.tags if reference else {}
     tags = {code: found[code] for code in _GEO_TAGS if code in found}
     if source and not tags and any(code in source.pages.first.tags for code in _GEO_TAGS):
         logger.warning("the output is not georeferenced, because the reference is not")

@@ -10,7 +10,7 @@ import tifffile
 
 from tf_equivariant.analysis.registration.motions import Size
 from tf_equivariant.analysis.registration.movies import Movie
-from tf_equivariant.analysis.registration.tiff_metadata import Grid, kept_options
+from tf_equivariant.analysis.registration.tiff_metadata import Grid, Options, kept_options
 from tf_equivariant.data.readers.stack import Stack
 from tf_equivariant.paths import SOFTWARE
 from tf_equivariant.storage import staged
@@ -34,7 +34,7 @@ def write_tiff(path: Path, movie: Movie, grid: Grid, planes: Planes) -> None:
     images = kept_options(movie.header, stack, axes, movie.interval, grid)
     imagej, ome = images[0]["imagej"], images[0].get("ome", False)
     large = math.prod(sides) * stack.dtype.itemsize > _CLASSIC_LIMIT
-    shared = {"software": SOFTWARE, "dtype": stack.dtype, "truncate": large and imagej}
+    shared: Options = {"software": SOFTWARE, "dtype": stack.dtype, "truncate": large and imagej}
     shared["photometric"] = "rgb" if stack.rgb and "S" in axes else "minisblack"
     if roles.endswith("C") or axes.endswith("SYX"):
         shared["planarconfig"] = "contig" if roles.endswith("C") else "separate"
