@@ -19,7 +19,8 @@ _EDGE_ERROR = 0.12  # of the local range of intensities, which resampling adds a
 # Simple objects, such as two rods, look alike by chance. They get that allowance only if their
 # edges correlate better than look-alikes' do.
 _FEW_EDGES = 1_000  # pixels
-_SIMPLE_CORRELATION = 0.976
+_SIMPLE_CORRELATIONS = 0.95, 0.976  # aliasing lowers it in a tiny copy
+_SIMPLE_SIDES = 16, 28  # pixels on the longer side, at which those two hold
 _WINDOW = 9  # pixels; a JPEG block spreads its errors this far
 # A residual may also not stand out from the pair's own noise: so many medians, plus rounding.
 _NOISE_MEDIANS = 14
@@ -99,7 +100,8 @@ class Comparison:
             return True
         contrast = np.maximum(*map(_local_range, self._smooth))[self.overlap]
         is_simple = not self._chroma and (weights > 1).sum() < _FEW_EDGES
-        edge_error = 0 if is_simple and self.correlation() < _SIMPLE_CORRELATION else _EDGE_ERROR
+        least = np.interp(max(self.copy.shape), _SIMPLE_SIDES, _SIMPLE_CORRELATIONS)
+        edge_error = 0 if is_simple and self.correlation() < least else _EDGE_ERROR
         limit = np.minimum(
             self._flat_error + edge_error * contrast,
             noise_limit + _INTERPOLATION_ERROR * self._interpolated * contrast,
