@@ -63,19 +63,11 @@ class Pixels:
         rows = _places(source.catalog.ids)
         return lambda name: next((x.levels(image) for x in source.specimens(rows[name], 1)), None)
 
-    @property
-    def located(self) -> bool:
-        """Whether there is a place to look for them."""
-        return self._levels is not None
-
     def levels(self, row: int) -> np.ndarray | None:
         """Returns [H, W, C] as the model reads it, or None if the image is not found."""
         with suppress(UserError, KeyError):
             return self._levels(self.ids[row]) if self._levels else None
         return None
-
-    def picture(self, row: int) -> Image.Image | None:
-        return None if (levels := self.levels(row)) is None else as_picture(levels)
 
     def each(
         self, function: Callable[[np.ndarray], T], rows: Sequence[int] | np.ndarray
