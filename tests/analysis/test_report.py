@@ -1,13 +1,11 @@
 """The report, as a person uses it, in Chromium."""
 
-import shutil
-from pathlib import Path
-
 import numpy as np
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.helpers import blobs, read_csv, save
+from tests.analysis.browsing import chromium, label, load, offline_page, press, saved, visit
+from tests.helpers import blobs, save
 from tf_equivariant import classify, cluster, embed
 from tf_equivariant.analysis.report import render
 
@@ -34,52 +32,14 @@ def made(once):
 
 @pytest.fixture(scope="module")
 def browser():
-    if not (program := shutil.which("chromium")):
-        pytest.skip("chromium is not on PATH")
-    with sync_playwright() as playwright:
-        # So that the browser itself looks up no host.
-        rules = "--host-resolver-rules=MAP * ~NOTFOUND"
-        yield playwright.chromium.launch(executable_path=program, args=[rules])
+    yield from chromium()
 
 
 @pytest.fixture
 def page(browser, made):
-    """The report, offline. Any error in its script, or any request, fails the test."""
-    with browser.new_context(offline=True) as context:
-        page, faults = context.new_page(), []
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-        page.on("request", lambda sent: sent.is_navigation_request() or faults.append(sent.url))
+    for page in offline_page(browser):
         visit(page, made / "out")
         yield page
-    assert not faults
-
-
-def visit(page, folder):
-    page.goto(Path(folder, "report.html").resolve().as_uri())
-    expect(page.locator("body")).to_have_attribute("aria-busy", "false")
-
-
-def press(page, *keys):
-    for key in keys:
-        page.keyboard.press(key)
-
-
-def label(page, text):
-    press(page, "Enter")
-    page.keyboard.insert_text(text)
-    press(page, "Enter")
-
-
-def saved(page):
-    with page.expect_download() as download:
-        press(page, "Control+s")
-    download.value.save_as("labels.csv")
-    return {row["id"]: row["label"] for row in read_csv("labels.csv")}
-
-
-def load(page, content):
-    page.set_input_files("#file", {"name": "l.csv", "mimeType": "text/csv", "buffer": content})
 
 
 def sizes(page):
@@ -102,7 +62,7 @@ def test_named_clusters_survive_a_reload_and_teach_classify(page, made):
     press(page, "Delete")
     assert len(saved(page)) == 239
     found = classify(made / "f.npz", labels="labels.csv")
-    assert (found["id"].tolist(), found["label"].tolist()) == ([unlabelled], names[:1])
+    assert dict(zip(found["id"], found["label"], strict=True))[unlabelled] == names[0]
     again = cluster(made / "f.npz", "again", 3, labels="labels.csv")
     visit(page, "again")
     assert again["names"] == page.locator("#clusters bdi").all_inner_texts() == names
@@ -153,6 +113,74 @@ def test_suggestions_are_labelled_one_after_another(page):
         label(page, name)
     label(page, "c")
     assert page.locator(".tile .label").all_inner_texts() == ["a", "b", "c"]
+
+
+def test_naming_a_cluster_spares_labels_given_one_by_one(page, made):
+    press(page, "]", "]", "ArrowRight", *["Shift+ArrowRight"] * 6, "Enter", "x", "Enter")
+    for name in "first", "second":
+        visit(page, made / "out")
+        press(page, "]", "]")
+        label(page, name)
+        assert list(saved(page).values()).count("x") == 7
+
+
+def test_a_label_goes_to_the_image_on_show_and_never_to_a_whole_queue(page):
+    page.locator(".tile").first.click()
+    page.locator("#neighbours button").first.click()
+    neighbour = page.inner_text("#id")
+    label(page, "a")
+    press(page, "]", "[", "ArrowRight", "h")
+    page.locator("#neighbours button").first.click()
+    label(page, "b")
+    page.get_by_role("button", name="Suggested").click()
+    suggested = page.inner_text("#id")
+    label(page, "mistyped")
+    press(page, "Control+z")
+    label(page, "c")
+    press(page, "Escape")
+    label(page, "all")
+    assert saved(page) == {neighbour: "b", suggested: "c"}
+
+
+def test_number_keys_keep_their_labels_over_a_rename_and_a_reload(page, made):
+    for name in "zebra", "ant":
+        label(page, name)
+    page.locator("#labels button").first.click()
+    press(page, "h")
+    label(page, "yak")
+    visit(page, made / "out")
+    assert page.locator("#labels kbd, #labels bdi").all_inner_texts() == ["1", "yak", "2", "ant"]
+    press(page, "]", "]", "ArrowRight", "1")
+    assert list(saved(page).values()).count("yak") == 201
+
+
+def test_a_word_typed_over_the_gallery_becomes_a_label(page):
+    page.locator(".tile").first.click()
+    chosen = page.inner_text("#id")
+    press(page, *"cop", "Escape")
+    # Made in the page, so that a busy computer cannot stretch the pauses between them.
+    page.evaluate("""() => {
+        const events = [..."shr"].map(key => new KeyboardEvent("keydown", {key}));
+        for (const event of events) document.dispatchEvent(event);
+    }""")
+    press(page, *"rimp", "Enter")
+    assert saved(page) == {chosen: "shrimp"} and sizes(page) == SIZES
+    expect(page.locator("#hideLabelled")).not_to_be_checked()
+
+
+def test_the_lasso_catches_nothing_beyond_the_edge_of_the_map(page):
+    box = page.locator("#map").bounding_box()
+    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+    page.mouse.down()
+    page.mouse.move(0, box["y"] + box["height"] / 2)
+    page.mouse.up()
+    page.mouse.move(box["x"] + 1, box["y"] + 1)
+    page.keyboard.down("Shift")
+    page.mouse.down()
+    for corner in (box["x"] - 1, box["y"] + 1), (box["x"] - 1, 700), (0, 700), (0, 0):
+        page.mouse.move(*corner)
+    page.mouse.up()
+    expect(page.locator("#size")).to_have_text("200 images")
 
 
 def test_a_pose_free_model_shows_its_images_upright(page, trained, shapes):

@@ -96,7 +96,10 @@ def cluster(
     summary |= {"method": method, "silhouettes": evidence, "given_labels": len(given)}
 
     if folder and pixels:
-        page = render_report(features, partition, placement, summary, pixels, turner, seed)
+        replaced = folder / "report.html"
+        page = render_report(
+            features, partition, placement, summary, pixels, turner, seed, replaced
+        )
         # Labels are safe on disk before the files that they came from are replaced.
         given.save()
         # All three are whole before the first replaces its older self.

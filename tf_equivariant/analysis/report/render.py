@@ -2,9 +2,10 @@
 
 import base64
 import hashlib
-import json
 import re
+import time
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -13,7 +14,9 @@ import numpy as np
 from tf_equivariant.analysis.neighbours import neighbours_of
 from tf_equivariant.analysis.partition import Partition, Placement
 from tf_equivariant.analysis.pixels import Pixels
+from tf_equivariant.analysis.report.identity import id_checksums, signatures
 from tf_equivariant.analysis.report.layout import lay_out
+from tf_equivariant.analysis.report.legacy import legacy_facts, storage_key
 from tf_equivariant.analysis.report.sheets import make_sheets
 from tf_equivariant.analysis.suggestions import rows_to_label
 from tf_equivariant.artifacts.features import Features
@@ -24,7 +27,10 @@ MOST_SHOWN = 20_000
 _NEIGHBOURS, _SUGGESTED = 16, 100
 _PAGE = resources.files(__package__) / "page"
 # Each comes after those that it imports.
-_MODULES = "data dom work table view pictures gallery map panels actions main"
+_MODULES = (
+    "data dom identity store legacy reconcile work table view pictures gallery map panels "
+    "review actions typing main"
+)
 
 
 def render_report(
@@ -35,22 +41,31 @@ def render_report(
     pixels: Pixels,
     turner: Model | None,
     seed: int,
+    previous: Path | None = None,
 ) -> str:
-    """Returns the page. `turner` is a model that turns images upright, if there is one."""
+    """Returns the page.
+
+    `turner` is a model that turns images upright, if there is one. `previous` is the page that
+    this one will replace, which need not exist.
+    """
     catalog, total = features.catalog, len(features.catalog)
     suggested = rows_to_label(features, min(_SUGGESTED, total // 5 + 1), seed)
-    rows = _shown(placement, suggested, seed)
+    checksums = id_checksums(catalog.ids)
+    rows = _shown(placement, suggested, checksums)
     clusters, confidence, novelty = (each[rows] for each in placement)
     points = partition.space.project(features.values[rows])
     neighbours = neighbours_of(points, _NEIGHBOURS)
     ids, labels = catalog.ids.tolist(), catalog.columns().get("label", [""] * total)
     hidden = np.setdiff1d(catalog.labelled(), rows)
+    sheets, decoded = make_sheets(pixels, rows, turner)
 
-    # The same images keep their labels in the browser when they are clustered again.
-    key = _key(features.data and features.data.data, catalog.ids[rows].tolist(), labels)
+    key = storage_key(features.data and features.data.data, catalog.ids[rows].tolist(), labels)
     data = {
-        "keys": {"labels": key, "clusters": _key(key, clusters.tolist())},
+        "made": time.time_ns() // 1_000_000,
+        "clustersKey": storage_key(key, clusters.tolist()),
         "ids": catalog.ids[rows].tolist(),
+        "signatures": signatures(features, rows, pixels.folder, decoded),
+        "notShown": base64.b64encode(np.delete(checksums, rows).tobytes()).decode(),
         "clusters": clusters.tolist(),
         "confidence": confidence.round(2).tolist(),
         "order": _typical_first(points, clusters, confidence, novelty).tolist(),
@@ -63,8 +78,9 @@ def render_report(
         "names": {number: name for number, name in enumerate(partition.names) if name},
         "unused": len(partition.names),
         "reserved": sorted(UNKNOWN_MARKS),
-        "sheets": make_sheets(pixels, rows, turner),
+        "sheets": sheets,
     }
+    data["legacy"] = legacy_facts(features, placement, seed, data, pixels.folder, previous)
     environment = jinja2.Environment(autoescape=True, trim_blocks=True)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     script = _script()
@@ -79,9 +95,11 @@ def render_report(
     )
 
 
-def _shown(placement: Placement, suggested: np.ndarray, seed: int) -> np.ndarray:
+def _shown(placement: Placement, suggested: np.ndarray, checksums: np.ndarray) -> np.ndarray:
     """Returns every row; or a sample with each cluster, the suggestions and the worst outliers."""
-    chances = np.random.default_rng(seed).random(len(placement.cluster))
+    # Drawn by the ids' checksums, so that the sample changes little as images come and go. The
+    # page recognises its data set by the images that it shares with earlier samples.
+    chances = checksums / 2**32
     chances[np.argsort(-placement.novelty)[: MOST_SHOWN // 100]] = 1
     chances[suggested] = chances[np.unique(placement.cluster, return_index=True)[1]] = 2
     return np.sort(np.argsort(-chances)[:MOST_SHOWN])
@@ -95,10 +113,6 @@ def _typical_first(
     centres = sums / np.bincount(clusters).clip(1)[:, None]
     distances = np.linalg.norm(points - centres[clusters], axis=1)
     return np.lexsort([distances, -confidence, novelty > 1])
-
-
-def _key(*parts: Any) -> str:
-    return f"tf-equivariant {hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]}"
 
 
 def _script() -> str:

@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from tf_equivariant.analysis.pixels import Pixels
+from tf_equivariant.analysis.report.identity import pixel_checksum
 from tf_equivariant.analysis.thumbnails import SIDE, thumbnail
 from tf_equivariant.artifacts.features import Features
 from tf_equivariant.artifacts.manifest import read_manifest
@@ -42,23 +43,30 @@ def upright_model(features: Features, given: Model | PathLike | None) -> Model |
     return model if "upright" in model.manifest.signatures else None
 
 
-def make_sheets(pixels: Pixels, rows: np.ndarray, turner: Model | None) -> dict[str, Any]:
-    """Returns "side", "across", and the "plain" and "upright" sheets in base 64: none, or all."""
+def make_sheets(
+    pixels: Pixels, rows: np.ndarray, turner: Model | None
+) -> tuple[dict[str, Any], list[int | None]]:
+    """Reads the images of these rows, once each.
+
+    Returns:
+        "side", "across", and the "plain" and "upright" sheets in base 64, which are empty if no
+        image was found; and each row's `pixel_checksum`, or None if its image was not found.
+    """
     samples = (pixels.levels(row) for row in rows[:: len(rows) // 20 + 1])
     own = max((max(each.shape[:2]) for each in samples if each is not None), default=SIDE)
     # Small images are doubled, since JPEG would blur their pixels.
     side = min(SIDE, 2 * own + _BLOCK - 1, int((_MOST_PIXELS / len(rows)) ** 0.5))
     side -= side % _BLOCK
 
-    def read(levels: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    def read(levels: np.ndarray) -> tuple[np.ndarray, np.ndarray | None, int]:
         prepared = turner.manifest.image.conform(levels[None]) if turner else None
-        return thumbnail(levels, side), prepared
+        return thumbnail(levels, side), prepared, pixel_checksum(levels)
 
     sheets: dict[str, list[str]] = {"plain": [], "upright": []}
-    any_found = False
+    checksums: list[int | None] = []
     for part in _parts(pixels.each(read, rows)):
         found = {place: each for place, each in enumerate(part) if each}
-        any_found |= bool(found)
+        checksums += [each[2] if each else None for each in part]
         sheets["plain"].append(_sheet({place: each[0] for place, each in found.items()}, side))
         if turner:
             turned = []
@@ -68,7 +76,23 @@ def make_sheets(pixels: Pixels, rows: np.ndarray, turner: Model | None) -> dict[
                     thumbnail(x, side) for x in turner.run_prepared("upright", images)["images"]
                 ]
             sheets["upright"].append(_sheet(dict(zip(found, turned, strict=True)), side))
-    return {"side": side, "across": _ACROSS, **{k: v * any_found for k, v in sheets.items()}}
+    if all(each is None for each in checksums):
+        sheets = {"plain": [], "upright": []}
+    return {"side": side, "across": _ACROSS, **sheets}, checksums
+
+
+def cut_thumbnails(sheets: dict[str, Any], rows: np.ndarray, side: int) -> np.ndarray:
+    """Returns these rows' grey thumbnails from `make_sheets`'s sheets: uint8 [n, side, side]."""
+    across, own_side, thumbnails = sheets["across"], sheets["side"], []
+    for row in rows.tolist():
+        number, place = divmod(row, across**2)
+        top, left = (own_side * index for index in divmod(place, across))
+        with Image.open(io.BytesIO(base64.b64decode(sheets["plain"][number]))) as sheet:
+            # Only the luminance is decoded, since colour bleeds between neighbouring tiles.
+            sheet.draft("L", sheet.size)
+            tile = sheet.crop((left, top, left + own_side, top + own_side))
+        thumbnails.append(np.asarray(tile.resize((side, side))))
+    return np.array(thumbnails)
 
 
 def _parts(items: Iterator[Any]) -> Iterator[list[Any]]:

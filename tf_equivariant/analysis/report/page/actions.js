@@ -1,12 +1,18 @@
 // What the user can do to the work.
 
 import { data } from "./data.js";
-import { counted, make, say } from "./dom.js";
+import { counted, say } from "./dom.js";
 import { moveCursor } from "./gallery.js";
+import { inDataSet, plainId } from "./identity.js";
 import { wholeCluster } from "./panels.js";
-import { readTable, writeTable } from "./table.js";
+import { decisions, store } from "./store.js";
+import { downloadTable, readTable } from "./table.js";
 import { refresh, show, view } from "./view.js";
-import { change, withValue, work } from "./work.js";
+import { change, editAll, labelOf, markSaved, now, takeUpOtherTabs, work } from "./work.js";
+
+/** @param {number[]} rows */
+const idsOf = (rows) => rows.map((row) => data.ids[row]);
+const currentPlace = () => ({ keys: view.keys, selected: [...view.selection] });
 
 /** Returns a function that spells each label as it was first spelt: the verbs refuse two ways. */
 function speller() {
@@ -22,47 +28,80 @@ function speller() {
 }
 
 /**
- * Labels the selection. With none, it labels what is on show, but for the images that were
- * given a label other than their group's name.
+ * Labels the selection. With none, it names the clusters on show, or renames the label on show.
  * @param {string} typed
  */
 export function applyLabel(typed) {
-  const [renamed] = view.selection.size ? [] : view.labels.filter((g) => view.shown.includes(g));
-  const spelt = speller()(typed);
-  const name = spelt && spelt === renamed?.name ? typed.normalize("NFC").trim() : spelt;
-  if (!name) return say(typed.trim() && `“${typed}” would be read as no label; choose another.`);
-  const own = ["", ...view.shown.map((group) => group.name)];
-  const unset = view.rows.filter((row) => own.includes(work.labels[row]));
-  const rows = view.selection.size ? [...view.selection] : unset;
-  const kept = view.selection.size ? 0 : view.rows.length - rows.length;
-  const [cluster, single] = [wholeCluster(), view.selection.size === 1];
-  const next = view.rows[view.rows.indexOf(rows[0]) + 1];
-  const old = renamed && rows.length === renamed.rows.length ? renamed.name : null;
-  change({
-    labels: withValue(work.labels, rows, name),
-    elsewhere: work.elsewhere.map(([id, label]) => [id, label === old ? name : label]),
-  });
-  const others = kept ? ` ${counted(kept, "other")} kept a different label.` : "";
-  say(`Labelled ${counted(rows.length, "image")} “${name}”.${others}`);
-  // On to the next thing to label.
-  if (cluster) stepCluster(1);
-  else if (single && next !== undefined) show(view.keys, [next]);
-  else show(renamed ? [`label ${name}`] : view.keys);
+  takeUpOtherTabs();
+  const name = speller()(typed);
+  const [group] = view.shown;
+  if (!name) say(typed.trim() && `“${typed}” would be read as no label; choose another.`);
+  else if (view.selection.size) labelSelection(name);
+  else if (group.cluster !== undefined) nameClusters(name);
+  // Typing a label's own name in another case changes its spelling.
+  else if (group.name)
+    rename(group.name, name === group.name ? typed.normalize("NFC").trim() : name);
+  // These groups hold images of every kind, so one label is seldom meant for them all.
+  else say("Nothing was labelled. Select images first; Ctrl+A selects all.");
+}
+
+/** @param {string} label */
+function labelSelection(label) {
+  const rows = [...view.selection];
+  const next = rows.length === 1 ? view.rows[view.rows.indexOf(rows[0]) + 1] : undefined;
+  change({ edits: editAll(idsOf(rows), { label }) }, currentPlace());
+  say(`Labelled ${counted(rows.length, "image")} “${label}”.`);
+  show(view.keys, next === undefined ? [] : [next]);
+}
+
+/** Labels the unlabelled images, and those that have only their cluster's name. @param {string} label */
+function nameClusters(label) {
+  const names = view.shown.map((group) => group.name);
+  const all = idsOf(view.rows);
+  const hasClusterName = (/** @type {string} */ id) =>
+    decisions.get(id)?.byCluster && names.includes(labelOf(id));
+  const ids = all.filter((id) => !labelOf(id) || hasClusterName(id));
+  if (ids.length) change({ edits: editAll(ids, { label, byCluster: true }) }, currentPlace());
+  const kept = all.filter((id) => labelOf(id) !== label).length;
+  const others = ` ${counted(kept, "other")} kept a different label; select images to relabel them.`;
+  say(`Labelled ${counted(ids.length, "image")} “${label}”.${kept ? others : ""}`);
+  if (wholeCluster()) stepCluster(1);
+  else show(view.keys);
+}
+
+/** Renames a label on every image, shown or not. @param {string} old @param {string} label */
+function rename(old, label) {
+  const ids = [...data.ids, ...work.elsewhere.map(([id]) => id)].filter(
+    (id) => labelOf(id) === old,
+  );
+  const edits = new Map(ids.map((id) => [id, { label, byCluster: decisions.get(id)?.byCluster }]));
+  const keys = store.numberKeys;
+  const numberKeys = keys.includes(label) ? keys : keys.map((key) => (key === old ? label : key));
+  change({ edits, numberKeys }, currentPlace());
+  say(`Renamed “${old}” to “${label}” on ${counted(ids.length, "image")}.`);
+  show([`label ${label}`]);
 }
 
 export function removeLabels() {
   const rows = [...view.selection].filter((row) => work.labels[row]);
   if (!rows.length) return;
-  change({ labels: withValue(work.labels, rows, "") });
+  change({ edits: editAll(idsOf(rows), { label: "" }) }, currentPlace());
   say(`Removed ${counted(rows.length, "label")}.`);
   refresh();
+}
+
+/** @param {number[]} rows @param {number} cluster */
+function moveToCluster(rows, cluster) {
+  const clusters = work.clusters.slice();
+  for (const row of rows) clusters[row] = cluster;
+  change({ clusters }, currentPlace());
 }
 
 export function merge() {
   const [{ cluster, key }, ...others] = view.shown;
   if (cluster === undefined || !others.length) return say("Ctrl-click two or more clusters first.");
   const rows = others.flatMap((group) => group.rows);
-  change({ clusters: withValue(work.clusters, rows, cluster) });
+  moveToCluster(rows, cluster);
   say(`Merged ${counted(others.length, "cluster")} into cluster ${cluster}.`);
   show([key]);
 }
@@ -73,7 +112,7 @@ export function split() {
   const rows = whole ? smallerHalf(whole.rows) : [...view.selection];
   if (!rows.length) return say("Select the images to split off.");
   const cluster = view.clusters.reduce((n, g) => Math.max(n, (g.cluster ?? 0) + 1), data.unused);
-  change({ clusters: withValue(work.clusters, rows, cluster) });
+  moveToCluster(rows, cluster);
   say(`Moved ${counted(rows.length, "image")} to a new cluster, ${cluster}.`);
   show([`cluster ${cluster}`]);
 }
@@ -106,41 +145,74 @@ export function stepCluster(step) {
 
 /** Gives the selection the label with this number key. @param {number} digit */
 export function applyKey(digit) {
-  const group = view.labels[digit - 1];
+  const group = view.labels.find(({ name }) => name === store.numberKeys[digit - 1]);
   if (!view.selection.size) moveCursor(0, 0);
   else if (group) applyLabel(group.title);
 }
 
 export function saveLabels() {
+  takeUpOtherTabs();
   /** @type {[string, string][]} */
   const pairs = data.ids.map((id, row) => [id, work.labels[row]]);
   const labelled = [...pairs, ...work.elsewhere].filter(([, label]) => label);
-  const href = URL.createObjectURL(new Blob([writeTable(labelled)], { type: "text/csv" }));
-  make("a", { href, download: "labels.csv" }).click();
+  downloadTable(labelled, "labels.csv");
+  markSaved();
+  refresh();
   say(`Saved ${counted(labelled.length, "label")} as labels.csv, among your downloads.`);
 }
 
-/** Adds a file's labels to the work. Where they differ, the file's win. @param {File} file */
+/**
+ * Adds a file's labels to the work. Those that it replaces are kept for review.
+ * @param {File} file
+ */
 export async function loadLabels(file) {
   try {
     const text = new TextDecoder("utf-8", { fatal: true }).decode(await file.arrayBuffer());
-    const rowOf = new Map(data.ids.map((id, row) => [id.normalize("NFC").trim(), row]));
-    const [labels, elsewhere, spell] = [work.labels.slice(), new Map(work.elsewhere), speller()];
-    let [here, away] = [0, 0];
-    for (const [id, typed] of readTable(text)) {
-      const [row, label] = [rowOf.get(id.normalize("NFC")), spell(typed)];
-      if (!id || !label) continue;
-      if (row === undefined) elsewhere.set(id, label);
-      else labels[row] = label;
-      [here, away] = row === undefined ? [here, away + 1] : [here + 1, away];
-    }
+    const rows = readTable(text);
+    takeUpOtherTabs();
+    const labels = labelsOfRows(rows.filter(({ predicted }) => !predicted));
+    const absent = [...labels.keys()].filter((id) => !inDataSet(id));
+    const here = labels.size - absent.length;
     if (!here) throw new Error(`it labels none of these images, whose ids are like ${data.ids[0]}`);
-    change({ labels, elsewhere: [...elsewhere] });
-    const rest = away ? ` ${away} more are of images not shown here, and will be saved too.` : "";
-    say(`Loaded ${counted(here, "label")} from ${file.name}.${rest}`);
+    const saved = now();
+    const differing = [...labels].filter(([id, label]) => label !== labelOf(id));
+    const edits = new Map(
+      differing.map(([id, label]) => [id, { label, saved, replaced: labelOf(id) }]),
+    );
+    const replaced = differing.filter(([id]) => labelOf(id)).length;
+    const predicted = rows.filter((row) => row.predicted).length;
+    if (edits.size) change({ edits });
+    const sentences = [
+      `Loaded ${counted(here, "label")} from ${file.name}.`,
+      replaced && `That replaced ${counted(replaced, "label")}.`,
+      predicted && `Skipped ${counted(predicted, "row")} whose source is “predicted”.`,
+      absent.length && `This set lacks ${counted(absent.length, "image")}, such as ${absent[0]}.`,
+    ];
+    say(sentences.filter(Boolean).join(" "));
     refresh();
   } catch (error) {
     const unreadable = error instanceof TypeError || !(error instanceof Error);
     say(`${file.name} was not loaded: ${unreadable ? "save it as CSV UTF-8" : error.message}.`);
   }
+}
+
+/**
+ * Returns a table's labels by id. Like the verbs, it refuses two labels for one image.
+ * @param {{id: string, label: string}[]} rows
+ */
+function labelsOfRows(rows) {
+  const known = [...work.elsewhere.map(([id]) => id), ...data.ids];
+  const [exact, byPlainId] = [new Set(known), new Map(known.map((id) => [plainId(id), id]))];
+  const spell = speller();
+  /** @type {Map<string, string>} */
+  const labels = new Map();
+  for (const row of rows) {
+    const id = exact.has(row.id) ? row.id : (byPlainId.get(plainId(row.id)) ?? row.id);
+    const label = spell(row.label);
+    if (!id || !label) continue;
+    const other = labels.get(id) ?? label;
+    if (other !== label) throw new Error(`${id} is labelled “${other}” and “${label}”; keep one`);
+    labels.set(id, label);
+  }
+  return labels;
 }

@@ -2,8 +2,11 @@
 
 /**
  * @typedef {object} Data
- * @property {{labels: string, clusters: string}} keys Where the browser keeps the work.
+ * @property {number} made When the page was made, in milliseconds since 1970.
+ * @property {string} clustersKey Where the browser keeps merges and splits.
  * @property {string[]} ids
+ * @property {string[]} signatures Each row's checksums; see `identity.py`.
+ * @property {string} notShown The checksums of the ids outside the sample, in base 64.
  * @property {number[]} clusters
  * @property {number[]} confidence
  * @property {number[]} order Every row, the most typical of its cluster first.
@@ -11,16 +14,35 @@
  * @property {number[]} suggested Rows to label next.
  * @property {number[][]} neighbours Each row's, nearest first.
  * @property {[number, number][]} places On the map, from 0 to 1.
- * @property {string[]} labels Each row's, or "".
+ * @property {string[]} labels The label that each row was given, or "".
  * @property {[string, string][]} elsewhere Ids and labels of images that are not shown.
  * @property {Record<number, string>} names Those that clusters have inherited.
  * @property {number} unused The lowest cluster number that was never given.
  * @property {string[]} reserved What the verbs read as no label.
  * @property {{side: number, across: number, plain: string[], upright: string[]}} sheets
+ * @property {Legacy} legacy
  */
+
+/**
+ * @typedef {object} Legacy What is known of pages that stored labels by position.
+ * @property {string | null} source The data's path.
+ * @property {LegacyPage[]} pages The page that was in the output folder, if any.
+ * @property {LegacyPage[]} guesses Samples that such a page may have shown.
+ * @property {number[]} oldestFirst Rows, by when their files arrived; or none.
+ */
+
+/** @typedef {{key: string, ids: string[], given: [string, string][], sameImages: boolean}} LegacyPage */
 
 /** @type {Data} */
 export const data = JSON.parse(document.getElementById("data")?.textContent ?? "");
+
+/** The labels that the report was given, by id. */
+export const givenLabels = new Map([
+  ...data.ids.flatMap((id, row) =>
+    data.labels[row] ? [/** @type {const} */ ([id, data.labels[row]])] : [],
+  ),
+  ...data.elsewhere,
+]);
 
 // biome-ignore format: a table
 const COLOURS = [

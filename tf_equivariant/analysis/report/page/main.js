@@ -15,17 +15,20 @@ import { byId, say } from "./dom.js";
 import { gallery, moveCursor } from "./gallery.js";
 import { zoomMap } from "./map.js";
 import { hasUpright, loadPictures } from "./pictures.js";
+import { announceReview, openReview } from "./review.js";
+import { nameBox, noteShortcut, startWord } from "./typing.js";
 import { refresh, show, showFound, view } from "./view.js";
-import { redo, restore, undo } from "./work.js";
+import { redo, restore, takeUpOtherTabs, undo } from "./work.js";
 
-const nameBox = byId("name", HTMLInputElement);
 const fileBox = byId("file", HTMLInputElement);
 
-/** @param {() => void} step */
+/** @param {typeof undo} step */
 const travelling = (step) => () => {
-  step();
+  const place = step();
   say("");
-  refresh();
+  // Back at the images that were undone, a corrected label goes to them and not to the next.
+  if (place && step === undo) show(place.keys, place.selected);
+  else refresh();
 };
 
 function showNeighbours() {
@@ -39,6 +42,7 @@ const COMMANDS = {
   redo: travelling(redo),
   load: () => fileBox.click(),
   save: saveLabels,
+  review: openReview,
   merge,
   split,
   unlabel: removeLabels,
@@ -79,12 +83,16 @@ document.onkeydown = (event) => {
   // AltGr, with which many keyboards type brackets, counts as Ctrl and Alt.
   const held = (event.ctrlKey && !event.altKey) || event.metaKey;
   const key = (held ? "ctrl " : "") + event.key.toLowerCase();
-  if (event.target === nameBox && key === "escape") return gallery.focus();
+  if (event.target === nameBox && key === "escape") {
+    nameBox.value = "";
+    return gallery.focus();
+  }
   const typing = event.target === nameBox && key !== "ctrl s";
   const pressing = event.target instanceof HTMLButtonElement && key === "enter";
   const browsing = event.altKey && key.startsWith("arrow");
-  if (typing || pressing || browsing || byId("guide", HTMLDialogElement).open) return;
-  if (!KEYS[key]) return;
+  if (typing || pressing || browsing || document.querySelector("dialog[open]")) return;
+  if (!KEYS[key]) return startWord(event);
+  noteShortcut(event);
   event.preventDefault();
   KEYS[key](event);
 };
@@ -117,13 +125,14 @@ fileBox.onchange = async () => {
   fileBox.value = "";
 };
 
-window.onstorage = ({ key }) => {
-  if (!Object.values(data.keys).includes(key ?? "")) return;
-  restore();
-  refresh();
+window.onstorage = () => {
+  takeUpOtherTabs();
+  // While a label is being typed, what it is meant for must stay on show and selected.
+  if (!nameBox.value) refresh();
 };
 
 await loadPictures();
-restore();
+await restore();
 refresh();
+announceReview();
 document.body.ariaBusy = "false";

@@ -9,6 +9,8 @@ import { work } from "./work.js";
 /** @typedef {[number, number]} Point */
 
 const THUMBNAIL = 44;
+/** Pixels across a picture and its coloured frame. */
+const FRAMED = THUMBNAIL - 4;
 const MARGIN = 24;
 const PICTURES_FROM = 2;
 const map = byId("map", HTMLCanvasElement);
@@ -16,8 +18,8 @@ const lassoMode = byId("lasso", HTMLInputElement);
 const camera = { zoom: 1, x: 0.5, y: 0.5 };
 /** @type {{path: Point[], lasso: boolean} | null} */
 let drag = null;
-/** The rows that a click can mean, the uppermost last. */
-let clickable = data.order;
+/** The rows that are drawn as pictures, the uppermost last. @type {number[]} */
+let pictured = [];
 let frame = 0;
 
 /** Returns pixels to the map's side. */
@@ -62,14 +64,14 @@ function paintMap() {
     pen.fillRect(points[row][0] - size / 2, points[row][1] - size / 2, size, size);
   }
   pen.globalAlpha = 1;
-  const pictured = data.sheets.plain.length && camera.zoom >= PICTURES_FROM;
-  clickable = pictured ? paintThumbnails(pen, seen, points) : seen;
-  if (!pictured) paintNumbers(pen, points, style);
+  const close = data.sheets.plain.length && camera.zoom >= PICTURES_FROM;
+  pictured = close ? paintThumbnails(pen, seen, points) : [];
+  if (!close) paintNumbers(pen, points, style);
 
   pen.strokeStyle = style.color;
   pen.lineWidth = 2;
   pen.beginPath();
-  if (view.cursor >= 0) pen.arc(...points[view.cursor], pictured ? 32 : 7, 0, 2 * Math.PI);
+  if (view.cursor >= 0) pen.arc(...points[view.cursor], close ? 32 : 7, 0, 2 * Math.PI);
   pen.stroke();
   if (drag?.lasso) pen.stroke(outline(drag.path));
 }
@@ -89,11 +91,11 @@ function paintThumbnails(pen, seen, points) {
     if (off < (best.get(cell)?.off ?? 1)) best.set(cell, { row, off });
   }
   const rows = [...best.values()].sort((a, b) => b.off - a.off).map(({ row }) => row);
-  const size = THUMBNAIL - 8;
+  const size = FRAMED - 4;
   for (const row of rows) {
     const [x, y] = points[row].map((value) => value - size / 2);
     pen.fillStyle = colourOf(work.clusters[row]);
-    pen.fillRect(x - 2, y - 2, size + 4, size + 4);
+    pen.fillRect(x - 2, y - 2, FRAMED, FRAMED);
     drawPicture(pen, row, x, y, size);
   }
   return rows;
@@ -147,11 +149,21 @@ map.onpointerup = ({ offsetX, offsetY }) => {
   const away = (/** @type {Point} */ [x, y]) => Math.hypot(x - offsetX, y - offsetY);
   drag = null;
   if (path.every((point) => away(point) < 4)) {
-    const near = clickable.filter((row) => away(points[row]) < THUMBNAIL / 2);
-    if (near.length) reveal(near.sort((a, b) => away(points[a]) - away(points[b]))[0]);
+    const offset = (/** @type {Point} */ [x, y]) =>
+      Math.max(Math.abs(x - offsetX), Math.abs(y - offsetY));
+    const uppermost = pictured.findLast((row) => offset(points[row]) <= FRAMED / 2);
+    const near = (pictured.length ? pictured : data.order).filter(
+      (row) => away(points[row]) < THUMBNAIL / 2,
+    );
+    const chosen = uppermost ?? near.sort((a, b) => away(points[a]) - away(points[b]))[0];
+    if (chosen !== undefined) reveal(chosen);
   } else if (lasso) {
     const [pen, loop] = [penOf(make("canvas")), outline(path)];
-    const caught = data.order.filter((row) => pen.isPointInPath(loop, ...points[row]));
+    const inSight = (/** @type {Point} */ [x, y]) =>
+      Math.min(x, y, map.clientWidth - x, map.clientHeight - y) >= 0;
+    const caught = data.order.filter(
+      (row) => inSight(points[row]) && pen.isPointInPath(loop, ...points[row]),
+    );
     if (caught.length) showFound("Lasso", caught, caught);
   }
   paintSoon();

@@ -2,7 +2,9 @@
 
 import { colourOf, data } from "./data.js";
 import { byId, counted, make } from "./dom.js";
+import { inDataSet } from "./identity.js";
 import { averageOf, hasUpright, pictureOf } from "./pictures.js";
+import { store } from "./store.js";
 import { painters, reveal, show, view } from "./view.js";
 import { canRedo, canUndo, work } from "./work.js";
 
@@ -51,9 +53,10 @@ function paintGroups() {
     averages.set(members, average);
     return entry(group, number, average);
   });
-  const labels = view.labels.map((group, at) =>
-    entry(group, ...(at < 9 ? [make("kbd", { textContent: String(at + 1) })] : [])),
-  );
+  const labels = view.labels.map((group) => {
+    const digit = store.numberKeys.indexOf(group.title) + 1;
+    return entry(group, ...(digit ? [make("kbd", { textContent: String(digit) })] : []));
+  });
   byId("clusters", HTMLElement).replaceChildren(...clusters);
   byId("labels", HTMLElement).replaceChildren(...labels);
   byId("queues", HTMLElement).replaceChildren(...view.queues.map((group) => entry(group)));
@@ -67,26 +70,32 @@ function paintGroups() {
 
 function paintBars() {
   const selected = view.selection.size;
-  const labelled = work.labels.filter(Boolean).length + work.elsewhere.length;
+  const labelled =
+    work.labels.filter(Boolean).length + work.elsewhere.filter(([id]) => inDataSet(id)).length;
   const chosen = selected ? `, ${selected.toLocaleString("en")} selected` : "";
   const several = view.shown.length > 1;
+  const [{ cluster, name }] = view.shown;
+  const namingAll = several ? "Label all" : "Name all";
+  const withoutSelection = cluster !== undefined ? namingAll : name ? "Rename" : "Label";
   const texts = {
     progress: `${labelled.toLocaleString("en")} labelled`,
     title: view.shown.map((group) => group.title).join(" + "),
     size: counted(view.rows.length, "image") + chosen,
-    apply: selected ? `Label ${counted(selected, "image")}` : several ? "Label all" : "Name all",
+    apply: selected ? `Label ${counted(selected, "image")}` : withoutSelection,
     split: selected ? "Split off" : "Split in two",
   };
   for (const [id, text] of Object.entries(texts)) byId(id, HTMLElement).textContent = text;
   const enabled = {
     undo: canUndo(),
     redo: canRedo(),
-    save: labelled > 0,
+    save: labelled > 0 || work.elsewhere.length > 0,
     merge: several,
     split: selected > 0 || wholeCluster() !== null,
     unlabel: [...view.selection].some((row) => work.labels[row]),
   };
   for (const [id, on] of Object.entries(enabled)) byId(id, HTMLButtonElement).disabled = !on;
+  byId("upright", HTMLInputElement).checked = view.upright;
+  byId("hideLabelled", HTMLInputElement).checked = view.hideLabelled;
 }
 
 function paintImage() {

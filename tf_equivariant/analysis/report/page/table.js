@@ -1,9 +1,17 @@
 // The label file: a CSV of `id` and `label`, as the verbs write and read it.
 
+import { make } from "./dom.js";
+
 const LABEL_HEADINGS = ["label", "labels", "class", "category"];
 
+/** @param {[string, string][]} pairs @param {string} name */
+export function downloadTable(pairs, name) {
+  const href = URL.createObjectURL(new Blob([writeTable(pairs)], { type: "text/csv" }));
+  make("a", { href, download: name }).click();
+}
+
 /** @param {[string, string][]} pairs */
-export function writeTable(pairs) {
+function writeTable(pairs) {
   /** @param {string} text */
   const cell = (text) => {
     // The apostrophe keeps a spreadsheet from running the text as a formula.
@@ -15,9 +23,9 @@ export function writeTable(pairs) {
 }
 
 /**
- * Returns the ids and labels below the heading. Throws an error that says what is wrong.
+ * Returns the rows below the heading. Throws an error that says what is wrong.
  * @param {string} text
- * @returns {[string, string][]}
+ * @returns {{id: string, label: string, predicted: boolean}[]}
  */
 export function readTable(text) {
   for (const delimiter of ",;\t|") {
@@ -27,10 +35,15 @@ export function readTable(text) {
     const top = headings.findIndex((row) => row.includes("id") && row.some(isLabel));
     if (top < 0) continue;
     const [id, label] = [headings[top].indexOf("id"), headings[top].findIndex(isLabel)];
+    const source = headings[top].indexOf("source");
     const plain = (cell = "") => cell.replace(/^'(?=\s*[=+\-@'])/, "");
     return rows
       .filter((_, at) => at > top && headings[at].join() !== headings[top].join())
-      .map((row) => [plain(row[id]), plain(row[label])]);
+      .map((row) => ({
+        id: plain(row[id]),
+        label: plain(row[label]),
+        predicted: row[source] === "predicted",
+      }));
   }
   throw new Error("it needs columns headed id and label, and every quote closed");
 }

@@ -1,6 +1,7 @@
 // What is on show, and what is selected. None of it is part of the work, or of its history.
 
 import { data } from "./data.js";
+import { store } from "./store.js";
 import { work } from "./work.js";
 
 /**
@@ -43,11 +44,7 @@ export function refresh() {
       return { key: `cluster ${cluster}`, title, rows, cluster, name };
     });
   const byLabel = rowsBy(work.labels);
-  // In the order of their first use, so that a label keeps its number key.
-  const names = new Set([
-    ...view.labels.map((group) => group.title),
-    ...[...byLabel.keys()].sort(),
-  ]);
+  const names = new Set([...store.numberKeys, ...[...byLabel.keys()].sort()]);
   view.labels = [...names].flatMap((name) => {
     const rows = byLabel.get(name);
     return name && rows ? [{ key: `label ${name}`, title: name, rows, name }] : [];
@@ -83,8 +80,12 @@ export function showFound(title, rows, selected = []) {
   show(["found"], selected);
 }
 
-/** @param {number} row */
-export const reveal = (row) => show([`cluster ${work.clusters[row]}`], [row]);
+/** Shows an image in its cluster, and selects it. @param {number} row */
+export function reveal(row) {
+  // A hidden image cannot be selected, and the next label would go to its whole cluster.
+  if (work.labels[row]) view.hideLabelled = false;
+  show([`cluster ${work.clusters[row]}`], [row]);
+}
 
 /**
  * @template T
@@ -103,7 +104,6 @@ function rowsBy(values) {
 
 /**
  * Returns the label that most rows have as `name`, and that of most labelled ones as `likely`.
- * The second may be that of a few strays, so naming the cluster must not replace it.
  * @param {number[]} rows
  */
 function commonLabel(rows) {

@@ -1,86 +1,153 @@
-// The user's labels and clusters: their changes, their history, and their copy in the browser.
+// The user's labels and clusters: their changes, and the history of those for undoing.
 
-import { data } from "./data.js";
-import { byId } from "./dom.js";
+import { data, givenLabels } from "./data.js";
+import { rowOfId } from "./identity.js";
+import { recoverLegacyLabels } from "./legacy.js";
+import { reconcile } from "./reconcile.js";
+import {
+  decisions,
+  fullestSignature,
+  parseStored,
+  readRecords,
+  store,
+  storedTexts,
+  storeText,
+  writeRecord,
+} from "./store.js";
 
-/**
- * A change makes new arrays, so an older `Work` stays as it was.
- * @typedef {{labels: string[], clusters: number[], elsewhere: [string, string][]}} Work
- */
+/** @typedef {{label: string, byCluster?: boolean, replaced?: string, saved?: number}} Edit */
+/** @typedef {{keys: string[], selected: number[]}} Place What was on show, and selected. */
+/** @typedef {{edits?: Map<string, Edit>, clusters?: number[], numberKeys?: string[]}} Change */
+/** @typedef {{forward: Change, back: Change, place?: Place}} Step */
 
 const MOST_UNDONE = 200;
-/** @type {Work[]} */
+const NUMBER_KEYS = 9;
+/** @type {Step[]} */
 const past = [];
-/** @type {Work[]} */
+/** @type {Step[]} */
 const future = [];
 
-/** @type {Work} */
-export let work = { labels: data.labels, clusters: data.clusters, elsewhere: data.elsewhere };
+export const work = {
+  /** Each row's label, or "". */
+  labels: data.labels,
+  /** The ids and labels of images that are not shown. */
+  elsewhere: data.elsewhere,
+  clusters: data.clusters,
+};
 
 export const canUndo = () => past.length > 0;
 export const canRedo = () => future.length > 0;
+/** Each returns where the step was taken, if that is known. */
 export const undo = () => travel(past, future);
 export const redo = () => travel(future, past);
 
-/** @param {Partial<Work>} parts */
-export function change(parts) {
-  past.push(work);
+/** @param {string} id */
+export const labelOf = (id) => decisions.get(id)?.label ?? givenLabels.get(id) ?? "";
+
+/** Returns the same edit for each id. @param {string[]} ids @param {Edit} edit */
+export const editAll = (ids, edit) => new Map(ids.map((id) => [id, edit]));
+
+/** Makes a change that can be undone. @param {Change} forward @param {Place} [place] */
+export function change(forward, place) {
+  readRecords();
+  const ids = [...(forward.edits?.keys() ?? [])];
+  const before = ids.map((id) => {
+    const { byCluster, replaced } = decisions.get(id) ?? {};
+    return /** @type {const} */ ([id, { label: labelOf(id), byCluster, replaced }]);
+  });
+  const back = {
+    edits: new Map(before),
+    clusters: forward.clusters && work.clusters,
+    numberKeys: forward.numberKeys && store.numberKeys,
+  };
+  past.push({ forward, back, place });
   past.splice(0, past.length - MOST_UNDONE);
   future.length = 0;
-  keep({ ...work, ...parts });
+  apply(forward);
 }
 
-/**
- * Returns a copy of `values` that has `value` in these rows.
- * @template T
- * @param {T[]} values @param {Iterable<number>} rows @param {T} value
- */
-export function withValue(values, rows, value) {
-  const copy = values.slice();
-  for (const row of rows) copy[row] = value;
-  return copy;
+/** Takes up what earlier visits have kept. */
+export async function restore() {
+  readRecords();
+  const [clusters] = storedTexts(data.clustersKey);
+  work.clusters = parseStored(clusters?.text ?? "") ?? work.clusters;
+  const changes = [await recoverLegacyLabels(), reconcile()];
+  derive();
+  if (changes.includes(true)) writeRecord();
 }
 
-/** Takes up what an earlier visit, or another tab, has kept. */
-export function restore() {
-  try {
-    const labels = JSON.parse(localStorage.getItem(data.keys.labels) ?? "null");
-    const clusters = JSON.parse(localStorage.getItem(data.keys.clusters) ?? "null");
-    work = {
-      labels: labels?.rows.map((/** @type {number} */ at) => labels.names[at]) ?? work.labels,
-      elsewhere: labels?.elsewhere ?? work.elsewhere,
-      clusters: clusters ?? work.clusters,
-    };
-  } catch {
-    warnOfStorage();
+/** Takes up another tab's labels. Not its clusters, which would shift under the user's hands. */
+export function takeUpOtherTabs() {
+  readRecords();
+  derive();
+}
+
+/** Notes that every label is now in a file. */
+export function markSaved() {
+  const saved = now();
+  for (const [id, decision] of decisions) {
+    if (!decision.saved) decisions.set(id, { ...decision, saved, time: decision.time + 1 });
   }
-  past.length = future.length = 0;
+  if (decisions.size) writeRecord();
 }
 
-/** @param {Work[]} from @param {Work[]} to */
+/** The page may have been made by a computer whose clock is ahead of this one's. */
+export const now = () => Math.max(Date.now(), data.made + 1);
+
+/** @param {Step[]} from @param {Step[]} to */
 function travel(from, to) {
-  const next = from.pop();
-  if (!next) return;
-  to.push(work);
-  keep(next);
+  const step = from.pop();
+  if (!step) return;
+  const { forward, back, place } = step;
+  readRecords();
+  // A label that another tab has changed since is not this tab's to take back.
+  const edits = [...(back.edits ?? [])].filter(
+    ([id]) => labelOf(id) === forward.edits?.get(id)?.label,
+  );
+  const taken = { ...back, edits: new Map(edits) };
+  to.push({ forward: taken, back: forward, place });
+  apply(taken);
+  return place;
 }
 
-/** @param {Work} next */
-function keep(next) {
-  work = next;
-  // Numbers are short, and every local file shares a few megabytes.
-  const places = new Map([...new Set(work.labels)].map((name, at) => [name, at]));
-  const rows = work.labels.map((name) => places.get(name));
-  const labels = { names: [...places.keys()], rows, elsewhere: work.elsewhere };
-  try {
-    localStorage.setItem(data.keys.labels, JSON.stringify(labels));
-    localStorage.setItem(data.keys.clusters, JSON.stringify(work.clusters));
-  } catch {
-    warnOfStorage();
+/** @param {Change} change */
+function apply({ edits = new Map(), clusters, numberKeys = store.numberKeys }) {
+  const time = now();
+  for (const [id, { label, byCluster = false, replaced = "", saved = 0 }] of edits) {
+    const old = decisions.get(id);
+    const inFiles = [old?.saved ? old.label : "", givenLabels.get(id) ?? ""];
+    const earlier = new Set([...(old?.earlier ?? []), ...inFiles]);
+    decisions.set(id, {
+      id,
+      signature: fullestSignature({ id, signature: old?.signature ?? "" }),
+      label,
+      time: Math.max(time, (old?.time ?? 0) + 1),
+      saved,
+      earlier: [...earlier].filter((each) => each && each !== label),
+      byCluster,
+      replaced,
+    });
+  }
+  store.numberKeys = numberKeys;
+  derive();
+  if (edits.size) writeRecord();
+  if (clusters) {
+    work.clusters = clusters;
+    storeText(data.clustersKey, JSON.stringify(clusters));
   }
 }
 
-function warnOfStorage() {
-  byId("unkept", HTMLElement).hidden = false;
-  window.onbeforeunload = (event) => canUndo() && event.preventDefault();
+/** Brings `work` and the number keys up to date with the decisions. */
+function derive() {
+  work.labels = data.ids.map(labelOf);
+  work.elsewhere = [...new Set([...givenLabels.keys(), ...decisions.keys()])].flatMap((id) =>
+    rowOfId.has(id) || !labelOf(id) ? [] : [[id, labelOf(id)]],
+  );
+  // A label keeps its key. A new one takes a free key, or else that of a label that is unused.
+  const [inUse, keys] = [new Set(work.labels), store.numberKeys.slice()];
+  for (const name of [...inUse].filter((each) => each && !keys.includes(each)).sort()) {
+    const at = keys.length < NUMBER_KEYS ? keys.length : keys.findIndex((key) => !inUse.has(key));
+    if (at >= 0) keys[at] = name;
+  }
+  store.numberKeys = keys;
 }

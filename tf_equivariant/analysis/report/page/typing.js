@@ -1,0 +1,51 @@
+// Sends a word that is typed over the gallery to the label box, though it start with a shortcut.
+
+import { byId, say } from "./dom.js";
+import { refresh, view } from "./view.js";
+import { canUndo, undo, work } from "./work.js";
+
+/** Milliseconds. Letters that are closer together than this are taken as one word. */
+const LONGEST_PAUSE = 1000;
+export const nameBox = byId("name", HTMLInputElement);
+
+/** The letters that have just acted as shortcuts, and the state before them. */
+let recent = { letters: "", time: 0, view: { ...view }, clusters: work.clusters };
+
+/** Notes a key that is about to act as a shortcut. @param {KeyboardEvent} event */
+export function noteShortcut(event) {
+  if (!continuesWord(event)) {
+    recent = { letters: "", time: 0, view: { ...view }, clusters: work.clusters };
+  }
+  recent.letters = isLetter(event) ? recent.letters + event.key : "";
+  recent.time = event.timeStamp;
+}
+
+/**
+ * Starts a label at a letter that is no shortcut, and takes back what the word's first letters did.
+ * @param {KeyboardEvent} event
+ */
+export function startWord(event) {
+  if (!isLetter(event)) return;
+  if (continuesWord(event)) {
+    while (work.clusters !== recent.clusters && canUndo()) undo();
+    Object.assign(view, recent.view);
+    nameBox.value = recent.letters;
+    say("");
+    refresh();
+  }
+  recent.letters = "";
+  // The browser then types the letter itself.
+  nameBox.focus();
+}
+
+/** @param {KeyboardEvent} event */
+const isLetter = ({ key, ctrlKey, metaKey, altKey }) =>
+  /^\p{L}$/u.test(key) && !(ctrlKey || metaKey || altKey);
+
+/** @param {KeyboardEvent} event */
+const continuesWord = (event) =>
+  isLetter(event) && recent.letters !== "" && event.timeStamp - recent.time < LONGEST_PAUSE;
+
+document.addEventListener("pointerdown", () => {
+  recent.letters = "";
+});
