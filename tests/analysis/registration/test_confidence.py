@@ -47,8 +47,9 @@ def test_a_reference_picture_loses_the_pattern_too():
     np.testing.assert_allclose([frame["matrix"] for frame in found], film.true[1:], atol=0.2)
 
 
-def test_a_lattice_is_not_confident():
-    assert np.isnan(movies.errors(movies.lattice, 2, "translation")).all()
+@pytest.mark.parametrize("seed", [2, 102])
+def test_a_lattice_is_not_confident(seed):
+    assert np.isnan(movies.errors(movies.lattice, seed, "translation")).all()
 
 
 @pytest.mark.parametrize("reference", ["first", "previous"])

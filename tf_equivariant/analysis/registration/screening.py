@@ -105,7 +105,8 @@ class _Trial:
             return
         if match.confident:
             self._expected = match.matrix
-            if not plain.confident or self._is_unbiased(match, frame, plain):
+            # What is left of a lattice without its waves can be confident, but is never distinct.
+            if self._is_unbiased(match, frame, plain) if plain.confident else match.peaks.distinct:
                 self.freed += _LEAST_GAP + largest_gap(match.matrix, plain.matrix, frame.shape)
         elif plain.confident and match.peaks.distinct:
             # A scene that is too faint to be placed can still show that the plain match is wrong.
