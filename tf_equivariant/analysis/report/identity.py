@@ -52,7 +52,8 @@ def signatures(
     """
     of_file = functools.cache(_file_checksum)
     inputs = features.values if features.digests is None else features.digests
-    files = (folder and of_file(image_file(folder, name)) for name in features.catalog.ids[rows])
+    ids = features.catalog.ids[rows]
+    files = (of_file(image_file(folder, name)) if folder else None for name in ids)
     return [
         ".".join(map(_as_text, (file, pixels, zlib.crc32(inputs[row].tobytes()))))
         for row, file, pixels in zip(rows, files, decoded, strict=True)
