@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from tf_equivariant.errors import UserError
-from tf_equivariant.ownership import SOFTWARE, Origin, claim, may_hold_labels, origin_of
+from tf_equivariant.ownership import Origin, claim, may_hold_labels, origin_of
 
 PathLike = str | os.PathLike[str]
 
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff")
-OUR_PICTURE = SOFTWARE.encode()
 
 
 def as_path(value: Any, name: str) -> Path:
@@ -49,7 +48,7 @@ class Guard:
             _require_ours(path, "and may hold labels, so")
         return path
 
-    def chosen(self, path: Path, *_: Any) -> Path:
+    def chosen(self, path: Path) -> Path:
         """Checks and returns an output whose name the command chose."""
         self.merged(path)
         if path.is_file():

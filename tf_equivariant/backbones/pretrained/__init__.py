@@ -3,6 +3,7 @@
 import logging
 import pkgutil
 
+import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
@@ -24,7 +25,8 @@ def load_pretrained(name: PathLike, size: tuple[int, int] | None = None) -> Pret
         size: The (height, width) that images are stretched to; by default the encoder's own.
     """
     folder, revision = fetch(name)
-    config, preprocessing, stored = read_json(folder / CONFIG), {}, {}
+    config, preprocessing = read_json(folder / CONFIG), {}
+    stored: dict[str, np.ndarray] = {}
     if (folder / PREPROCESSING).exists():
         preprocessing = read_json(folder / PREPROCESSING)
     else:
