@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PAGE := tf_equivariant/analysis/report/page
+PAGE := tf_equivariant/report/page
 
 .PHONY: demo test notebook lint docs install
 

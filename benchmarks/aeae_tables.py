@@ -10,10 +10,10 @@ import numpy as np
 from benchmarks.tables import cells, markdown
 from tf_equivariant.commands.console import Parser, console
 from tf_equivariant.commands.startup import prepare_tensorflow
-from tf_equivariant.errors import UserError
+from tf_equivariant.core.errors import UserError
+from tf_equivariant.core.settings import DataSettings
+from tf_equivariant.core.storage import read_json, write_json
 from tf_equivariant.recipes import preset_config
-from tf_equivariant.settings import DataSettings
-from tf_equivariant.storage import read_json, write_json
 
 # The flag that locates each set, its split, and the paper's epochs.
 SETS = {
@@ -33,10 +33,10 @@ def measure(name: str, method: str, seed: int, arguments: argparse.Namespace) ->
     if (folder / "scores.json").exists():
         return read_json(folder / "scores.json")
     prepare_tensorflow()
-    from tf_equivariant.artifacts.embedding import embed
-    from tf_equivariant.artifacts.features import Features, read_features
     from tf_equivariant.data.loading import load_dataset
-    from tf_equivariant.evaluation.protocols import evaluate
+    from tf_equivariant.evaluation.feature_scores import evaluate
+    from tf_equivariant.features.embedding import embed
+    from tf_equivariant.features.files import Features, read_features
     from tf_equivariant.training.trainer import train
 
     source, split, epochs = SETS[name]

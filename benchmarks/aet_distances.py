@@ -8,7 +8,7 @@ from scipy.linalg import expm
 
 from tf_equivariant.commands.console import Parser, console
 from tf_equivariant.commands.startup import prepare_tensorflow
-from tf_equivariant.storage import staged
+from tf_equivariant.core.storage import staged
 
 
 def squared_distances(count: int, seed: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:

@@ -6,9 +6,9 @@ from pathlib import Path
 from benchmarks.tables import cells, markdown, mean_and_deviation
 from tf_equivariant.commands.console import Parser, console
 from tf_equivariant.commands.startup import prepare_tensorflow
+from tf_equivariant.core.settings import DataSettings
+from tf_equivariant.core.storage import read_json, write_json
 from tf_equivariant.recipes import preset_config
-from tf_equivariant.settings import DataSettings
-from tf_equivariant.storage import read_json, write_json
 
 RECIPE = Path(__file__).with_name("two-crops.json")
 ROWS = {
@@ -32,7 +32,7 @@ def measure(row: str, seed: int, arguments: argparse.Namespace) -> dict[str, flo
     prepare_tensorflow()
     from tf_equivariant import embed, evaluate, load
     from tf_equivariant.data.loading import load_dataset
-    from tf_equivariant.evaluation.decoding import measure_decoding
+    from tf_equivariant.evaluation.equivariance import measure_decoding
     from tf_equivariant.training.trainer import train
 
     config = preset_config("aetv2").replace(

@@ -8,10 +8,10 @@ from typing import Any
 from benchmarks.tables import cells, markdown
 from tf_equivariant.commands.console import Parser, console
 from tf_equivariant.commands.startup import prepare_tensorflow
-from tf_equivariant.evaluation.probe_recipes import ProbeSettings
+from tf_equivariant.core.settings import DataSettings
+from tf_equivariant.core.storage import read_json, write_json
+from tf_equivariant.evaluation.probe_settings import ProbeSettings
 from tf_equivariant.recipes import preset_config
-from tf_equivariant.settings import DataSettings
-from tf_equivariant.storage import read_json, write_json
 
 ROWS = {"untrained": "Untrained", "aetv1": "AETv1", "aetv2": "AETv2", "supervised": "Supervised"}
 # Each preset's tables: the flag that names the probes' data, the protocol, and the test crops.

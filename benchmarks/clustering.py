@@ -11,9 +11,9 @@ import numpy as np
 from benchmarks.tables import cells, markdown, mean_and_deviation
 from tf_equivariant.commands.console import Parser, console
 from tf_equivariant.commands.startup import prepare_tensorflow
+from tf_equivariant.core.settings import DataSettings
+from tf_equivariant.core.storage import read_json, write_json
 from tf_equivariant.recipes import preset_config
-from tf_equivariant.settings import DataSettings
-from tf_equivariant.storage import read_json, write_json
 
 # The flag that locates each set, its split, and the minutes. No setting was chosen on the last.
 SETS = {
@@ -33,10 +33,10 @@ def measure(name: str, row: str, seed: int, arguments: argparse.Namespace) -> di
     began = time.monotonic()
     prepare_tensorflow()
     from tf_equivariant import cluster, embed, load
-    from tf_equivariant.artifacts.features import Features
     from tf_equivariant.data.loading import load_dataset
-    from tf_equivariant.evaluation.clustering import clustering_accuracy
     from tf_equivariant.evaluation.equivariance import measure_equivariance
+    from tf_equivariant.evaluation.feature_scores import clustering_accuracy
+    from tf_equivariant.features.files import Features
     from tf_equivariant.training.trainer import train
 
     source, split, minutes = SETS[name]

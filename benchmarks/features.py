@@ -12,9 +12,9 @@ import numpy as np
 from benchmarks.tables import cells, markdown, mean_and_deviation
 from tf_equivariant.commands.console import Parser, console
 from tf_equivariant.commands.startup import prepare_tensorflow
+from tf_equivariant.core.settings import DataSettings
+from tf_equivariant.core.storage import read_json, write_json
 from tf_equivariant.recipes import preset_config
-from tf_equivariant.settings import DataSettings
-from tf_equivariant.storage import read_json, write_json
 
 # Each row of ours: its preset, and what it changes.
 RECIPES: dict[str, tuple[str, dict[str, Any]]] = {
@@ -38,8 +38,8 @@ def measure(row: str, minutes: float, seed: int, arguments: argparse.Namespace) 
     began = time.monotonic()
     prepare_tensorflow()
     from tf_equivariant import embed, evaluate
-    from tf_equivariant.artifacts.features import Features, read_features
     from tf_equivariant.data.loading import load_dataset
+    from tf_equivariant.features.files import Features, read_features
     from tf_equivariant.training.trainer import train
 
     scores: dict[str, Any] = {}

@@ -12,10 +12,10 @@ import numpy as np
 
 from benchmarks.field_scores import Scores, load_set, score
 from benchmarks.tables import cells, markdown
-from tf_equivariant.artifacts.features import read_features
 from tf_equivariant.commands.console import Parser, console
 from tf_equivariant.commands.explore import PRETRAINED
-from tf_equivariant.storage import read_json, write_json
+from tf_equivariant.core.storage import read_json, write_json
+from tf_equivariant.features.files import read_features
 
 ROWS = {"explore": [], "none": ["--pretrained", "none"], "peer": None}
 

@@ -12,12 +12,11 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedKFold
 from sklearn.preprocessing import StandardScaler, normalize
 
-from tf_equivariant.analysis.partition import find_partition
-from tf_equivariant.artifacts.features import Features
+from tf_equivariant.clustering.partition import find_partition
+from tf_equivariant.core.storage import read_arrays, write_arrays
 from tf_equivariant.data.dataset import Catalog
-from tf_equivariant.evaluation.classifiers import fit_knn
-from tf_equivariant.evaluation.clustering import SPACES, clustering_accuracy, k_means
-from tf_equivariant.storage import read_arrays, write_arrays
+from tf_equivariant.evaluation.feature_scores import SPACES, clustering_accuracy, fit_knn, k_means
+from tf_equivariant.features.files import Features
 
 # Where each set lies in the folder that they were unpacked to.
 SETS = {name: name for name in ("plankton", "blood", "wafers", "flowers")} | {

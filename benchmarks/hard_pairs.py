@@ -8,8 +8,8 @@ import cv2
 import numpy as np
 
 from tf_equivariant import load_image
-from tf_equivariant.analysis.registration.motions import centre, similarity
 from tf_equivariant.commands.console import Parser, console
+from tf_equivariant.registration.motions import centre, similarity
 
 _SIZE = (560, 760)
 _SUPERSAMPLING = 3

@@ -9,8 +9,8 @@ from sklearn.preprocessing import StandardScaler
 
 from benchmarks.tables import markdown
 from tf_equivariant import classify
-from tf_equivariant.analysis.inputs import with_labels
 from tf_equivariant.commands.console import Parser, console
+from tf_equivariant.features.tables import with_labels
 
 _DOMINANT_SHARE = 0.9
 _RESAMPLED_SIZE = 2_000

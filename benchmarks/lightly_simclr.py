@@ -13,7 +13,7 @@ from lightly.transforms.utils import IMAGENET_NORMALIZE
 from PIL import Image
 from torch import nn
 
-from tf_equivariant.hardware import has_bfloat16
+from tf_equivariant.core.hardware import has_bfloat16
 
 # The optimiser of lightly's CIFAR-10 benchmark, at the smallest batch that it reports.
 _BATCH, _RATE, _DECAY = 128, 6e-2, 5e-4

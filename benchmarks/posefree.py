@@ -21,14 +21,14 @@ from sklearn.preprocessing import StandardScaler
 from benchmarks.field_scores import load_set, score
 from benchmarks.tables import markdown
 from tf_equivariant import Model, embed, load, train
-from tf_equivariant.analysis.partition import find_partition
-from tf_equivariant.artifacts.features import read_features
+from tf_equivariant.clustering.partition import find_partition
+from tf_equivariant.core.draws import Draws
+from tf_equivariant.core.settings import DataSettings
+from tf_equivariant.core.storage import read_json, write_json
 from tf_equivariant.data.loading import load_dataset, select
-from tf_equivariant.draws import Draws
+from tf_equivariant.features.files import read_features
 from tf_equivariant.geometry import Isometry, warp
-from tf_equivariant.geometry.uprighting import upright_side
-from tf_equivariant.settings import DataSettings
-from tf_equivariant.storage import read_json, write_json
+from tf_equivariant.geometry.isometry import upright_side
 from tf_equivariant.training.building import build_model
 from tf_equivariant.training.run_folder import RunFolder
 

@@ -15,9 +15,9 @@ import numpy as np
 from benchmarks.alignment import by_keypoints, ours
 from benchmarks.tables import markdown
 from tf_equivariant import UserError, load_image
-from tf_equivariant.analysis.registration.motions import centre, moved
 from tf_equivariant.commands.console import Parser, console
 from tf_equivariant.commands.startup import prepare_tensorflow
+from tf_equivariant.registration.motions import centre, moved
 
 _RIGHT, _WRONG = 5, 20  # pixels
 SIFT = cv2.SIFT.create(4_000)

@@ -12,10 +12,10 @@ from benchmarks.alignment import matched
 from benchmarks.real_pairs import BY_SIFT, SIFT
 from benchmarks.tables import markdown
 from tf_equivariant import align, load, load_image
-from tf_equivariant.analysis.alignment import overlaid
-from tf_equivariant.analysis.registration.motions import moved
 from tf_equivariant.commands.console import Parser, console
 from tf_equivariant.commands.startup import prepare_tensorflow
+from tf_equivariant.registration.align import overlaid
+from tf_equivariant.registration.motions import moved
 
 _NEAR = 3  # pixels
 _PAIRS = {

@@ -12,9 +12,9 @@ from sklearn.metrics import balanced_accuracy_score
 from sklearn.model_selection import StratifiedKFold
 
 from benchmarks.tables import markdown
-from tf_equivariant.artifacts.features import read_features
 from tf_equivariant.commands.console import Parser, console
-from tf_equivariant.evaluation.classifiers import fit_knn
+from tf_equivariant.evaluation.feature_scores import fit_knn
+from tf_equivariant.features.files import read_features
 
 _SIDE, _OFFSET, _BRIGHT, _DIM = 32, 100, 3_500, 70
 

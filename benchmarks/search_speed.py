@@ -5,9 +5,9 @@ import time
 import numpy as np
 
 from tf_equivariant import SearchIndex
-from tf_equivariant.artifacts.features import Features
 from tf_equivariant.commands.console import Parser
 from tf_equivariant.data.dataset import Catalog
+from tf_equivariant.features.files import Features
 
 
 def main() -> None:

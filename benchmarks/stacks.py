@@ -15,9 +15,9 @@ from skimage import data, registration
 
 from benchmarks.tables import markdown
 from tf_equivariant import Model, load, register
-from tf_equivariant.analysis.registration.motions import centre, moved, similarity
 from tf_equivariant.commands.console import Parser, console
 from tf_equivariant.commands.startup import prepare_tensorflow
+from tf_equivariant.registration.motions import centre, moved, similarity
 
 _SIDE, _FRAMES, _PHOTONS, _OFFSET = 256, 30, 200, 100
 _MIDDLE = centre((_SIDE, _SIDE))

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from tf_equivariant.errors import UserError
+from tf_equivariant.core.errors import UserError
+from tf_equivariant.core.storage import read_json, write_json
 from tf_equivariant.recipes import RECIPES, preset_config
-from tf_equivariant.storage import read_json, write_json
 
 
 def markdown(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

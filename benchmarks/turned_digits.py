@@ -13,11 +13,17 @@ from benchmarks import field_scores
 from benchmarks.posefree import add_budget, copy_scores, trained, untrained_features
 from benchmarks.tables import markdown
 from tf_equivariant import cluster
-from tf_equivariant.draws import Draws
-from tf_equivariant.evaluation.clustering import clustering_accuracy
+from tf_equivariant.core.draws import Draws
+from tf_equivariant.core.pictures import grid
+from tf_equivariant.core.storage import (
+    read_arrays,
+    read_json,
+    write_arrays,
+    write_json,
+    write_picture,
+)
+from tf_equivariant.evaluation.feature_scores import clustering_accuracy
 from tf_equivariant.geometry import Isometry, warp
-from tf_equivariant.pictures import grid
-from tf_equivariant.storage import read_arrays, read_json, write_arrays, write_json, write_picture
 
 _SIDE, _SPREAD, _REACH = 50, 5.0, 14.0
 _ASYMMETRIC = (2, 3, 4, 7)

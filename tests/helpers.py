@@ -22,7 +22,7 @@ from tf_equivariant import commands
 from tf_equivariant.commands import train, tune
 from tf_equivariant.recipes import preset_config
 from tf_equivariant.training.checkpoints import latest_checkpoint
-from tf_equivariant.training.fitting import fit
+from tf_equivariant.training.loop import fit
 from tf_equivariant.training.run import open_run
 
 ROOT = Path(__file__).parent.parent
@@ -191,9 +191,7 @@ def run_in_cpp(version, calls):
         assert inputs.keys() == known.inputs.keys()
         feeds = {known.inputs[name].name: values for name, values in inputs.items()}
         jobs.append((feeds, {name: tensor.name for name, tensor in known.outputs.items()}))
-    command = python(
-        "-I", ROOT / "tests/artifacts/cpp_loader.py", Path(tf.__file__).parent, version
-    )
+    command = python("-I", ROOT / "tests/exports/cpp_loader.py", Path(tf.__file__).parent, version)
     done = subprocess.run(command, input=pickle.dumps(jobs), capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     return pickle.loads(done.stdout)

@@ -3,53 +3,53 @@
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-from tf_equivariant.errors import UserError
+from tf_equivariant.core.errors import UserError
 
 if TYPE_CHECKING:
-    from tf_equivariant.analysis.alignment import align
-    from tf_equivariant.analysis.audit import audit
-    from tf_equivariant.analysis.classification import classify
-    from tf_equivariant.analysis.clusters import assign, cluster
-    from tf_equivariant.analysis.duplicates import duplicates
-    from tf_equivariant.analysis.heads import predict
-    from tf_equivariant.analysis.registration.stacks import register
-    from tf_equivariant.analysis.similarity import SearchIndex
-    from tf_equivariant.analysis.sorting import sort
-    from tf_equivariant.analysis.suggestions import suggest
-    from tf_equivariant.analysis.uprighting import upright
-    from tf_equivariant.artifacts.embedding import embed
-    from tf_equivariant.artifacts.from_keras import export
-    from tf_equivariant.artifacts.model import Model, load
+    from tf_equivariant.clustering.cluster import assign, cluster
     from tf_equivariant.commands.train import main as trainer_main
     from tf_equivariant.data.images import load_image, read_frames
+    from tf_equivariant.deduplication.duplicates import duplicates
     from tf_equivariant.estimator import Encoder
-    from tf_equivariant.evaluation.protocols import evaluate
+    from tf_equivariant.evaluation.feature_scores import evaluate
+    from tf_equivariant.exports.methods import export
+    from tf_equivariant.exports.model import Model, load
+    from tf_equivariant.features.embedding import embed
+    from tf_equivariant.features.search import SearchIndex
+    from tf_equivariant.heads.predict import predict
+    from tf_equivariant.labelling.audit import audit
+    from tf_equivariant.labelling.classify import classify
+    from tf_equivariant.labelling.sort import sort
+    from tf_equivariant.labelling.suggest import suggest
+    from tf_equivariant.registration.align import align
+    from tf_equivariant.registration.register import register
+    from tf_equivariant.registration.upright import upright
     from tf_equivariant.training.trainer import train_model as train
 
 # Imported on first use, so that `--help` does not wait for TensorFlow.
 _HOMES = {
     "Encoder": "estimator:Encoder",
-    "Model": "artifacts.model:Model",
-    "SearchIndex": "analysis.similarity:SearchIndex",
-    "align": "analysis.alignment:align",
-    "assign": "analysis.clusters:assign",
-    "audit": "analysis.audit:audit",
-    "classify": "analysis.classification:classify",
-    "cluster": "analysis.clusters:cluster",
-    "duplicates": "analysis.duplicates:duplicates",
-    "embed": "artifacts.embedding:embed",
-    "evaluate": "evaluation.protocols:evaluate",
-    "export": "artifacts.from_keras:export",
-    "load": "artifacts.model:load",
+    "Model": "exports.model:Model",
+    "SearchIndex": "features.search:SearchIndex",
+    "align": "registration.align:align",
+    "assign": "clustering.cluster:assign",
+    "audit": "labelling.audit:audit",
+    "classify": "labelling.classify:classify",
+    "cluster": "clustering.cluster:cluster",
+    "duplicates": "deduplication.duplicates:duplicates",
+    "embed": "features.embedding:embed",
+    "evaluate": "evaluation.feature_scores:evaluate",
+    "export": "exports.methods:export",
+    "load": "exports.model:load",
     "load_image": "data.images:load_image",
-    "predict": "analysis.heads:predict",
+    "predict": "heads.predict:predict",
     "read_frames": "data.images:read_frames",
-    "register": "analysis.registration.stacks:register",
-    "sort": "analysis.sorting:sort",
-    "suggest": "analysis.suggestions:suggest",
+    "register": "registration.register:register",
+    "sort": "labelling.sort:sort",
+    "suggest": "labelling.suggest:suggest",
     "train": "training.trainer:train_model",
     "trainer_main": "commands.train:main",
-    "upright": "analysis.uprighting:upright",
+    "upright": "registration.upright:upright",
 }
 
 __all__ = [

@@ -10,13 +10,13 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from tf_equivariant.artifacts.embedding import embed
-from tf_equivariant.artifacts.model import Model, loaded
-from tf_equivariant.data.given import as_settings
-from tf_equivariant.errors import UserError
-from tf_equivariant.paths import PathLike, real
+from tf_equivariant.core.errors import UserError
+from tf_equivariant.core.paths import PathLike, real
+from tf_equivariant.core.storage import write_csv
+from tf_equivariant.data.loading import as_settings
+from tf_equivariant.exports.model import Model, loaded
+from tf_equivariant.features.embedding import embed
 from tf_equivariant.recipes import find_recipe
-from tf_equivariant.storage import write_csv
 from tf_equivariant.training.trainer import train_model
 
 

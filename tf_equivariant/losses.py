@@ -5,8 +5,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_equivariant.core.draws import gather_replicas
 from tf_equivariant.geometry import geodesic_loss
-from tf_equivariant.replicas import gather_replicas
 
 __all__ = ["GeodesicLoss", "contrastive_loss"]
 

@@ -1,7 +1,7 @@
 """The methods as Keras models. Importing this lets `keras.saving.load_model` find them."""
 
-from tf_equivariant.description import Traits, Transformations
-from tf_equivariant.draws import Draws
+from tf_equivariant.core.description import Traits, Transformations
+from tf_equivariant.core.draws import Draws
 from tf_equivariant.recipes.aeae.model import AEAE
 from tf_equivariant.recipes.aet.model import AET
 from tf_equivariant.recipes.aligner.model import Aligner

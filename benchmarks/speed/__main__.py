@@ -9,7 +9,7 @@ from benchmarks.speed.isolation import Figures, alone
 from benchmarks.speed.timing import NETWORKS
 from benchmarks.tables import markdown
 from tf_equivariant.commands.console import Parser, console
-from tf_equivariant.hardware import processor_has_bfloat16
+from tf_equivariant.core.hardware import processor_has_bfloat16
 
 CONTENDERS = {"tf-equivariant": "ours", "PyTorch": "in_torch"}
 COLUMNS = {

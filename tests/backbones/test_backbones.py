@@ -8,7 +8,7 @@ import tensorflow as tf
 from tests.helpers import pictures, relative_error
 from tf_equivariant import UserError
 from tf_equivariant.backbones import BACKBONES, NIN, AlexNet, make_backbone
-from tf_equivariant.backbones.convolutional import folded
+from tf_equivariant.backbones.base import folded
 from tf_equivariant.methods import AET
 
 

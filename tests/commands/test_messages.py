@@ -6,7 +6,7 @@ import pytest
 import tf_equivariant
 from tests.helpers import blobs, cli, refusal
 from tf_equivariant.commands import train
-from tf_equivariant.wording import counted
+from tf_equivariant.core.errors import counted
 
 
 def run_out_of_memory(*_, **__):

@@ -9,8 +9,8 @@ import pytest
 
 from tests.helpers import blobs, files, picture, refusal, result, save
 from tf_equivariant import UserError, embed
-from tf_equivariant.paths import Guard
-from tf_equivariant.storage import write_picture
+from tf_equivariant.core.paths import Guard
+from tf_equivariant.core.storage import write_picture
 
 AE = ["ae", "--hidden-sizes", 8, "--steps", 1]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import python, run_listing_imports
-from tf_equivariant import hardware
+from tf_equivariant.core import hardware
 
 VERB = "tf_equivariant"
 

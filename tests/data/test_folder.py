@@ -6,10 +6,10 @@ import pytest
 
 from tests.helpers import picture, save
 from tf_equivariant import UserError, load_image
+from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.data import cache, folder
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.loading import load_dataset
-from tf_equivariant.settings import DataSettings
 
 
 def write(*names):

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from tests.helpers import picture, save, shared
 from tf_equivariant import UserError, load_image
-from tf_equivariant.data.readers import pillow
+from tf_equivariant.data.io import pillow
 
 COLOUR = picture()
 GREY = COLOUR[..., 0]

@@ -11,12 +11,11 @@ from PIL import Image
 
 from tests.helpers import picture, pictures, save
 from tf_equivariant import UserError, load_image
+from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.data import folder
-from tf_equivariant.data.fitting import value_levels
-from tf_equivariant.data.format import ImageFormat
-from tf_equivariant.data.intensity import Intensity
+from tf_equivariant.data.format import ImageFormat, Intensity
 from tf_equivariant.data.loading import load_dataset, select
-from tf_equivariant.settings import DataSettings
+from tf_equivariant.data.resizing import value_levels
 
 LEVELS = pictures(4, 16, 16, 1)
 NOISE = np.random.default_rng(0).integers(0, 256, (6, 32, 32, 4), np.uint8)

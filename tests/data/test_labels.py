@@ -6,11 +6,11 @@ import pytest
 
 from tests.helpers import pictures, save, shared
 from tf_equivariant import UserError
+from tf_equivariant.core.settings import DataSettings
+from tf_equivariant.core.storage import write_csv
 from tf_equivariant.data.dataset import Catalog
-from tf_equivariant.data.label_files import LabelTable, with_label_file
+from tf_equivariant.data.label_tables import LabelTable, with_label_file
 from tf_equivariant.data.loading import load_dataset, select
-from tf_equivariant.settings import DataSettings
-from tf_equivariant.storage import write_csv
 
 IDS = ["a/1.png", "a/2.png", "b/2.png", "b/café, x.png", "file.png", "=1+1.png"]
 WANTED = ["cat", "", "dog", "cat", "", ""]

@@ -14,7 +14,7 @@ from PIL import Image
 
 from tests.helpers import picture, save, shared
 from tf_equivariant import UserError, load_image, read_frames
-from tf_equivariant.data.readers import READERS, is_image
+from tf_equivariant.data.io import READERS, is_image
 
 STACK = np.random.default_rng(0).integers(0, 4_096, (6, 18, 20, 5), np.uint16)
 PAGES = STACK[..., :1]

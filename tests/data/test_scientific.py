@@ -9,13 +9,13 @@ import tifffile
 
 from tests.helpers import pictures, save, shared
 from tf_equivariant import UserError
-from tf_equivariant.data.fitting import fitting_matrix
+from tf_equivariant.core.pictures import composite
+from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.images import read_levels
 from tf_equivariant.data.loading import load_dataset, select
+from tf_equivariant.data.resizing import fitting_matrix
 from tf_equivariant.geometry import warp
-from tf_equivariant.pictures import composite
-from tf_equivariant.settings import DataSettings
 
 LEVELS = pictures(8, 20, 20, 5)
 # 12 bits, with one channel fifty times dimmer than the rest.

@@ -11,13 +11,13 @@ import tensorflow_datasets as tfds
 
 from tests.helpers import pictures, save, shared
 from tf_equivariant import UserError
+from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.data.arrays import Digits, IdxFolder, NpzFile
 from tf_equivariant.data.folder import ImageFolder
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.loading import SOURCES, load_dataset, source_kind
 from tf_equivariant.data.tfds import Tfds
 from tf_equivariant.data.usps import Usps
-from tf_equivariant.settings import DataSettings
 
 IMAGES, LABELS = pictures(6, 16, 16, 1), np.array([0, 1, 2, 0, 1, 2])
 PARTS = {"train": slice(4), "test": slice(4, 6)}

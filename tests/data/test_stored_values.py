@@ -11,10 +11,10 @@ import pytest
 import tifffile
 from pydicom import uid
 
+from tf_equivariant.core.errors import UserError
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.images import load_image, read_frames, read_levels
-from tf_equivariant.data.readers import open_stack
-from tf_equivariant.errors import UserError
+from tf_equivariant.data.io import open_stack
 
 VALUES = np.random.default_rng(0).integers(0, 4_096, (3, 32, 48, 3), np.uint16)
 

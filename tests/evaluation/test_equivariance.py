@@ -9,13 +9,12 @@ from skimage.transform import ProjectiveTransform
 
 from tests.helpers import pictures, refusal, result
 from tf_equivariant import load
-from tf_equivariant.artifacts.model import Model
+from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.loading import load_dataset
-from tf_equivariant.evaluation.decoding import measure_decoding
-from tf_equivariant.evaluation.equivariance import measure_equivariance
+from tf_equivariant.evaluation.equivariance import measure_decoding, measure_equivariance
 from tf_equivariant.evaluation.retrieval import retrieval_score
-from tf_equivariant.settings import DataSettings
+from tf_equivariant.exports.model import Model
 
 
 def test_the_verb_writes_both_figures_and_the_json(trained, shapes):

@@ -5,14 +5,12 @@ import pytest
 
 from tests.helpers import pictures, refusal, result
 from tf_equivariant import load
-from tf_equivariant.artifacts.model import Model
+from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.loading import load_dataset
-from tf_equivariant.evaluation.frozen import FrozenLayers
-from tf_equivariant.evaluation.probe_heads import make_head, pooled_side
-from tf_equivariant.evaluation.probe_recipes import PROBE_RECIPES, ProbeSettings
-from tf_equivariant.evaluation.probes import probe
-from tf_equivariant.settings import DataSettings
+from tf_equivariant.evaluation.probe_settings import PROBE_RECIPES, ProbeSettings
+from tf_equivariant.evaluation.probes import FrozenLayers, make_head, pooled_side, probe
+from tf_equivariant.exports.model import Model
 
 
 @pytest.fixture

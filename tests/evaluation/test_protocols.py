@@ -9,10 +9,11 @@ from sklearn.metrics import adjusted_rand_score
 
 from tests.helpers import blobs, cli, refusal, result
 from tf_equivariant import evaluate
-from tf_equivariant.evaluation.classifiers import CLASSIFIERS, fit_svm
-from tf_equivariant.evaluation.clustering import (
+from tf_equivariant.evaluation.feature_scores import (
+    CLASSIFIERS,
     SPACES,
     clustering_accuracy,
+    fit_svm,
     k_means,
     spectral_embedding,
 )

@@ -3,8 +3,8 @@ import pytest
 
 from benchmarks.aet_distances import squared_distances
 from tf_equivariant.geometry import sample_homographies
-from tf_equivariant.geometry.distances import corner_loss, inverse_coefficients, matrix_loss
-from tf_equivariant.geometry.sampling import coefficient_deviations
+from tf_equivariant.geometry.geodesic import corner_loss, inverse_coefficients, matrix_loss
+from tf_equivariant.geometry.homography import coefficient_deviations
 
 SAME, SHIFT = np.eye(3)[None], np.array([[[1, 0, 0.3], [0, 1, 0.4], [0, 0, 1]]])
 

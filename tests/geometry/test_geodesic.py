@@ -9,7 +9,7 @@ from tf_equivariant.geometry import (
     project_to_sr3,
     sample_homographies,
 )
-from tf_equivariant.geometry.coordinates import UNIT_CORNERS
+from tf_equivariant.geometry.matrices import UNIT_CORNERS
 
 NOISE = np.random.default_rng(0).normal(size=(3, 3))
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from skimage.transform import ProjectiveTransform
 
-from tf_equivariant.draws import Draws
+from tf_equivariant.core.draws import Draws
 from tf_equivariant.geometry import (
     corner_error,
     geodesic,
@@ -15,8 +15,8 @@ from tf_equivariant.geometry import (
     to_unit,
     transform_points,
 )
-from tf_equivariant.geometry.coordinates import UNIT_CORNERS
-from tf_equivariant.geometry.sampling import draw_crops, draw_homographies, turned_corners
+from tf_equivariant.geometry.homography import draw_crops, draw_homographies, turned_corners
+from tf_equivariant.geometry.matrices import UNIT_CORNERS
 
 
 def quadrilaterals(seed, scale=1.0):

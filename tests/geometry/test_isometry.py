@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tf_equivariant.draws import Draws
+from tf_equivariant.core.draws import Draws
 from tf_equivariant.geometry import Isometry, transform_points, warp
-from tf_equivariant.geometry.uprighting import upright_side
+from tf_equivariant.geometry.isometry import upright_side
 
 
 def three(flip=True):

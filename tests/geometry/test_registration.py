@@ -4,9 +4,9 @@ import tensorflow as tf
 
 from tests.helpers import texture
 from tf_equivariant.geometry import corner_error, transform_points, warp
-from tf_equivariant.geometry.fitting import fit_homographies
-from tf_equivariant.geometry.refinement import refine
-from tf_equivariant.geometry.views import Pyramids, View, overlap, whole_view
+from tf_equivariant.geometry.lucas_kanade import refine
+from tf_equivariant.geometry.pyramids import Pyramids, View, overlap, whole_view
+from tf_equivariant.geometry.robust_fitting import fit_homographies
 
 SIZE = (72, 96)
 PLANE = np.array([[0.9, 0.3, 0.1], [-0.2, 1, 0], [0.1, 0, 1]])

@@ -4,16 +4,14 @@ import pytest
 import tensorflow as tf
 
 from tests.helpers import pictures, relative_error
-from tf_equivariant.draws import Draws
+from tf_equivariant.core.draws import Draws
 from tf_equivariant.geometry import to_pixels, warp
 from tf_equivariant.layers import FourPointDLT, FusedBatchNormalization, RandomHomography, Warp
-from tf_equivariant.layers.colour import jitter_colour
+from tf_equivariant.layers.augmentation import bend, jitter_colour, scribble, vary_brightness
 from tf_equivariant.layers.convolution import Conv2D, fourier_convolution
-from tf_equivariant.layers.dense import Dense
-from tf_equivariant.layers.distortion import bend, scribble, vary_brightness
-from tf_equivariant.layers.feature_whitening import FeatureWhitening
-from tf_equivariant.layers.patch_whitening import WhitenedConv2D
+from tf_equivariant.layers.fused import Dense
 from tf_equivariant.layers.pooling import pool_to_grid
+from tf_equivariant.layers.whitening import FeatureWhitening, WhitenedConv2D
 from tf_equivariant.losses import GeodesicLoss
 
 

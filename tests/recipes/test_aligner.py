@@ -3,14 +3,14 @@ import pytest
 import tensorflow as tf
 
 from tests.helpers import corner_gap, pictures, texture
-from tf_equivariant.draws import Draws
+from tf_equivariant.core.draws import Draws
 from tf_equivariant.geometry import to_pixels, warp
-from tf_equivariant.geometry.interpolation import pixel_grid
-from tf_equivariant.geometry.views import Pyramids
+from tf_equivariant.geometry.pyramids import Pyramids
+from tf_equivariant.geometry.warping import pixel_grid
 from tf_equivariant.methods import Aligner
-from tf_equivariant.recipes.aligner.guesses import MATCHER, list_guesses, score_next, unscored
 from tf_equivariant.recipes.aligner.patch_pairs import draw_pairs
 from tf_equivariant.recipes.aligner.recipe import AlignerSettings
+from tf_equivariant.recipes.aligner.search import MATCHER, list_guesses, score_next, unscored
 
 PLAIN = AlignerSettings(patch_size=32, brightness_range=0, noise=0, blur=0)
 

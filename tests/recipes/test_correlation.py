@@ -8,11 +8,11 @@ import tensorflow as tf
 
 from tests.helpers import SHALLOW, fitted, pictures, refusal, stop_at, texture, tiny
 from tf_equivariant import UserError, load
-from tf_equivariant.draws import Draws
+from tf_equivariant.core.draws import Draws
 from tf_equivariant.geometry import corner_error, geodesic_loss, to_pixels, warp
-from tf_equivariant.geometry.interpolation import pixel_grid
+from tf_equivariant.geometry.homography import draw_homographies
 from tf_equivariant.geometry.matrices import adjugate
-from tf_equivariant.geometry.sampling import draw_homographies
+from tf_equivariant.geometry.warping import pixel_grid
 from tf_equivariant.methods import AET
 from tf_equivariant.recipes import preset_config
 from tf_equivariant.recipes.matching import Matcher

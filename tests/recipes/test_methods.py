@@ -7,14 +7,13 @@ import tensorflow as tf
 
 from tests.helpers import SMALL_NETWORK, cut_short, pictures, tiny
 from tf_equivariant import UserError
-from tf_equivariant.draws import Draws
+from tf_equivariant.core.draws import Draws
 from tf_equivariant.geometry import to_pixels, transform_points, warp
-from tf_equivariant.geometry.coordinates import UNIT_CORNERS
+from tf_equivariant.geometry.matrices import UNIT_CORNERS
 from tf_equivariant.methods import AE, AEAE, AET, DAE, Supervised
 from tf_equivariant.recipes import RECIPES, preset_config
-from tf_equivariant.recipes.aeae.model import slope_error
-from tf_equivariant.recipes.aeae.paper import PaperAEAE
-from tf_equivariant.recipes.aet.decoders import DECODERS, TurnDecoder
+from tf_equivariant.recipes.aeae.model import PaperAEAE, slope_error
+from tf_equivariant.recipes.aet.pooled import DECODERS, TurnDecoder
 from tf_equivariant.recipes.aet.recipe import AETSettings
 
 # The ImageNet recipes differ in their backbone and their margin, which have tests of their own.

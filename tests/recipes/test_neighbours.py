@@ -2,8 +2,8 @@ import numpy as np
 import tensorflow as tf
 
 from tests.helpers import blobs, pictures
-from tf_equivariant.draws import Draws
-from tf_equivariant.recipes.aeae.neighbours import NeighbourMemory
+from tf_equivariant.core.draws import Draws
+from tf_equivariant.recipes.memory_bank import NeighbourMemory
 
 IMAGES = tf.constant(pictures(30, 4, 4), tf.float32)
 DESCRIPTIONS, GROUPS = blobs(30, 20)

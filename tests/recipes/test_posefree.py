@@ -12,7 +12,7 @@ from tf_equivariant import load, upright
 from tf_equivariant.geometry import Isometry, transform_points, warp
 from tf_equivariant.methods import PoseFree
 from tf_equivariant.recipes import preset_config
-from tf_equivariant.recipes.posefree.finder import Finder
+from tf_equivariant.recipes.posefree.localisation import Finder
 from tf_equivariant.recipes.posefree.polar import ANGLES, harmonics
 from tf_equivariant.recipes.posefree.pose import pose_loss, read_pose
 from tf_equivariant.training.trainer import train

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tf_equivariant.settings import RunSettings, TrainingSettings
-from tf_equivariant.training.optimizers import (
+from tf_equivariant.core.settings import RunSettings, TrainingSettings
+from tf_equivariant.training.step import (
     OPTIMIZERS,
     FusedAdam,
     learning_rate,

@@ -6,7 +6,7 @@ import pytest
 
 from tests.helpers import picture, save, tiny
 from tf_equivariant import UserError
-from tf_equivariant.storage import read_json, write_json
+from tf_equivariant.core.storage import read_json, write_json
 from tf_equivariant.training.run import open_run
 
 

@@ -23,11 +23,12 @@ from tests.helpers import (
     stored_weights,
     tiny,
 )
-from tf_equivariant import UserError, hardware, load
+from tf_equivariant import UserError, load
+from tf_equivariant.core import hardware
+from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.data.loading import Selection, load_dataset
 from tf_equivariant.methods import AE
 from tf_equivariant.recipes import RECIPES
-from tf_equivariant.settings import DataSettings
 from tf_equivariant.training import monitor
 from tf_equivariant.training.building import build_model
 from tf_equivariant.training.checkpoints import Position, latest_checkpoint, save_checkpoint
@@ -238,7 +239,7 @@ def test_a_record_that_lacks_a_key_gets_one_line(key, trained):
 
 
 def test_a_batch_that_cannot_fit_is_refused_before_decoding_with_one_that_can(monkeypatch):
-    monkeypatch.setattr("tf_equivariant.training.memory.free_memory", lambda: 4e9)
+    monkeypatch.setattr("tf_equivariant.training.building.free_memory", lambda: 4e9)
     monkeypatch.setattr(Selection, "load", lambda _: Path("decoded").read_text())
     flags = ["trainers.aetv2", "--image-size", 384, "--precision", "float32"]
     fitting = re.search(r"needs about .* --batch-size (\d+) or", refusal(*flags))[1]

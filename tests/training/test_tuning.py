@@ -8,7 +8,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.helpers import cli, pictures, refusal, result
 from tf_equivariant.recipes import preset_config
-from tf_equivariant.training import trials, tuning
+from tf_equivariant.training import tuning
+from tf_equivariant.training import tuning as trials
 
 SEARCH = ["trainers.tune", "ae", "--hidden-sizes", 16, "--batch-size", 16, "--out", "search"]
 

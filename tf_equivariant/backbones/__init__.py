@@ -2,17 +2,12 @@
 
 from typing import Any
 
-from tf_equivariant.backbones.alexnet import AlexNet
 from tf_equivariant.backbones.application import APPLICATIONS, Application
-from tf_equivariant.backbones.backbone import Backbone
-from tf_equivariant.backbones.convolutional import ConvolutionalBackbone
-from tf_equivariant.backbones.nin import NIN
+from tf_equivariant.backbones.base import Backbone, ConvolutionalBackbone
+from tf_equivariant.backbones.compact import QuickConvNet, SlimConvNet, SmallConvNet, TinyConvNet
+from tf_equivariant.backbones.papers import NIN, AlexNet
 from tf_equivariant.backbones.pretrained import load_pretrained
-from tf_equivariant.backbones.quick import QuickConvNet
-from tf_equivariant.backbones.slim import SlimConvNet
-from tf_equivariant.backbones.small import SmallConvNet
-from tf_equivariant.backbones.tiny import TinyConvNet
-from tf_equivariant.errors import UserError, choose
+from tf_equivariant.core.errors import UserError, choose
 
 BACKBONES: dict[str, type[Backbone]] = {
     "quick": QuickConvNet,

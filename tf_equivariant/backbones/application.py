@@ -7,9 +7,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_equivariant.backbones.backbone import Backbone
-from tf_equivariant.backbones.convolutional import centred
-from tf_equivariant.errors import choose
+from tf_equivariant.backbones.base import Backbone, centred
+from tf_equivariant.core.errors import choose
 
 APPLICATIONS = {
     name: make

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from tf_equivariant.commands import (
-    align,
     duplicates,
     explore,
     feature_verbs,
@@ -11,9 +10,10 @@ from tf_equivariant.commands import (
     model_verbs,
     scoring_verbs,
 )
+from tf_equivariant.commands import registration_verbs as align
 from tf_equivariant.commands.console import Parser, console, show
 from tf_equivariant.commands.startup import prepare_tensorflow
-from tf_equivariant.progress import status_line
+from tf_equivariant.core.progress import status_line
 
 # A verb declares its arguments on a parser, and returns the function that runs it. That function
 # does its own imports, so that --help answers at once.

@@ -18,8 +18,7 @@ from typing import Any, NoReturn
 from tqdm import tqdm
 
 from tf_equivariant.commands.startup import prepare_tensorflow
-from tf_equivariant.errors import UserError, is_disk_full
-from tf_equivariant.wording import counted
+from tf_equivariant.core.errors import UserError, counted, is_disk_full
 
 # A verb's result, and the lines that say it to a person.
 Outcome = tuple[Any, list[str]]

@@ -20,9 +20,9 @@ from tf_equivariant.commands.flags import (
     given_settings,
 )
 from tf_equivariant.commands.train import exit_if_interrupted
-from tf_equivariant.errors import UserError
+from tf_equivariant.core.errors import UserError
+from tf_equivariant.core.settings import TrainingSettings, flag
 from tf_equivariant.recipes import preset_config
-from tf_equivariant.settings import TrainingSettings, flag
 
 logger = logging.getLogger(__name__)
 
@@ -71,12 +71,12 @@ def explore(parser: ArgumentParser) -> Run:
 
 
 def _explore(asked: Mapping[str, Any], out: Path, clusters: str) -> dict[str, Any]:
-    from tf_equivariant.exploring.agenda import agenda_bytes, check_request, locked
+    from tf_equivariant.exploring.state import agenda_bytes, check_request, locked
 
     before = agenda_bytes(out)
     begun = check_request(asked, out, clusters)
     logger.info("Looking at %s.", asked["data"])
-    from tf_equivariant.exploring.job import carry_out, decide
+    from tf_equivariant.exploring.explore import carry_out, decide
 
     agenda = begun or decide(asked, clusters)
     with locked(out, before), exit_if_interrupted():
@@ -92,7 +92,7 @@ def _explore(asked: Mapping[str, Any], out: Path, clusters: str) -> dict[str, An
 
 
 def _commands(method: str, settings: Mapping[str, Any], out: Path, clusters: str) -> list[str]:
-    from tf_equivariant.exploring.agenda import PLACES
+    from tf_equivariant.exploring.state import PLACES
 
     def some(*names: str) -> list[str]:
         return _flags({name: settings[name] for name in names if name in settings})

@@ -6,7 +6,7 @@ from typing import Any
 
 from tf_equivariant.commands.console import MODEL_HELP, Outcome, Run
 from tf_equivariant.commands.flags import TABLE_COLUMNS, add_table_columns
-from tf_equivariant.wording import counted
+from tf_equivariant.core.errors import counted
 
 FEATURES_HELP = "an .npz file from `embed`, or several"
 LABELS_HELP = "a table of file name and label"
@@ -147,7 +147,7 @@ def search(parser: ArgumentParser) -> Run:
 
     def run(arguments: Namespace) -> Outcome:
         from tf_equivariant import SearchIndex
-        from tf_equivariant.analysis.thumbnails import check_contact_sheet, draw_neighbours
+        from tf_equivariant.features.source_images import check_contact_sheet, draw_neighbours
 
         # Two lists in a row are more than argparse can tell apart.
         files = [arguments.features]

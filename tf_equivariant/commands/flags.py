@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, get_args, get_origin
 
 from tf_equivariant.commands.console import Parser
-from tf_equivariant.errors import UserError
+from tf_equivariant.core.errors import UserError
+from tf_equivariant.core.settings import Config, DataSettings, flag
+from tf_equivariant.core.storage import read_json
 from tf_equivariant.recipes import default_config, find_recipe, preset_config, presets_of
-from tf_equivariant.settings import Config, DataSettings, flag
-from tf_equivariant.storage import read_json
 
 EVERY_SPLIT = DataSettings(split="all")
 DATA_HELP = "an image folder, a stack, an .npz file, a folder of IDX files, a TFDS name, or digits"

@@ -19,7 +19,7 @@ from tf_equivariant.commands.flags import (
     add_table_columns,
     given_settings,
 )
-from tf_equivariant.wording import counted
+from tf_equivariant.core.errors import counted
 
 # A class whose recall is below this is pointed out, since the accuracy can hide it.
 _LOW_RECALL = 0.5
@@ -124,7 +124,7 @@ def predict(parser: ArgumentParser) -> Run:
 
     def run(arguments: Namespace) -> Outcome:
         from tf_equivariant import predict
-        from tf_equivariant.artifacts.model import loaded
+        from tf_equivariant.exports.model import loaded
 
         model = loaded(arguments.model, arguments.timeout)
         done = predict(model, arguments.data, arguments.out, **given_settings(arguments, names))

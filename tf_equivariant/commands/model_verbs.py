@@ -15,11 +15,11 @@ from tf_equivariant.commands.flags import (
     add_settings,
     given_settings,
 )
-from tf_equivariant.paths import Guard
+from tf_equivariant.core.errors import counted
+from tf_equivariant.core.paths import Guard
+from tf_equivariant.core.settings import TrainingSettings
+from tf_equivariant.core.storage import check_picture_name
 from tf_equivariant.recipes import RECIPES, preset_config
-from tf_equivariant.settings import TrainingSettings
-from tf_equivariant.storage import check_picture_name
-from tf_equivariant.wording import counted
 
 _PICTURE = Path("inspect.png")
 
@@ -100,7 +100,7 @@ def embed(parser: ArgumentParser) -> Run:
 
     def run(arguments: Namespace) -> Outcome:
         from tf_equivariant import embed
-        from tf_equivariant.artifacts.model import loaded
+        from tf_equivariant.exports.model import loaded
 
         model = loaded(arguments.model, arguments.timeout)
         options = given_settings(arguments, names)
@@ -121,8 +121,8 @@ def upright(parser: ArgumentParser) -> Run:
     add_reading(parser, names)
 
     def run(arguments: Namespace) -> Outcome:
-        from tf_equivariant.artifacts.model import loaded
         from tf_equivariant.data.loading import source_kind
+        from tf_equivariant.exports.model import loaded
 
         model = loaded(arguments.model, arguments.timeout)
         source_kind(arguments.data)
@@ -147,7 +147,7 @@ def export(parser: ArgumentParser) -> Run:
         from tf_equivariant.training.run_folder import RunFolder
 
         RunFolder(arguments.run_dir).record()
-        from tf_equivariant.training.finishing import export_run
+        from tf_equivariant.training.trainer import export_run
 
         version = export_run(arguments.run_dir, arguments.export_dir)
         return {"export": str(version.resolve())}, [f"Export: {version}"]
@@ -162,7 +162,7 @@ def serving_config(parser: ArgumentParser) -> Run:
     parser.add_argument("--name", help="the model's name in URLs; by default its folder's")
 
     def run(arguments: Namespace) -> Outcome:
-        from tf_equivariant.artifacts.serving import write_serving_config
+        from tf_equivariant.exports.serving import write_serving_config
 
         made = write_serving_config(arguments.model, arguments.out, arguments.name)
         return made, [

@@ -14,14 +14,14 @@ from tf_equivariant.commands.flags import (
     add_settings,
     given_settings,
 )
-from tf_equivariant.errors import UserError
-from tf_equivariant.evaluation.probe_recipes import ProbeSettings
-from tf_equivariant.paths import Guard
-from tf_equivariant.settings import DataSettings, checked
+from tf_equivariant.core.errors import UserError
+from tf_equivariant.core.paths import Guard
+from tf_equivariant.core.settings import DataSettings, checked
+from tf_equivariant.evaluation.probe_settings import ProbeSettings
 
 if TYPE_CHECKING:
-    from tf_equivariant.artifacts.model import Model
     from tf_equivariant.data.dataset import Dataset
+    from tf_equivariant.exports.model import Model
 
 
 def probe(parser: ArgumentParser) -> Run:
@@ -77,7 +77,7 @@ def equivariance(parser: ArgumentParser) -> Run:
 
 
 def _of_homographies(model: "Model", dataset: "Dataset", out: Path) -> Outcome:
-    from tf_equivariant.evaluation.decoding import measure_decoding
+    from tf_equivariant.evaluation.equivariance import measure_decoding
 
     found = measure_decoding(model, dataset, out)
     line = (
@@ -107,7 +107,7 @@ def _of_affine(model: "Model", dataset: "Dataset", out: Path) -> Outcome:
 
 
 def _of_poses(model: "Model", dataset: "Dataset", out: Path) -> Outcome:
-    from tf_equivariant.evaluation.poses import measure_poses
+    from tf_equivariant.evaluation.equivariance import measure_poses
 
     found = measure_poses(model, dataset, out)
     lines = [
@@ -129,8 +129,8 @@ def _declare_inputs(parser: ArgumentParser, data_settings: Collection[str]) -> N
 def _inputs(arguments: Namespace) -> tuple["Model", "Dataset"]:
     given = given_settings(arguments, dataclasses.asdict(EVERY_SPLIT))
     settings = checked(DataSettings, {"split": "all", **given})
-    from tf_equivariant.artifacts.model import loaded
     from tf_equivariant.data.loading import load_dataset
+    from tf_equivariant.exports.model import loaded
 
     model = loaded(arguments.model)
     return model, load_dataset(settings, model.manifest.image)

@@ -14,8 +14,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from tf_equivariant.hardware import unused_card
-from tf_equivariant.progress import doing
+from tf_equivariant.core.hardware import unused_card
+from tf_equivariant.core.progress import doing
 
 logger = logging.getLogger(__name__)
 

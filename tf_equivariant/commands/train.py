@@ -10,8 +10,8 @@ from typing import Any
 
 from tf_equivariant.commands.console import Parser, console, short_path, show
 from tf_equivariant.commands.flags import TABLE_COLUMNS, parse_config
-from tf_equivariant.progress import status_line
-from tf_equivariant.settings import Config, flag
+from tf_equivariant.core.progress import status_line
+from tf_equivariant.core.settings import Config, flag
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def main(method: str, description: str | None = None, argv: Sequence[str] | None
 
 
 def _train(config: Config) -> dict[str, Any] | None:
-    from tf_equivariant.training.preflight import check_command
+    from tf_equivariant.training.run_folder import check_command
 
     check_command(config)
     from tf_equivariant.training.trainer import train
@@ -47,7 +47,7 @@ def _train(config: Config) -> dict[str, Any] | None:
 @contextmanager
 def exit_if_interrupted() -> Iterator[None]:
     """Ends the command with one line if a signal stops its training. It loads TensorFlow."""
-    from tf_equivariant.training.fitting import Interrupted
+    from tf_equivariant.training.loop import Interrupted
 
     try:
         yield
@@ -57,7 +57,7 @@ def exit_if_interrupted() -> Iterator[None]:
 
 
 def _closing_lines(config: Config, summary: dict[str, Any]) -> list[str]:
-    from tf_equivariant.artifacts.manifest import read_manifest
+    from tf_equivariant.exports.manifest import read_manifest
 
     export, metrics = short_path(Path(summary["export"])), summary["metrics"]
     lines = [f"Export after {summary['steps']:,} steps: {export}"]

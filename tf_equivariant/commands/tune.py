@@ -9,11 +9,11 @@ from typing import Any
 
 from tf_equivariant.commands.console import Parser, console, show
 from tf_equivariant.commands.flags import parse_config
-from tf_equivariant.errors import UserError
-from tf_equivariant.paths import real
-from tf_equivariant.progress import status_line
+from tf_equivariant.core.errors import UserError
+from tf_equivariant.core.paths import real
+from tf_equivariant.core.progress import status_line
+from tf_equivariant.core.settings import Config
 from tf_equivariant.recipes import RECIPES
-from tf_equivariant.settings import Config
 
 
 def main(description: str | None, argv: Sequence[str] | None = None) -> None:

@@ -13,23 +13,29 @@ from pathlib import Path
 
 import numpy as np
 
-from tf_equivariant.data.array_levels import (
+from tf_equivariant.core.errors import UserError
+from tf_equivariant.core.settings import DataSettings
+from tf_equivariant.core.storage import read_arrays
+from tf_equivariant.data.dataset import (
+    Catalog,
+    Dataset,
+    Label,
+    Source,
+    Survey,
+    encode_labels,
+    label_column,
+    spread,
+)
+from tf_equivariant.data.format import ImageFormat, eight_bits
+from tf_equivariant.data.frames import (
     ArrayFrame,
+    array_frame,
     array_levels,
     check_units,
     common_white,
     own_whites,
 )
-from tf_equivariant.data.dataset import Catalog, Dataset, Survey
-from tf_equivariant.data.format import ImageFormat
-from tf_equivariant.data.frames import array_frame
-from tf_equivariant.data.intensity import eight_bits
-from tf_equivariant.data.labels import Label, encode_labels, label_column
-from tf_equivariant.data.readers.stack import has_channels_last
-from tf_equivariant.data.source import Source, spread
-from tf_equivariant.errors import UserError
-from tf_equivariant.settings import DataSettings
-from tf_equivariant.storage import read_arrays
+from tf_equivariant.data.io.stack import has_channels_last
 
 logger = logging.getLogger(__name__)
 

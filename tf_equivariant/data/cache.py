@@ -15,11 +15,11 @@ from typing import NamedTuple
 import numpy as np
 import platformdirs
 
-from tf_equivariant import progress
+from tf_equivariant.core import progress
+from tf_equivariant.core.errors import UserError
 from tf_equivariant.data.dataset import UNLABELLED, Catalog, Dataset, Survey
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.frames import Form
-from tf_equivariant.errors import UserError
 
 logger = logging.getLogger(__name__)
 

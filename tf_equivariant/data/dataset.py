@@ -1,16 +1,24 @@
-"""A set of images, ready for a model."""
+"""A set of images, ready for a model.
+
+What every kind of data states.
+
+Labels and names, from arrays.
+"""
 
 import dataclasses
 import hashlib
+import itertools
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
 
+from tf_equivariant.core.errors import UserError
+from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.data.format import ImageFormat
-from tf_equivariant.data.frames import Form
-from tf_equivariant.errors import UserError
+from tf_equivariant.data.frames import Form, Frame
 
 UNLABELLED = -1
 
@@ -129,3 +137,101 @@ class Dataset:
         for batch in self.sample(1_000).batches():
             digest.update(self.format.pack(batch).tobytes())
         return digest.hexdigest()[:16]
+
+
+class Source(ABC):
+    """The data that `settings.data` names. `catalog` lists every image of every split.
+
+    `channels` is how many its images are expected to have, which decides what unnamed axes are.
+    """
+
+    catalog: Catalog
+
+    def __init__(self, settings: DataSettings, channels: int | None = None) -> None:
+        self.settings, self.channels = settings, channels
+        # A source whose decoding is slow hands this each prepared image [H, W, C] on the way.
+        self.on_decoded: Callable[[np.ndarray], None] = lambda image: None
+
+    @staticmethod
+    @abstractmethod
+    def matches(data: str) -> bool:
+        """Whether `--data` names this kind of source."""
+
+    @abstractmethod
+    def specimens(self, rows: np.ndarray, count: int) -> Iterator[Frame]:
+        """Yields about `count` of these rows' images, as they are stored; the same each time."""
+
+    def settle_bit_depth(self) -> None:  # noqa: B027
+        """Decides from all of its images whether they are 8-bit data, before a format is chosen.
+
+        Only arrays leave that open.
+        """
+
+    def has_colour(self, rows: np.ndarray) -> bool:
+        """Returns whether any of these rows' images has colour."""
+        frames = self.specimens(rows, len(rows))
+        # The images of an array or a TFDS set all have the same channels.
+        in_rgb = itertools.takewhile(lambda frame: frame.stack.colours == 3, frames)
+        return any(frame.has_colour for frame in in_rgb)
+
+    @abstractmethod
+    def load(self, rows: np.ndarray, image_format: ImageFormat) -> Dataset:
+        """Returns those of the rows, which rise, that are usable."""
+
+
+def spread(rows: np.ndarray, count: int) -> np.ndarray:
+    """Returns about `count` of the rows, from first to last."""
+    return rows[:: max(len(rows) // count, 1)]
+
+
+Label = int | str | None
+
+SPLIT_NAMES = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["test", "testing"], "test"),
+    **dict.fromkeys(["val", "valid", "validation"], "validation"),
+}
+
+
+def as_text(array: np.ndarray) -> np.ndarray:
+    """Returns an array of Python strings. Bytes are taken for UTF-8, as file names are."""
+    if array.dtype.kind == "S":
+        array = np.char.decode(array, "utf-8", "surrogateescape")
+    return np.asarray(array).astype(str).astype(object)
+
+
+def label_column(array: np.ndarray, count: int) -> list[Label]:
+    """Reads `count` labels from a vector, a column or one-hot rows. NaN, "" and -1 are unknown."""
+    if array.ndim == 2 and array.shape[1] > 1 and np.isin(array, (0, 1)).all():
+        array = array.argmax(1) if (array.sum(1) == 1).all() else array
+    if array.size != count or count not in array.shape:
+        raise UserError(
+            f"{count} rows need one label each, not labels of shape {list(array.shape)}"
+        )
+    array = array.ravel()
+    if array.dtype.kind in "SU":
+        return [name.strip() or None for name in as_text(array)]
+    numbers = np.nan_to_num(array.astype(float), nan=UNLABELLED)
+    if (numbers != numbers.round()).any() or (numbers < UNLABELLED).any():
+        raise UserError("labels must be names or whole numbers from 0, with -1 for unknown")
+    return [None if number == UNLABELLED else int(number) for number in numbers]
+
+
+def encode_labels(values: Sequence[Label]) -> tuple[np.ndarray | None, tuple[str, ...]]:
+    """Returns a `Catalog`'s labels and class names. Numbers stay as they are."""
+    known = set(values) - {None}
+    if not known:
+        return None, ()
+    if all(isinstance(value, int) for value in known):
+        return np.array([UNLABELLED if value is None else value for value in values], np.int64), ()
+    names = tuple(sorted(set(map(str, known))))
+    index = {name: number for number, name in enumerate(names)}
+    numbers = [UNLABELLED if value is None else index[str(value)] for value in values]
+    return np.array(numbers, np.int64), names
+
+
+def count_classes(labels: np.ndarray, whose: str) -> int:
+    """Returns the number of classes, which must be at least two."""
+    if (classes := len(np.unique(labels))) < 2:
+        raise UserError(f"{whose} have only one class; label images of at least two")
+    return classes

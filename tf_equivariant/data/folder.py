@@ -1,33 +1,62 @@
-"""Image files: a folder of them, flat, nested, by class or by split; or one stack."""
+"""Image files: a folder of them, flat, nested, by class or by split; or one stack.
+
+From frames to what the cache keeps of them.
+"""
 
 import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
+from tf_equivariant.core.errors import UserError
+from tf_equivariant.core.paths import real
+from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.data.cache import ImageCache, Record, as_images
-from tf_equivariant.data.dataset import Dataset
+from tf_equivariant.data.dataset import Dataset, Source, spread
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.frames import Form, Frame, frame_of, whole_stack
+from tf_equivariant.data.images import as_rgb
+from tf_equivariant.data.io import UnreadableImage, is_image, may_have_colour, open_stack, reading
 from tf_equivariant.data.layout import catalog_of, images_and_masks
-from tf_equivariant.data.readers import (
-    UnreadableImage,
-    is_image,
-    may_have_colour,
-    open_stack,
-    reading,
-)
-from tf_equivariant.data.records import prepare
-from tf_equivariant.data.source import Source, spread
-from tf_equivariant.errors import UserError
-from tf_equivariant.paths import real
-from tf_equivariant.settings import DataSettings
+
+# Images up to this many pixels wait, to share one call of the resizer.
+_SMALL = 128 * 128
+
+
+def prepare(readers: Iterable[Callable[[], Frame]], image: ImageFormat) -> list[Record]:
+    """Returns a record for each function that reads a frame. They should be a few dozen."""
+    records: list[Record] = []
+    waiting: dict[tuple[object, ...], dict[int, np.ndarray]] = {}
+
+    def finish(alike: dict[int, np.ndarray]) -> None:
+        prepared = image.pack(image.conform(np.stack(list(alike.values()))))
+        for index, pixels in zip(alike, prepared, strict=True):
+            records[index] = records[index]._replace(pixels=pixels.tobytes())
+
+    for index, read in enumerate(readers):
+        try:
+            with reading(index):
+                frame = read()
+                levels = frame.levels(image)
+        except UnreadableImage as error:
+            records.append(Record(fault=error.reason))
+            continue
+        records.append(Record(frame.form(image)))
+        levels = levels if image.bands else as_rgb(levels, image)
+        if levels.shape[0] * levels.shape[1] > _SMALL:
+            finish({index: levels})
+        else:
+            waiting.setdefault((levels.shape, levels.dtype), {})[index] = levels
+    for alike in waiting.values():
+        finish(alike)
+    return records
+
 
 _MOST_THREADS = 8
 # Files are handed out in groups, so that small images share one call of the resizer.

@@ -1,16 +1,60 @@
-"""One image out of a file or an array, and its levels."""
+"""One image out of a file or an array, and its levels.
+
+Tells a real alpha channel from a stain or a band that was saved in its place.
+
+From the values of an array, which has no header to give their units, to levels in 0–255.
+
+An image's levels depend only on its own values and on the model's format, never on the images
+beside it. The whole array is consulted only to choose a new format, or to warn or refuse.
+"""
 
 import dataclasses
+import logging
 from typing import NamedTuple
 
 import numpy as np
 
-from tf_equivariant.data.format import ImageFormat
-from tf_equivariant.data.intensity import eight_bits
-from tf_equivariant.data.opacity import is_opacity
-from tf_equivariant.data.readers.stack import Refusal, Stack
-from tf_equivariant.settings import Frames
-from tf_equivariant.wording import counted
+from tf_equivariant.core.errors import UserError, counted
+from tf_equivariant.core.settings import Frames
+from tf_equivariant.data.format import ImageFormat, eight_bits
+from tf_equivariant.data.io.stack import Refusal, Stack
+
+# A cut-out is flat inside, but for its antialiased edges; a stain saturates in few of its pixels.
+_LEAST_FLAT_SHARE = 0.1
+# Noise makes over half of all pixels a peak or a trough of their row. Opacity is smooth.
+_LARGEST_EXTREMA_SHARE = 0.1
+# The median of a gradient that reaches opaque is about 0.5; a stain is mostly dark background.
+_LEAST_GRADIENT_MEDIAN = 0.4
+# A picture that is nowhere as opaque as this could hardly be seen.
+_LEAST_PEAK = 0.5
+
+
+def is_opacity(channel: np.ndarray, white: float, tagged_by_default: bool) -> bool:
+    """Returns whether a channel that its file calls alpha is opacity.
+
+    Args:
+        channel: The values, [H, W].
+        white: The value of an opaque pixel.
+        tagged_by_default: Whether the file's writer calls any fourth channel alpha. Then the
+            values must look like opacity. Otherwise they need only be possible as opacity.
+    """
+    peak = np.fmax.reduce(channel, None)
+    if peak > 0 and (channel == peak).all():
+        return True
+    is_flat = np.count_nonzero(channel == peak) >= _LEAST_FLAT_SHARE * np.count_nonzero(channel > 0)
+    if not tagged_by_default:
+        return bool(is_flat or peak >= _LEAST_PEAK * white)
+    if peak != white or _is_noisy(channel, white):
+        return False
+    return bool(is_flat or np.median(channel) >= _LEAST_GRADIENT_MEDIAN * white)
+
+
+def _is_noisy(channel: np.ndarray, white: float) -> bool:
+    left, middle, right = channel[:, :-2], channel[:, 1:-1], channel[:, 2:]
+    extrema = (middle > np.maximum(left, right)) | (middle < np.minimum(left, right))
+    translucent = (middle > 0) & (middle < white)
+    return bool(np.count_nonzero(extrema & translucent) > _LARGEST_EXTREMA_SHARE * channel.size)
+
 
 # Grey pictures that are saved as colour JPEG stray by this many levels.
 _GREY_TOLERANCE = 2
@@ -177,3 +221,84 @@ def array_frame(values: np.ndarray) -> Frame:
     colours, rgb = channels if channels in (1, 3) else 0, channels == 3 and values.dtype == np.uint8
     shape = height, width, channels
     return frame_of(Stack(1, shape, values.dtype, "YXC", lambda _: values, None, colours, rgb))
+
+
+logger = logging.getLogger(__name__)
+
+# Values up to 16 or so could be in any units. Above that, they can be 8-bit levels.
+_LEAST_PEAK_LEVEL = 32
+# Resampled floats overshoot 1 by up to this much, as `eight_bits` allows.
+_LARGEST_UNIT_FLOAT = 263 / 255
+# This many images show whether an array's values are whole levels.
+_SAMPLE = 256
+
+
+class ArrayFrame(Frame):
+    """One image of an array."""
+
+    def _levels_on_white(self, image: ImageFormat) -> np.ndarray:
+        values = _as_8_bits(self.values[None], image)[0]
+        return array_frame(values)._levels_on_white(image)
+
+
+def array_levels(images: np.ndarray, image: ImageFormat) -> np.ndarray:
+    """Returns the levels [N, H, W, C'] of values [N, H, W, C] of any real type."""
+    # One above another, since the rest does not depend on the image.
+    stacked = _as_8_bits(images, image).reshape(-1, *images.shape[2:])
+    return array_frame(stacked).levels(image).reshape(*images.shape[:3], -1)
+
+
+def _as_8_bits(images: np.ndarray, image: ImageFormat) -> np.ndarray:
+    """Returns uint8 for an 8-bit model. A high-bit-depth model takes the values as they are."""
+    limits = image.intensity_range
+    if image.intensity:
+        return images
+    if images.dtype == np.uint8:
+        # A range that ends below 255 is meant for counts, such as a mask's 0 and 1.
+        is_scaled = limits is not None and limits[1] < 255
+        return eight_bits(images, limits, 255) if is_scaled else images
+    if limits:
+        return eight_bits(images, limits, 255)
+    levels, whites = np.empty(images.shape, np.uint8), own_whites(images)
+    for white in np.unique(whites).tolist():
+        levels[whites == white] = eight_bits(images[whites == white], None, white)
+    return levels
+
+
+def own_whites(images: np.ndarray) -> np.ndarray:
+    """Returns 1, 255 or 65,535 for each of [N, H, W, C]: the least white that its values fit."""
+    peaks = np.fmax.reduce(images, (1, 2, 3))
+    if images.dtype.kind == "f":
+        return np.where(peaks > _LARGEST_UNIT_FLOAT, 255, 1)
+    return np.where((peaks > 255) | (images.dtype == np.uint16), 65_535, 255)
+
+
+def common_white(images: np.ndarray) -> int | None:
+    """Returns the value of white if all of [N, H, W, C] are 8-bit levels in another type."""
+    if images.dtype == np.uint8:
+        return None
+    white = int(own_whites(images).max())
+    if not 0 <= images.min() <= images.max() <= white:
+        return None
+    levels = images[:: max(len(images) // _SAMPLE, 1)] * np.float32(255 / white)
+    is_whole = np.abs(levels - levels.round()).max() < 1e-3
+    return white if is_whole and levels.max() >= _LEAST_PEAK_LEVEL else None
+
+
+def check_units(images: np.ndarray, image: ImageFormat) -> None:
+    """Refuses floats in units that an 8-bit model cannot know, and warns if images disagree."""
+    if image.intensity or image.intensity_range or images.dtype == np.uint8:
+        return
+    peak = np.fmax.reduce(images, None)
+    if _LARGEST_UNIT_FLOAT < peak < _LEAST_PEAK_LEVEL and (images % 1 > 0).any():
+        raise UserError(
+            f"values run from {np.nanmin(images):g} to {peak:g}, not from 0 to 1 or to 255; "
+            "give --intensity-range BLACK WHITE"
+        )
+    whites = own_whites(images)[images.any((1, 2, 3))]
+    if len(np.unique(whites)) > 1:
+        logger.warning(
+            "white is read as %d in %d images, which have no higher value, and as %d in the rest; "
+            "--intensity-range 0 %d reads all of them alike",
+            *(whites.min(), np.count_nonzero(whites == whites.min()), whites.max(), whites.max()),
+        )

@@ -5,13 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from tf_equivariant.data.format import ImageFormat
+from tf_equivariant.core.paths import PathLike, as_path
+from tf_equivariant.core.pictures import composite
+from tf_equivariant.data.format import ImageFormat, IntensityRange
 from tf_equivariant.data.frames import frame_of, whole_stack
-from tf_equivariant.data.intensity import IntensityRange
-from tf_equivariant.data.names import file_and_frame
-from tf_equivariant.data.readers import UnreadableImage, open_stack, reading
-from tf_equivariant.paths import PathLike, as_path
-from tf_equivariant.pictures import composite
+from tf_equivariant.data.id_matching import file_and_frame
+from tf_equivariant.data.io import UnreadableImage, open_stack, reading
 
 logger = logging.getLogger(__name__)
 

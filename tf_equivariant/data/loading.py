@@ -1,24 +1,102 @@
-"""From `--data` to a data set."""
+"""From `--data` to a data set.
+
+What a user should hear of the images that were read.
+
+What a Python caller gives as data: a path, or the images themselves.
+"""
 
 import dataclasses
+import hashlib
+import logging
+import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
+from tf_equivariant.core.errors import UserError, counted
+from tf_equivariant.core.paths import PathLike, as_path, real
+from tf_equivariant.core.settings import DataSettings, checked
+from tf_equivariant.core.storage import write_arrays
 from tf_equivariant.data.arrays import Digits, IdxFolder, NpzFile
-from tf_equivariant.data.choosing import calibrated_like, choose_format, like
-from tf_equivariant.data.dataset import Catalog, Dataset
-from tf_equivariant.data.findings import report
+from tf_equivariant.data.cache import cache_folder
+from tf_equivariant.data.dataset import Catalog, Dataset, Source
 from tf_equivariant.data.folder import ImageFolder
 from tf_equivariant.data.format import ImageFormat
-from tf_equivariant.data.label_files import may_have_splits, with_label_file
-from tf_equivariant.data.source import Source
+from tf_equivariant.data.format_selection import calibrated_like, choose_format, like
+from tf_equivariant.data.label_tables import may_have_splits, with_label_file
+from tf_equivariant.data.layout import describe_masks
 from tf_equivariant.data.tfds import Tfds
-from tf_equivariant.errors import UserError
-from tf_equivariant.paths import real
-from tf_equivariant.settings import DataSettings
+
+logger = logging.getLogger(__name__)
+
+_MOST_NAMED = 20
+_SAMPLE = 64
+# Just above the brightest level that 14-bit data reaches in a 16-bit file.
+_SLIVER = 65
+# An image is nearly blank if under this share of its pixels differ from its median by these levels.
+_LEAST_SHARE, _LEAST_CONTRAST = 0.005, 8
+
+
+def report(dataset: Dataset, settings: DataSettings) -> None:
+    """Warns of what was skipped, left out or lost to sight."""
+    survey = dataset.survey
+    unusable = [f"{name}: {reason}" for name, reason in survey.unusable.items()]
+    if unusable and (settings.strict or not len(dataset)):
+        files = counted(len(unusable), "file")
+        raise UserError(f"cannot read {files} in {settings.data}; {unusable[0]}")
+    for line in unusable[:_MOST_NAMED]:
+        logger.warning("skipped %s", line)
+    if unusable:
+        total = len(unusable) + len(dataset)
+        more = "; `tf-equivariant inspect` names them all" if len(unusable) > _MOST_NAMED else ""
+        logger.warning("skipped %d of %d files%s", len(unusable), total, more)
+    for line in notes(dataset)[:_MOST_NAMED]:
+        logger.warning("%s", line)
+    if advice := faintness(dataset):
+        logger.warning("%s", advice)
+
+
+def notes(dataset: Dataset) -> list[str]:
+    """Returns a line for each thing that was left out of some files, or of the folder."""
+    counts = dataset.survey.tally(lambda form: form.note)
+    lines = [
+        f"{name}{f' and {counts[note] - 1:,} more' if counts[note] > 1 else ''}: {note}"
+        for note, name in dataset.survey.examples.items()
+    ]
+    if masks := dataset.survey.masks:
+        lines.insert(0, f"{describe_masks(masks)}; --keep-masks reads masks as images")
+    return lines
+
+
+def faintness(dataset: Dataset) -> str | None:
+    """Says so, with advice, if the model would see next to nothing of most images."""
+    blank, brightest = [], 0.0
+    for images in dataset.sample(_SAMPLE).batches():
+        contrast = np.abs(images - np.median(images, (1, 2), keepdims=True)).max(3)
+        blank.extend((contrast > _LEAST_CONTRAST).mean((1, 2)) < _LEAST_SHARE)
+        brightest = max(brightest, images.max())
+    forms, image = dataset.survey.forms, dataset.format
+    # An 8-bit file is never scaled, but an array's mask is.
+    scalable = any(form.dtype != "uint8" or form.axes == "YXC" for form in forms)
+    # Under a range that was fitted to them, it is the shrinking that dims small sources.
+    fitted = image.intensity and not image.intensity_range
+    if brightest < _SLIVER and scalable and not fitted:
+        return (
+            f"the brightest value is only {brightest / 255:.1%} of white, so the images come out "
+            "nearly black; give --intensity-range, such as 0 4095 for 12 bits or 0 1 for masks"
+        )
+    if np.mean(blank) <= 0.5:
+        return None
+    advice = "if their objects are small, give --zoom or a larger --image-size"
+    if image.intensity and not image.intensity.bend:
+        advice += "; if they are faint, --intensity-curve asinh"
+    if not image.bands and any(form.channels in (2, 4) for form in forms):
+        advice = "transparency is laid on white, and --no-colour keeps it as a channel"
+    return f"{np.mean(blank):.0%} of the images come out nearly blank; {advice}"
+
 
 # The first that matches is used, so a folder wins over a TFDS name.
 SOURCES: tuple[type[Source], ...] = (Digits, IdxFolder, ImageFolder, NpzFile, Tfds)
@@ -135,3 +213,51 @@ def data_name(data: str) -> str:
         else name.removesuffix(".npz")
     )
     return re.sub(r"[^\w.-]+", "_", name)
+
+
+Data = PathLike | np.ndarray | Sequence[np.ndarray]
+
+
+def as_settings(data: Data, folder: Path | None = None, **settings: Any) -> dict[str, Any]:
+    """Returns `data` and other settings as flags would give them.
+
+    Images in memory become a file, named for its content, in `folder` or the cache. So a run on
+    them resumes, and a report finds them. Their `labels` may be in memory too.
+    """
+    if not isinstance(data, str | os.PathLike):
+        arrays = {"images": _batch(data)}
+        if not isinstance(settings.get("labels"), str | os.PathLike | None):
+            arrays["labels"] = np.array(np.asarray(settings.pop("labels")).tolist())
+        data = _stored(arrays, folder or cache_folder())
+    if settings.get("labels") is not None:
+        as_path(settings["labels"], "labels")
+    # Not through `Path`, which would spoil gs://bucket.
+    given = {"data": data, **settings}
+    return {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in given.items()}
+
+
+def data_settings(data: Data, folder: Path | None = None, **settings: Any) -> DataSettings:
+    """Returns those of a job that reads every split, unless it is told otherwise."""
+    return checked(DataSettings, as_settings(data, folder, **{"split": "all", **settings}))
+
+
+def _batch(images: Any) -> np.ndarray:
+    if isinstance(images, list | tuple) and len({np.shape(image) for image in images}) > 1:
+        raise UserError("images in memory must have one size; save others as files in a folder")
+    batch = np.asarray(images)
+    if batch.ndim not in (3, 4) or batch.dtype.kind not in "biuf":
+        found = f"{type(images).__name__} of {batch.dtype} {list(batch.shape)}"
+        raise UserError(f"data must be a path, or images [N, H, W] or [N, H, W, C]; not {found}")
+    return batch
+
+
+def _stored(arrays: dict[str, np.ndarray], folder: Path) -> Path:
+    digest = hashlib.sha256()
+    for array in arrays.values():
+        if array.dtype == object:
+            raise UserError('labels must be all names, with "" for none, or numbers, with -1')
+        digest.update(repr((array.shape, array.dtype)).encode())
+        digest.update(np.ascontiguousarray(array).data)
+    if not (path := folder / f"array-{digest.hexdigest()[:12]}.npz").is_file():
+        write_arrays(path, arrays)
+    return path

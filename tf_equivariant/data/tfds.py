@@ -12,15 +12,13 @@ from typing import Any
 import numpy as np
 import requests
 
+from tf_equivariant.core.errors import UserError
+from tf_equivariant.core.paths import real
+from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.data.cache import ImageCache, Record
-from tf_equivariant.data.dataset import UNLABELLED, Catalog, Dataset
-from tf_equivariant.data.format import ImageFormat
+from tf_equivariant.data.dataset import UNLABELLED, Catalog, Dataset, Source
+from tf_equivariant.data.format import ImageFormat, eight_bits, is_mask
 from tf_equivariant.data.frames import Frame, array_frame
-from tf_equivariant.data.intensity import eight_bits, is_mask
-from tf_equivariant.data.source import Source
-from tf_equivariant.errors import UserError
-from tf_equivariant.paths import real
-from tf_equivariant.settings import DataSettings
 
 logger = logging.getLogger(__name__)
 

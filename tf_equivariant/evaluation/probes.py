@@ -1,10 +1,17 @@
-"""Trains classifiers on an export's frozen layers: Tables 1 to 5 of the AETv2 paper."""
+"""Trains classifiers on an export's frozen layers: Tables 1 to 5 of the AETv2 paper.
+
+The classifiers that the AET papers train on a frozen layer.
+
+An export's layers, as the input of probes: from shifted images, or stored once.
+"""
 
 import dataclasses
+import itertools
 import logging
 import math
+import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -12,15 +19,159 @@ import numpy as np
 import tensorflow as tf
 from tqdm import trange
 
-from tf_equivariant.artifacts.model import Arrays, Model
-from tf_equivariant.data.dataset import Dataset
-from tf_equivariant.errors import UserError
-from tf_equivariant.evaluation.classifiers import fit_knn
-from tf_equivariant.evaluation.frozen import FrozenLayers
-from tf_equivariant.evaluation.probe_heads import make_head
-from tf_equivariant.evaluation.probe_recipes import PROBE_RECIPES, ProbeSettings
-from tf_equivariant.evaluation.protocols import count_classes, splits
-from tf_equivariant.hardware import dtype_policy
+from tf_equivariant.backbones import BACKBONES, NIN, ConvolutionalBackbone
+from tf_equivariant.core import progress
+from tf_equivariant.core.errors import UserError, choose
+from tf_equivariant.core.hardware import dtype_policy
+from tf_equivariant.data.cache import cache_folder
+from tf_equivariant.data.dataset import Dataset, count_classes
+from tf_equivariant.evaluation.feature_scores import fit_knn, splits
+from tf_equivariant.evaluation.probe_settings import PROBE_RECIPES, ProbeSettings
+from tf_equivariant.exports.model import Arrays, Model
+from tf_equivariant.layers.pooling import pool_to_grid
+
+_POOLED_VALUES = 9_216
+_HIDDEN_WIDTH = 200
+_HIDDEN_LAYERS = {"linear": 0, "1-fc": 0, "2-fc": 1, "3-fc": 2}
+
+
+def pooled_side(shape: tuple[int, ...]) -> int:
+    """Returns the grid that leaves about 9,000 values of a map (h, w, c)."""
+    return max(min(round(math.sqrt(_POOLED_VALUES / shape[2])), *shape[:2]), 1)
+
+
+def make_head(
+    head: str, layer: str, shape: tuple[int, ...], classes: int, backbone: str | None, policy: str
+) -> keras.Sequential:
+    """Returns a new network from a layer's activations [N, *shape] to float32 logits [N, classes].
+
+    Args:
+        head: "linear" or "1-fc", "2-fc", "3-fc"; "conv", which is NIN's third block; or "rest",
+            which is the backbone's own later blocks.
+        layer: The frozen layer's name.
+        shape: Of one image's activations.
+        classes: How many.
+        backbone: The frozen model's, if it has one.
+        policy: The Keras dtype policy.
+    """
+    if head in _HIDDEN_LAYERS:
+        body = _perceptron(_HIDDEN_LAYERS[head], policy)
+    elif len(shape) != 3:
+        raise UserError(f"{layer} is not a convolutional layer; give --protocol linear")
+    else:
+        blocks = [NIN(dtype=policy).blocks["block3"]] if head == "conv" else []
+        blocks = blocks or _blocks_after(layer, backbone, policy)
+        body = [each for block in blocks for each in block]
+        body.append(keras.layers.GlobalAveragePooling2D(dtype=policy))
+    return keras.Sequential(
+        [keras.Input(shape), *body, keras.layers.Dense(classes, dtype="float32")]
+    )
+
+
+def _perceptron(hidden_layers: int, policy: str) -> list[keras.Layer]:
+    layers = [keras.layers.Flatten(dtype=policy)]
+    norm = {"momentum": 0.9, "epsilon": 1e-5, "dtype": policy}
+    for _ in range(hidden_layers):
+        layers += [
+            keras.layers.Dense(_HIDDEN_WIDTH, use_bias=False, dtype=policy),
+            keras.layers.BatchNormalization(**norm),
+            keras.layers.ReLU(dtype=policy),
+        ]
+    if not hidden_layers:
+        layers.append(keras.layers.BatchNormalization(center=False, scale=False, **norm))
+    return layers
+
+
+def _blocks_after(layer: str, backbone: str | None, policy: str) -> list[list[keras.Layer]]:
+    chains = {k: v for k, v in BACKBONES.items() if issubclass(v, ConvolutionalBackbone)}
+    if backbone not in chains:
+        raise UserError(
+            f"--protocol nonlinear rebuilds the rest of {', '.join(chains)}, not of "
+            f"{backbone}; give --protocol classifiers"
+        )
+    blocks = chains[backbone](dtype=policy).blocks
+    return list(blocks.values())[list(blocks).index(layer) + 1 :]
+
+
+class FrozenLayers:
+    """Gives some of a model's layers for images of its own size.
+
+    A crop is made by shifting the image. A model with a margin then sees another window of it, as
+    in a 224 px crop of 256; one without sees a black border, as in a crop of a padded image.
+
+    Args:
+        model: The export.
+        layers: The names of those wanted.
+        pooled: Whether each convolutional map is averaged down to about 9,000 values.
+    """
+
+    def __init__(self, model: Model, layers: Sequence[str], pooled: bool) -> None:
+        self.model, self.layers, self.pooled = model, layers, pooled
+        traits, image = model.manifest.description, model.manifest.image
+        self.reach = traits.margin or min(image.height, image.width) // 8
+        # What was not trained on mirrored images, such as digits, is not probed on them.
+        self.flip = traits.mirrored
+        blank = self.plain(np.zeros((1, *image.shape), np.uint8))
+        self.shapes = {name: maps.shape[1:] for name, maps in blank.items()}
+
+    def plain(self, images: np.ndarray) -> Arrays:
+        """Returns each layer, float32 [N, ...], for prepared images [N, H, W, C]."""
+        parts = []
+        size = self.model.manifest.image.batch_size
+        for start in range(0, len(images), size):
+            maps = self.model.run_prepared("feature_maps", images[start : start + size])
+            parts.append([self._pool(choose(maps, name, "layer")) for name in self.layers])
+        return dict(zip(self.layers, map(np.concatenate, zip(*parts, strict=True)), strict=True))
+
+    def augmented(self, images: np.ndarray, random: np.random.Generator) -> Arrays:
+        """Returns each layer for one random crop of each image."""
+        shifts = random.integers(-self.reach, self.reach + 1, (len(images), 2))
+        return self.plain(self.crops(images, shifts, random.random(len(images)) < self.flip / 2))
+
+    def ten_crops(self, images: np.ndarray) -> list[np.ndarray]:
+        """Returns the centre and the four corners, and the mirror image of each."""
+        places = [(0, 0), *itertools.product((-self.reach, self.reach), repeat=2)]
+        return [
+            self.crops(images, np.tile(place, (len(images), 1)), np.full(len(images), mirrored))
+            for mirrored in (False, self.flip)
+            for place in places
+        ]
+
+    def crops(self, images: np.ndarray, shifts: np.ndarray, mirrored: np.ndarray) -> np.ndarray:
+        """Moves the view of each image by (down, right) pixels [N, 2], and mirrors some [N]."""
+        _, height, width, _ = images.shape
+        padded = np.pad(images, [(0, 0), *[(self.reach, self.reach)] * 2, (0, 0)])
+        return np.stack(
+            [
+                image[top : top + height, left : left + width][:, :: -1 if mirror else 1]
+                for image, (top, left), mirror in zip(
+                    padded, shifts + self.reach, mirrored, strict=True
+                )
+            ]
+        )
+
+    def store(self, dataset: Dataset) -> Arrays:
+        """Returns each layer of every image, mapped from a file that goes when the array does."""
+        record = np.dtype([(name, np.float32, shape) for name, shape in self.shapes.items()])
+        # Not in the system's temporary folder, which may be in memory.
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        with (
+            tempfile.TemporaryFile(dir=cache_folder()) as file,
+            progress.bar("encoding", total=len(dataset)) as bar,
+        ):
+            for batch in dataset.batches():
+                maps = self.plain(batch).values()
+                file.write(np.hstack([each.reshape(len(batch), -1) for each in maps]).data)
+                bar.update(len(batch))
+            file.flush()
+            rows = np.memmap(file, record, "r")
+        return {name: rows[name] for name in self.layers}
+
+    def _pool(self, maps: np.ndarray) -> np.ndarray:
+        if not self.pooled or maps.ndim != 4:
+            return maps
+        return pool_to_grid(maps, pooled_side(maps.shape[1:])).numpy()
+
 
 logger = logging.getLogger(__name__)
 

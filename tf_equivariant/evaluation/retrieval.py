@@ -6,11 +6,11 @@ import numpy as np
 import tensorflow as tf
 from sklearn.preprocessing import StandardScaler, normalize
 
-from tf_equivariant.draws import Draws
+from tf_equivariant.core.draws import Draws
 from tf_equivariant.geometry import to_pixels, warp
-from tf_equivariant.geometry.sampling import draw_crops
+from tf_equivariant.geometry.homography import draw_crops
 from tf_equivariant.geometry.warping import to_uint8
-from tf_equivariant.layers.colour import jitter_bands, jitter_colour
+from tf_equivariant.layers.augmentation import jitter_bands, jitter_colour
 
 
 def retrieval_score(

@@ -5,8 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_equivariant.geometry.coordinates import Size
-from tf_equivariant.geometry.matrices import from_rows, widen
+from tf_equivariant.geometry.matrices import Size, from_rows, widen
 
 PARAMETER_NAMES = ("rotation", "translation_x", "translation_y", "scale", "shear")
 IDENTITY = (0.0, 0.0, 0.0, 1.0, 0.0)

@@ -1,4 +1,7 @@
-"""The projection onto scaled rotations, SR(3), and AETv2's geodesic loss."""
+"""The projection onto scaled rotations, SR(3), and AETv2's geodesic loss.
+
+The Euclidean distances between homographies that the geodesic loss is compared with.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,9 +9,12 @@ from typing import Any
 import tensorflow as tf
 
 from tf_equivariant.geometry.matrices import (
+    UNIT_CORNERS,
     adjugate,
     away_from_zero,
     determinant,
+    transform_points,
+    unit_corner,
     unit_norm,
     widen,
 )
@@ -84,3 +90,22 @@ def _squared_angle(rotations: tf.Tensor) -> tf.Tensor:
     sine_squared = tf.reduce_sum(tf.square(skew), [-2, -1]) / 8
     angle = tf.atan2(tf.sqrt(away_from_zero(sine_squared, 1e-30)), cosine)
     return tf.where((sine_squared < 1e-12) & (cosine > 0), sine_squared, tf.square(angle))
+
+
+def inverse_coefficients(matrices: tf.Tensor) -> tf.Tensor:
+    """Returns the eight free entries, float64 [N, 8], of the inverses of matrices [N, 3, 3]."""
+    return tf.reshape(unit_corner(adjugate(tf.cast(matrices, tf.float64))), [-1, 9])[:, :8]
+
+
+def matrix_loss(true: tf.Tensor, predicted: tf.Tensor, deviations: tf.Tensor) -> tf.Tensor:
+    """AETv1's loss [N]: the mean squared error of `inverse_coefficients`, in `deviations` [8]."""
+    errors = (inverse_coefficients(predicted) - inverse_coefficients(true)) / deviations
+    return tf.reduce_mean(tf.square(errors), -1)
+
+
+def corner_loss(true: tf.Tensor, predicted: tf.Tensor) -> tf.Tensor:
+    """Returns the mean squared distance [N] between the corners' places, in the unit frame."""
+    first, second = (
+        transform_points(tf.cast(each, tf.float64), UNIT_CORNERS) for each in (true, predicted)
+    )
+    return tf.reduce_mean(tf.reduce_sum(tf.square(first - second), -1), -1)

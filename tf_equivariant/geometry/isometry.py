@@ -1,11 +1,16 @@
-"""The group E(2): turns, mirrors and shifts of the plane."""
+"""The group E(2): turns, mirrors and shifts of the plane.
+
+From a thing's pose to the picture of it upright.
+
+A pose takes the upright thing, centred at the origin, to an image's pixels.
+"""
 
 import math
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_equivariant.draws import Draws
+from tf_equivariant.core.draws import Draws
 from tf_equivariant.geometry.matrices import from_rows
 
 _RADIANS = math.pi / 180
@@ -81,3 +86,29 @@ class Isometry(NamedTuple):
     def _linear(self) -> list[list[tf.Tensor]]:
         cosine, sine = tf.cos(self.angle * _RADIANS), tf.sin(self.angle * _RADIANS)
         return [[self._sign() * cosine, sine], [-self._sign() * sine, cosine]]
+
+
+def before_fitting(poses: Isometry, fitting: tf.Tensor) -> Isometry:
+    """Returns poses [N] as they were before `fitting` [3, 3] scaled and shifted the images."""
+    scale, offset = tf.linalg.diag_part(fitting)[:2], fitting[:2, 2]
+    # If the images were stretched, so was the direction that is up.
+    x, y = tf.unstack(Isometry.of(poses.angle).apply([[0, -1]])[:, 0] / scale, axis=1)
+    angle = tf.atan2(-x, -y) * (180 / math.pi)
+    return Isometry.of(angle, poses.mirrored, (poses.shift - offset) / scale)
+
+
+def upright_side(size: Any) -> tf.Tensor:
+    """Returns the side of the square in which an image of (H, W) `size` is shown turned.
+
+    A frame within 2% of a square keeps its size. Any other is likely a tight crop, and gets its
+    diagonal.
+    """
+    diagonal = tf.cast(tf.math.ceil(tf.norm(tf.cast(size, tf.float32))), tf.int32)
+    longer = tf.reduce_max(size)
+    return tf.where(50 * tf.abs(size[0] - size[1]) <= longer, longer, diagonal)
+
+
+def upright_matrix(poses: Isometry, side: tf.Tensor) -> tf.Tensor:
+    """Returns [N, 3, 3], from images' pixels to squares with the thing upright in the middle."""
+    middle = (tf.cast(side, tf.float32) - 1) / 2
+    return Isometry.of(shift=[middle, middle]).compose(poses.inverse()).matrix()

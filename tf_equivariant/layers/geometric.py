@@ -5,10 +5,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_equivariant.draws import Draws
+from tf_equivariant.core.draws import Draws
 from tf_equivariant.geometry import affine_matrices, homography_from_points, to_pixels, warp
-from tf_equivariant.geometry.coordinates import UNIT_CORNERS
-from tf_equivariant.geometry.sampling import draw_homographies
+from tf_equivariant.geometry.homography import draw_homographies
+from tf_equivariant.geometry.matrices import UNIT_CORNERS
 
 register = keras.saving.register_keras_serializable("tf_equivariant")
 

@@ -3,7 +3,14 @@
 Importing this package does not import TensorFlow. `tf_equivariant.methods` has the Keras models.
 """
 
-from tf_equivariant.errors import choose
+from tf_equivariant.core.errors import choose
+from tf_equivariant.core.settings import (
+    Config,
+    ModelSettings,
+    TrainingSettings,
+    option,
+    setting_group,
+)
 from tf_equivariant.recipes.aeae.recipe import AEAE
 from tf_equivariant.recipes.aet.recipe import AETV1, AETV2
 from tf_equivariant.recipes.aligner.recipe import ALIGNER
@@ -11,7 +18,6 @@ from tf_equivariant.recipes.autoencoder.recipe import AE, DAE
 from tf_equivariant.recipes.posefree.recipe import POSEFREE
 from tf_equivariant.recipes.recipe import Preset, Recipe
 from tf_equivariant.recipes.supervised.recipe import SUPERVISED
-from tf_equivariant.settings import Config, ModelSettings, TrainingSettings, option, setting_group
 
 __all__ = [
     "ModelSettings",

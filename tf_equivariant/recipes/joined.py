@@ -7,9 +7,9 @@ import keras
 import tensorflow as tf
 
 from tf_equivariant.backbones.pretrained import Pretrained
-from tf_equivariant.data.fitting import fit
+from tf_equivariant.core.description import Traits
 from tf_equivariant.data.format import ImageFormat
-from tf_equivariant.description import Traits
+from tf_equivariant.data.resizing import fit
 from tf_equivariant.layers.joining import Joining
 from tf_equivariant.recipes.method import Method, Tensors
 

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_equivariant.geometry import homography_from_points, to_pixels, transform_points
-from tf_equivariant.geometry.interpolation import pixel_grid
+from tf_equivariant.geometry.warping import pixel_grid
 
 # A quadruple with a smaller triangle, as a share of the map, is too near a pole of the loss.
 _LEAST_TRIANGLE = 0.03

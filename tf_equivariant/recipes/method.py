@@ -10,15 +10,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_equivariant.data.fitting import fit, fitting_matrix
+from tf_equivariant.core.description import Traits
+from tf_equivariant.core.draws import Draws
+from tf_equivariant.core.errors import UserError
+from tf_equivariant.core.settings import MOST_CHANNELS
+from tf_equivariant.core.storage import parsed
 from tf_equivariant.data.format import ImageFormat
-from tf_equivariant.description import Traits
-from tf_equivariant.draws import Draws
-from tf_equivariant.errors import UserError
-from tf_equivariant.layers.colour import jitter_bands, jitter_colour
-from tf_equivariant.layers.feature_whitening import FeatureWhitening
-from tf_equivariant.settings import MOST_CHANNELS
-from tf_equivariant.storage import parsed
+from tf_equivariant.data.resizing import fit, fitting_matrix
+from tf_equivariant.layers.augmentation import jitter_bands, jitter_colour
+from tf_equivariant.layers.whitening import FeatureWhitening
 
 Tensors = dict[str, tf.Tensor]
 

@@ -5,7 +5,7 @@ import pkgutil
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tf_equivariant.settings import DataSettings, ModelSettings, RunSettings, TrainingSettings
+from tf_equivariant.core.settings import DataSettings, ModelSettings, RunSettings, TrainingSettings
 
 if TYPE_CHECKING:
     from tf_equivariant.recipes.method import Method

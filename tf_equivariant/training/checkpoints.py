@@ -11,8 +11,14 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from tf_equivariant.errors import UserError
-from tf_equivariant.storage import FORMAT_VERSIONS, check_version, parsed, read_arrays, write_arrays
+from tf_equivariant.core.errors import UserError
+from tf_equivariant.core.storage import (
+    FORMAT_VERSIONS,
+    check_version,
+    parsed,
+    read_arrays,
+    write_arrays,
+)
 
 if TYPE_CHECKING:
     import keras

@@ -8,16 +8,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_equivariant.data.findings import faintness, notes
-from tf_equivariant.data.loading import Selection, select
-from tf_equivariant.draws import Draws
-from tf_equivariant.errors import UserError
-from tf_equivariant.pictures import grid
+from tf_equivariant.core.draws import Draws
+from tf_equivariant.core.errors import UserError
+from tf_equivariant.core.pictures import grid
+from tf_equivariant.core.settings import Config
+from tf_equivariant.core.storage import write_picture
+from tf_equivariant.data.loading import Selection, faintness, notes, select
 from tf_equivariant.recipes import find_preset
-from tf_equivariant.settings import Config
-from tf_equivariant.storage import write_picture
-from tf_equivariant.training.building import build_model
-from tf_equivariant.training.labelled import fit_to_labels
+from tf_equivariant.training.building import build_model, fit_to_labels
 
 _PICTURED, _RANGED, _MOST_CHANNELS_SHOWN = 10, 64, 16
 

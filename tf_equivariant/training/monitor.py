@@ -1,4 +1,7 @@
-"""What the chief shows while it trains: the progress bar, TensorBoard and warnings."""
+"""What the chief shows while it trains: the progress bar, TensorBoard and warnings.
+
+The model in training as float32, outside any strategy, to measure and to export.
+"""
 
 import logging
 import sys
@@ -11,12 +14,45 @@ import tensorflow as tf
 from tensorboard.plugins.hparams import api as hparams
 from tqdm import tqdm
 
-from tf_equivariant.draws import Draws
-from tf_equivariant.pictures import grid
+from tf_equivariant.core.draws import Draws
+from tf_equivariant.core.pictures import grid
+from tf_equivariant.data.dataset import Dataset
+from tf_equivariant.evaluation.feature_scores import fit_knn
 from tf_equivariant.recipes.method import Tensors
+from tf_equivariant.training.building import build_model
 from tf_equivariant.training.checkpoints import Position
 from tf_equivariant.training.run import Run
-from tf_equivariant.training.snapshot import Snapshot
+
+
+class Snapshot:
+    """It is a copy only if the run's own model is not such a one."""
+
+    def __init__(self, run: Run) -> None:
+        self._live, self._untrained = run.model, run.untrained
+        plain = run.workers.replicas == 1 and run.model.compute_dtype == "float32"
+        self.model = run.model if plain else build_model(run.config, run.record.image)
+        self.images = tf.TensorSpec([None, *run.record.image.shape], run.record.image.dtype)
+        self._encode = tf.function(self.model.call, input_signature=[self.images], autograph=False)
+
+    def take(self) -> None:
+        """Copies the weights as they are now."""
+        if self.model is not self._live:
+            for ours, theirs in zip(self.model.weights, self._live.weights, strict=True):
+                ours.assign(theirs.numpy())
+
+    def rewind(self) -> None:
+        """Goes back to the weights that the seed gives. The run cannot go on after this."""
+        self.model.set_weights(self._untrained)
+
+    def encode(self, dataset: Dataset) -> np.ndarray:
+        """Returns features [N, D]."""
+        return np.concatenate([self._encode(batch) for batch in dataset.batches()])
+
+    def knn(self, voters: Dataset, queries: Dataset) -> float:
+        """Returns the kNN accuracy; every image needs a label."""
+        classifier = fit_knn(self.encode(voters), np.asarray(voters.catalog.labels))
+        return float(classifier.score(self.encode(queries), queries.catalog.labels))
+
 
 logger = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ import math
 
 import numpy as np
 
+from tf_equivariant.core.errors import UserError
+from tf_equivariant.core.settings import Config
 from tf_equivariant.data.dataset import Dataset
-from tf_equivariant.errors import UserError
 from tf_equivariant.recipes import find_preset
-from tf_equivariant.settings import Config
 from tf_equivariant.training.checkpoints import Position
 
 logger = logging.getLogger(__name__)

@@ -12,27 +12,30 @@ from typing import Any
 import keras
 import numpy as np
 
+from tf_equivariant.core.errors import UserError
+from tf_equivariant.core.hardware import dtype_policy
+from tf_equivariant.core.progress import doing
+from tf_equivariant.core.settings import Config
+from tf_equivariant.core.storage import parsed
 from tf_equivariant.data.loading import Selection, select
-from tf_equivariant.errors import UserError
-from tf_equivariant.hardware import dtype_policy
-from tf_equivariant.progress import doing
 from tf_equivariant.recipes import find_preset
 from tf_equivariant.recipes.method import Method, Tensors
-from tf_equivariant.settings import Config
-from tf_equivariant.storage import parsed
-from tf_equivariant.training.building import build_model, model_class
+from tf_equivariant.training.building import (
+    build_model,
+    check_memory,
+    fit_to_labels,
+    inherit,
+    model_class,
+    with_backbone_of,
+)
 from tf_equivariant.training.checkpoints import (
     Position,
     has_trained,
     named_variables,
     save_checkpoint,
 )
-from tf_equivariant.training.inheritance import inherit, with_backbone_of
-from tf_equivariant.training.labelled import fit_to_labels
-from tf_equivariant.training.memory import check_memory
-from tf_equivariant.training.optimizers import make_optimizer
+from tf_equivariant.training.joining import check_encoder
 from tf_equivariant.training.plan import Plan, make_plan
-from tf_equivariant.training.pretraining import check_encoder
 from tf_equivariant.training.run_folder import (
     Record,
     RunFolder,
@@ -41,7 +44,7 @@ from tf_equivariant.training.run_folder import (
     binding_settings,
     default_folders,
 )
-from tf_equivariant.training.step import make_update
+from tf_equivariant.training.step import make_optimizer, make_update
 from tf_equivariant.training.workers import Workers
 
 logger = logging.getLogger(__name__)

@@ -1,7 +1,11 @@
-"""A run's folder: its lock, and the record of what it was started with."""
+"""A run's folder: its lock, and the record of what it was started with.
+
+The mistakes in a training command that show without TensorFlow.
+"""
 
 import dataclasses
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,13 +13,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from tf_equivariant.data.format import ImageFormat
-from tf_equivariant.data.loading import data_name
-from tf_equivariant.errors import UserError
-from tf_equivariant.paths import Guard
-from tf_equivariant.recipes import default_config, find_preset, find_recipe, preset_config
-from tf_equivariant.settings import Config, RunSettings, flag
-from tf_equivariant.storage import (
+from tf_equivariant.core.errors import UserError
+from tf_equivariant.core.paths import Guard
+from tf_equivariant.core.settings import Config, RunSettings, flag
+from tf_equivariant.core.storage import (
     FORMAT_VERSIONS,
     check_version,
     clear_staged,
@@ -23,6 +24,11 @@ from tf_equivariant.storage import (
     read_json,
     write_json,
 )
+from tf_equivariant.data.folder import ImageFolder
+from tf_equivariant.data.format import ImageFormat
+from tf_equivariant.data.label_tables import may_have_splits
+from tf_equivariant.data.loading import data_name, source_kind
+from tf_equivariant.recipes import default_config, find_preset, find_recipe, preset_config
 from tf_equivariant.training.checkpoints import Checkpoint, has_trained, latest_checkpoint
 
 # These do not change what is learned, or are checked through the data and the weights.
@@ -172,3 +178,20 @@ def as_begun(config: Config, stored: Mapping[str, Any] | None) -> Config:
     asked, usual = config.flat(), preset_config(config.method, config.preset).flat()
     kept = {k: old for k, old in former.items() if json.dumps(before[k]) == json.dumps(old)}
     return config.replace(**{k: old for k, old in kept.items() if asked[k] == usual[k]})
+
+
+def check_command(config: Config) -> None:
+    """Refuses at once what the run itself would refuse some seconds later."""
+    data, kind = config.data, source_kind(config.data.data)
+    file_splits = data.labels and may_have_splits(Path(data.labels))
+    # Other sources read their images as they open, which is too slow to do twice.
+    if kind is ImageFolder and data.frames != "each" and not file_splits:
+        kind(data).catalog.in_split(data.split)
+    if os.environ.get("TF_CONFIG"):
+        return  # Only the chief's folders count.
+    folder, origin = RunFolder(default_folders(config)[0]), config.training.init_from
+    begun = folder.stored() if has_trained(folder.checkpoints) else None
+    if not origin:
+        folder.check_settings(as_begun(config, begun.settings if begun else None))
+    elif not begun:
+        RunFolder(Path(origin)).stored()

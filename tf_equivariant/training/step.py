@@ -1,14 +1,19 @@
-"""One update, on any number of replicas, compiled by XLA or not."""
+"""One update, on any number of replicas, compiled by XLA or not.
 
-from collections.abc import Callable
+Optimisers and the learning-rate schedule.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tf_equivariant.errors import UserError
+from tf_equivariant.core.errors import UserError, choose
+from tf_equivariant.core.settings import Config, RunSettings, TrainingSettings
 from tf_equivariant.recipes.method import Method, Tensors
-from tf_equivariant.settings import Config, RunSettings
 
 
 def make_update(
@@ -75,3 +80,127 @@ def uses_xla(model: Method, settings: RunSettings, replicas: int) -> bool:
         )
     on_gpu = bool(tf.config.get_visible_devices("GPU"))
     return choice == "on" or (choice == "auto" and possible and on_gpu)
+
+
+_LEAST_HIDDEN = 48
+
+
+class FusedAdam(keras.optimizers.Optimizer):
+    """Keras's Adam in one kernel a variable; the stock update is much of a perceptron's step."""
+
+    beta_1, beta_2, epsilon = 0.9, 0.999, 1e-8
+
+    def build(self, variables: Sequence[keras.Variable]) -> None:
+        super().build(variables)
+        self.means, self.squares = self.add_optimizer_variables(variables, ["mean", "square"])
+
+    def index_of(self, variable: tf.Variable) -> int:
+        """Returns its place among the weights, also for a replica's copy: Keras has no API."""
+        return self._get_variable_index(variable)
+
+    def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: float) -> None:
+        index = self.index_of(variable)
+        step = tf.cast(self.iterations + 1, tf.float32)
+        tf.raw_ops.ResourceApplyAdam(
+            var=variable.handle,
+            m=self.means[index].value.handle,
+            v=self.squares[index].value.handle,
+            beta1_power=self.beta_1**step,
+            beta2_power=self.beta_2**step,
+            lr=tf.convert_to_tensor(learning_rate),
+            beta1=self.beta_1,
+            beta2=self.beta_2,
+            epsilon=self.epsilon,
+            grad=gradient,
+        )
+
+
+class Muon(FusedAdam):
+    """Muon (Jordan et al., 2024) for hidden kernels, and Adam for the other weights.
+
+    A kernel's step is its momentum with the singular values made about equal, so that rare
+    directions are learned as fast as common ones. Keras's Muon leaves convolutions to Adam.
+    """
+
+    beta_2, momentum = 0.99, 0.85
+
+    def build(self, variables: Sequence[keras.Variable]) -> None:
+        super().build(variables)
+        # A narrow layer is an input or an output, whose directions are not equally useful.
+        self.hidden = [
+            v.ndim > 1 and min(math.prod(v.shape[:-1]), v.shape[-1]) >= _LEAST_HIDDEN
+            for v in variables
+        ]
+
+    def update_step(self, gradient: tf.Tensor, variable: tf.Variable, learning_rate: float) -> None:
+        index = self.index_of(variable)
+        if not self.hidden[index]:
+            super().update_step(gradient, variable, learning_rate)
+            return
+        mean = self.momentum * self.means[index].value + gradient
+        self.assign(self.means[index], mean)
+        matrix = tf.reshape(gradient + self.momentum * mean, [-1, variable.shape[-1]])
+        # The size of a usual Adam step, so that one rate serves both.
+        size = 0.2 * math.sqrt(max(matrix.shape)) * learning_rate
+        self.assign_sub(variable, size * tf.reshape(orthogonalise(matrix), variable.shape))
+
+
+def orthogonalise(matrix: tf.Tensor) -> tf.Tensor:
+    """Returns the matrix with all but its least singular values moved to 0.7–1.2."""
+    if matrix.shape[0] < matrix.shape[1]:
+        return tf.transpose(orthogonalise(tf.transpose(matrix)))
+    matrix = tf.math.l2_normalize(matrix, epsilon=1e-30)
+    # Newton–Schulz steps on the small Gram matrix, so that the large one is multiplied just twice.
+    gram, identity = tf.matmul(matrix, matrix, transpose_a=True), tf.eye(matrix.shape[1])
+    # The squares' norm bounds the largest value more tightly than the matrix's does.
+    bound = tf.norm(gram) + 1e-30
+    gram, product = gram / bound, None
+    for _ in range(4):
+        factor = 3.4445 * identity - 4.775 * gram + 2.0315 * (gram @ gram)
+        gram, product = factor @ gram @ factor, factor if product is None else product @ factor
+    return matrix @ (product * tf.math.rsqrt(bound))
+
+
+OPTIMIZERS: dict[str, Callable[..., keras.Optimizer]] = {
+    "adam": FusedAdam,
+    "muon": Muon,
+    "sgd": keras.optimizers.SGD,
+    "nesterov": functools.partial(keras.optimizers.SGD, momentum=0.9, nesterov=True),
+    "rmsprop": keras.optimizers.RMSprop,
+    "lion": keras.optimizers.Lion,
+}
+
+
+def make_optimizer(
+    settings: TrainingSettings, variables: Sequence[keras.Variable]
+) -> keras.Optimizer:
+    """Returns an optimiser that is built, so that a checkpoint can fill it."""
+    kind = choose(OPTIMIZERS, settings.optimizer, "optimizer")
+    optimizer = kind(settings.learning_rate, weight_decay=settings.weight_decay or None)
+    optimizer.exclude_from_weight_decay(var_list=[v for v in variables if v.ndim < 2])
+    optimizer.build(variables)
+    return optimizer
+
+
+def learning_rate(settings: TrainingSettings, progress: float) -> float:
+    """Returns the rate when the share `progress` of the budget is spent."""
+    if progress < settings.warmup:
+        return settings.learning_rate * progress / settings.warmup
+    decayed = min((progress - settings.warmup) / (1 - settings.warmup), 1.0)
+    return settings.learning_rate * _SCHEDULES[settings.schedule](decayed)
+
+
+def _aetv1_cifar(progress: float) -> float:
+    epoch = 1_500 * progress
+    stepped = 0.2 ** sum(epoch >= drop for drop in (240, 480, 640, 800))
+    return stepped + (1e-4 - stepped) * max(epoch - 1_000, 0) / 500
+
+
+# From the share of the budget to the share of the peak rate.
+_SCHEDULES: dict[str, Callable[[float], float]] = {
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "trapezoid": lambda progress: min((1 - progress) / 0.7, 1.0),
+    "constant": lambda progress: 1.0,
+    "aetv1-cifar": _aetv1_cifar,
+    "aetv1-imagenet": lambda progress: 0.1 ** ((progress >= 0.5) + (progress >= 0.75)),
+}

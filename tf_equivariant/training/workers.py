@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_equivariant.errors import UserError
-from tf_equivariant.settings import RunSettings
+from tf_equivariant.core.errors import UserError
+from tf_equivariant.core.settings import RunSettings
 
 logger = logging.getLogger(__name__)
 

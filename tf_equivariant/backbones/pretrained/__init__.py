@@ -8,10 +8,10 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from tf_equivariant.backbones.pretrained.encoder import Pretrained
-from tf_equivariant.errors import UserError
-from tf_equivariant.hub import ARCHITECTURES, CONFIG, PREPROCESSING, fetch, weight_files
-from tf_equivariant.paths import PathLike
-from tf_equivariant.storage import read_json
+from tf_equivariant.core.errors import UserError
+from tf_equivariant.core.hub import ARCHITECTURES, CONFIG, PREPROCESSING, fetch, weight_files
+from tf_equivariant.core.paths import PathLike
+from tf_equivariant.core.storage import read_json
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_equivariant.backbones.backbone import Backbone
+from tf_equivariant.backbones.base import Backbone
 
 Arrays = Mapping[str, np.ndarray]
 # What `transformers` assumes where a `preprocessor_config.json` is silent.

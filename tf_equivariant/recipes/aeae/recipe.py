@@ -2,9 +2,9 @@
 
 import dataclasses
 
+from tf_equivariant.core.settings import option, setting_group
 from tf_equivariant.recipes.autoencoder.recipe import AESettings, paper_preset
 from tf_equivariant.recipes.recipe import QUICK_TRAINING, Preset, Recipe
-from tf_equivariant.settings import option, setting_group
 
 
 @setting_group

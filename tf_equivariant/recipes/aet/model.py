@@ -6,14 +6,13 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
-from tf_equivariant.description import Traits, Transformations
-from tf_equivariant.draws import Draws
+from tf_equivariant.core.description import Traits, Transformations
+from tf_equivariant.core.draws import Draws
 from tf_equivariant.geometry import corner_error, to_pixels, warp
 from tf_equivariant.geometry.warping import GREY, resize, to_uint8
 from tf_equivariant.layers.pooling import pool_to_grid
 from tf_equivariant.losses import contrastive_loss
-from tf_equivariant.recipes.aet.correlation import refined
-from tf_equivariant.recipes.aet.matched import MatchedCrops
+from tf_equivariant.recipes.aet.correlation import MatchedCrops, refined
 from tf_equivariant.recipes.aet.pooled import PooledPairs
 from tf_equivariant.recipes.aet.recipe import AETSettings
 from tf_equivariant.recipes.aet.task import Task

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
+from tf_equivariant.core.settings import option, setting_group
 from tf_equivariant.recipes.encoder.recipe import (
     ALEXNET,
     NIN,
@@ -14,7 +15,6 @@ from tf_equivariant.recipes.encoder.recipe import (
     imagenet_preset,
 )
 from tf_equivariant.recipes.recipe import Preset, Recipe
-from tf_equivariant.settings import option, setting_group
 
 
 @setting_group

@@ -6,10 +6,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_equivariant.draws import Draws
+from tf_equivariant.core.draws import Draws
 from tf_equivariant.geometry import geodesic_loss
-from tf_equivariant.geometry.distances import corner_loss, matrix_loss
-from tf_equivariant.geometry.sampling import coefficient_deviations
+from tf_equivariant.geometry.geodesic import corner_loss, matrix_loss
+from tf_equivariant.geometry.homography import coefficient_deviations
 from tf_equivariant.recipes.aet.recipe import AETSettings
 from tf_equivariant.recipes.method import Tensors
 

@@ -8,15 +8,14 @@ import numpy as np
 import tensorflow as tf
 
 from tf_equivariant.backbones import SlimConvNet
-from tf_equivariant.description import Traits, Transformations
-from tf_equivariant.draws import Draws
+from tf_equivariant.core.description import Traits, Transformations
+from tf_equivariant.core.draws import Draws
 from tf_equivariant.geometry import geodesic_loss
 from tf_equivariant.geometry.warping import GREY, grey, resize
 from tf_equivariant.layers.pooling import pool_to_grid
-from tf_equivariant.recipes.aligner.guesses import MATCHER, WIDTH
 from tf_equivariant.recipes.aligner.patch_pairs import draw_pairs
 from tf_equivariant.recipes.aligner.recipe import AlignerSettings
-from tf_equivariant.recipes.aligner.registration import register
+from tf_equivariant.recipes.aligner.search import MATCHER, WIDTH, register
 from tf_equivariant.recipes.method import Method, Tensors
 
 # The geodesic loss is taken on quadruples of the matches that lie farthest in these directions.

@@ -5,9 +5,9 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from tf_equivariant.draws import Draws
+from tf_equivariant.core.draws import Draws
 from tf_equivariant.geometry import homography_from_points, to_pixels, warp
-from tf_equivariant.geometry.coordinates import UNIT_CORNERS
+from tf_equivariant.geometry.matrices import UNIT_CORNERS
 from tf_equivariant.recipes.aligner.recipe import AlignerSettings
 
 # The network learns to bear half of each. Wider ranges are searched, in steps of these.

@@ -2,14 +2,14 @@
 
 from pydantic import PositiveInt
 
-from tf_equivariant.recipes.recipe import Preset, Recipe
-from tf_equivariant.settings import (
+from tf_equivariant.core.settings import (
     DataSettings,
     ModelSettings,
     TrainingSettings,
     option,
     setting_group,
 )
+from tf_equivariant.recipes.recipe import Preset, Recipe
 
 
 @setting_group

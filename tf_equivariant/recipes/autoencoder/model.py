@@ -7,11 +7,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_equivariant.description import Traits
-from tf_equivariant.draws import Draws
-from tf_equivariant.errors import UserError
-from tf_equivariant.hardware import free_memory
-from tf_equivariant.layers.dense import Dense
+from tf_equivariant.core.description import Traits
+from tf_equivariant.core.draws import Draws
+from tf_equivariant.core.errors import UserError
+from tf_equivariant.core.hardware import free_memory
+from tf_equivariant.layers.fused import Dense
 from tf_equivariant.recipes.autoencoder.recipe import AESettings, DAESettings
 from tf_equivariant.recipes.method import Method, Tensors
 

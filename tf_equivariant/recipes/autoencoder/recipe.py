@@ -2,8 +2,8 @@
 
 from pydantic import PositiveInt
 
+from tf_equivariant.core.settings import ModelSettings, TrainingSettings, option, setting_group
 from tf_equivariant.recipes.recipe import Preset, Recipe
-from tf_equivariant.settings import ModelSettings, TrainingSettings, option, setting_group
 
 
 @setting_group

@@ -6,13 +6,13 @@ import keras
 import tensorflow as tf
 
 from tf_equivariant.backbones import make_backbone
-from tf_equivariant.description import Traits
-from tf_equivariant.draws import Draws
-from tf_equivariant.errors import UserError, choose
+from tf_equivariant.core.description import Traits
+from tf_equivariant.core.draws import Draws
+from tf_equivariant.core.errors import UserError, choose
 from tf_equivariant.geometry import to_pixels, warp
-from tf_equivariant.geometry.sampling import draw_crops
-from tf_equivariant.layers.feature_whitening import FeatureWhitening
+from tf_equivariant.geometry.homography import draw_crops
 from tf_equivariant.layers.pooling import pool_to_grid
+from tf_equivariant.layers.whitening import FeatureWhitening
 from tf_equivariant.recipes.encoder.recipe import EncoderSettings
 from tf_equivariant.recipes.method import Method, Tensors
 

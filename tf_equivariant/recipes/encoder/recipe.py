@@ -5,8 +5,7 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
-from tf_equivariant.recipes.recipe import QUICK_TRAINING, Preset
-from tf_equivariant.settings import (
+from tf_equivariant.core.settings import (
     DataSettings,
     ModelSettings,
     RunSettings,
@@ -14,6 +13,7 @@ from tf_equivariant.settings import (
     option,
     setting_group,
 )
+from tf_equivariant.recipes.recipe import QUICK_TRAINING, Preset
 
 
 @setting_group

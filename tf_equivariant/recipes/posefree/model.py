@@ -6,20 +6,17 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_equivariant.description import Traits, Transformations
-from tf_equivariant.draws import Draws
+from tf_equivariant.core.description import Traits, Transformations
+from tf_equivariant.core.draws import Draws
 from tf_equivariant.geometry import Isometry
 from tf_equivariant.losses import contrastive_loss
-from tf_equivariant.recipes.aeae.neighbours import NeighbourMemory
+from tf_equivariant.recipes.memory_bank import NeighbourMemory
 from tf_equivariant.recipes.method import Method, Tensors
 from tf_equivariant.recipes.posefree import polar
-from tf_equivariant.recipes.posefree.finder import Finder, cut_out
-from tf_equivariant.recipes.posefree.network import SECTORS, PolarNetwork
-from tf_equivariant.recipes.posefree.pose import pose_loss, read_pose
+from tf_equivariant.recipes.posefree.localisation import Finder, cut_out
+from tf_equivariant.recipes.posefree.polar import SECTORS, PolarNetwork, distorted, shaded
+from tf_equivariant.recipes.posefree.pose import Templates, pose_loss, pose_signatures, read_pose
 from tf_equivariant.recipes.posefree.recipe import PoseFreeSettings
-from tf_equivariant.recipes.posefree.signatures import pose_signatures
-from tf_equivariant.recipes.posefree.templates import Templates
-from tf_equivariant.recipes.posefree.views import distorted, shaded
 
 # The content groups best, the blocks keep more detail, and the harmonics tell like things apart.
 _FEATURES = ("content", "block3", "block4", "harmonics")

@@ -1,14 +1,24 @@
 """Windows in polar form, [N, spokes, rings, C], in which a turn is a roll of the spokes.
 
 Spoke 0 points up, and the others follow anticlockwise. Places are in window radii.
+
+Random polar views of cutouts, for training.
+
+Convolutions that wrap round a polar view, so that their maps turn as it does.
 """
 
+import math
+from typing import Any
+
+import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_equivariant.core.draws import Draws
 from tf_equivariant.geometry import Isometry
-from tf_equivariant.geometry.interpolation import interpolate, pixel_grid
-from tf_equivariant.recipes.posefree.finder import CUTOUT_REACH, CUTOUT_SIDE, magnitude
+from tf_equivariant.geometry.warping import interpolate, pixel_grid
+from tf_equivariant.layers import FusedBatchNormalization
+from tf_equivariant.recipes.posefree.localisation import CUTOUT_REACH, CUTOUT_SIDE, magnitude
 
 SPOKES, RINGS = 48, 16
 ANGLES = np.arange(SPOKES, dtype=np.float32) * (360 / SPOKES)
@@ -82,3 +92,119 @@ def unwrap(views: tf.Tensor, side: int) -> tf.Tensor:
     spoke = tf.atan2(-x, -y) * (spokes / (2 * np.pi)) % spokes
     discs = interpolate(tf.concat([views, views[:, :1]], 1), ring[None], spoke[None])
     return tf.reshape(discs, [-1, side, side, channels])
+
+
+# At a strength of 1. Lengths are in window radii, and factors are logarithms.
+_ZOOM, _STRETCH, _SHIFT, _BEND = 0.15, 0.2, 0.1, 0.15
+_GAIN, _GAMMA = 0.3, 0.4
+# Each channel's own gain, and its offset in levels. Without them, a slide is known by its stain.
+_TINT, _VEIL = 0.15, 12.0
+
+
+def _bumps() -> np.ndarray:
+    """Returns [16, points]: smooth hills on a 4×4 grid, whose squares sum to 1 at each point."""
+    knots = np.stack(np.meshgrid(*[np.linspace(-1, 1, 4)] * 2), -1).reshape(-1, 1, 2)
+    heights = np.exp(-4 * np.square(POINTS - knots).sum(2))
+    return (heights / np.linalg.norm(heights, axis=0)).astype(np.float32)
+
+
+def distorted(cutouts: tf.Tensor, frames: Isometry, draws: Draws, strength: float) -> tf.Tensor:
+    """Returns views [N, spokes, rings, C] that are zoomed, stretched, shifted and bent.
+
+    `frames` [N] take a view's points to the cutout's. No distortion turns it, on average.
+    """
+
+    def draw(reach: float, count: int = 1) -> tf.Tensor:
+        return strength * reach * draws.uniform(count, low=-1.0)
+
+    zoom, stretch, axis = tf.exp(draw(_ZOOM)), draw(_STRETCH), draws.uniform(1, high=2 * math.pi)
+    along, across, (x, y) = stretch * tf.cos(axis), stretch * tf.sin(axis), POINTS.T
+    places = [
+        zoom * each + draw(_SHIFT) + draw(_BEND, 16) @ _bumps()
+        for each in ((1 + along) * x + across * y, across * x + (1 - along) * y)
+    ]
+    return sample(cutouts, frames.apply(tf.stack(places, 2)))
+
+
+def shaded(views: tf.Tensor, draws: Draws, strength: float) -> tf.Tensor:
+    """Changes the gain, gamma and tint of views less their background. No channels are mixed."""
+
+    def draw(reach: float, count: int = 1) -> tf.Tensor:
+        return strength * reach * draws.uniform(1, 1, count, low=-1.0)
+
+    contrast, channels = magnitude(views)[..., None], views.shape[3]
+    share = contrast / (tf.reduce_max(contrast, [1, 2], keepdims=True) + 1e-3)
+    gain = tf.exp(draw(_GAIN) + (tf.exp(draw(_GAMMA)) - 1) * tf.math.log(share + 0.02))
+    return views * gain * (1 + draw(_TINT, channels)) + draw(_VEIL, channels)
+
+
+# The last map has this many places round the circle, so turns by 45° roll it exactly.
+SECTORS = 8
+
+
+class PolarNetwork(keras.layers.Layer):
+    """From polar views [N, 48, 16, C], in levels about 0, to maps [N, sectors, rings, c] by name.
+
+    The blocks have 16×8, 16×4, 8×2 and 8×1 places. Each of the last sees most of the circle.
+
+    Args:
+        channels: C.
+        widths: The four blocks' channels.
+        sync_batch_norm: Whether statistics cover the global batch, not each replica's share.
+    """
+
+    def __init__(
+        self, channels: int, widths: tuple[int, ...], sync_batch_norm: bool, **kwargs: Any
+    ) -> None:
+        super().__init__(**{**kwargs, "autocast": False})
+        dtype, plain = self.dtype_policy, {"use_bias": False, "dtype": self.dtype_policy}
+        self.mixers = [
+            keras.layers.Conv2D(widths[0], (5, 4), (3, 2), name="block1_conv", **plain),
+            keras.layers.Conv2D(widths[1], 3, name="block2_conv", **plain),
+            keras.layers.Conv2D(widths[2], 3, name="block3_conv", **plain),
+            # A convolution too, but on maps this small a product is twice as fast.
+            keras.layers.Dense(widths[3], name="block4_conv", **plain),
+        ]
+        self.norms = [
+            FusedBatchNormalization(
+                momentum=0.9,
+                epsilon=1e-5,
+                synchronized=sync_batch_norm,
+                dtype=dtype,
+                name=f"block{number}_norm",
+            )
+            for number in range(1, 5)
+        ]
+        self.built = True
+        self.call(tf.zeros((1, SPOKES, RINGS, channels)))
+
+    def call(self, views: tf.Tensor, training: bool = False) -> dict[str, tf.Tensor]:
+        maps: dict[str, tf.Tensor] = {}
+
+        def block(x: tf.Tensor) -> tf.Tensor:
+            index = len(maps)
+            x = tf.nn.relu(self.norms[index](self.mixers[index](x), training=training))
+            return maps.setdefault(f"block{index + 1}", x)
+
+        x = block(_padded(tf.cast(views / 64, self.compute_dtype)))
+        x = block(_padded(tf.nn.max_pool2d(x, (1, 2), (1, 2), "VALID")))
+        x = block(_wrapped(tf.nn.max_pool2d(x, (2, 1), (2, 1), "VALID")))
+        x = tf.reshape(x, [-1, SECTORS, 1, x.shape[2] * x.shape[3]])
+        first, middle, last = _ends(x)
+        before, after = tf.concat([last, first, middle], 1), tf.concat([middle, last, first], 1)
+        block(tf.concat([before, x, after], 3))
+        return maps
+
+
+def _ends(maps: tf.Tensor) -> list[tf.Tensor]:
+    """Splits off the first and last sectors. The gradients of slices would take 15% of a step."""
+    return tf.split(maps, [1, maps.shape[1] - 2, 1], 1)
+
+
+def _wrapped(maps: tf.Tensor) -> tf.Tensor:
+    first, middle, last = _ends(maps)
+    return tf.concat([last, first, middle, last, first], 1)
+
+
+def _padded(maps: tf.Tensor) -> tf.Tensor:
+    return tf.pad(_wrapped(maps), [[0, 0], [0, 0], [1, 1], [0, 0]])

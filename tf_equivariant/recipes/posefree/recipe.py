@@ -2,8 +2,8 @@
 
 import dataclasses
 
+from tf_equivariant.core.settings import DataSettings, ModelSettings, option, setting_group
 from tf_equivariant.recipes.recipe import QUICK_TRAINING, Preset, Recipe
-from tf_equivariant.settings import DataSettings, ModelSettings, option, setting_group
 
 
 @setting_group

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
-from tf_equivariant.draws import Draws
+from tf_equivariant.core.draws import Draws
 from tf_equivariant.layers.pooling import pool_to_grid
 from tf_equivariant.recipes.encoder.model import ConvolutionalMethod
 from tf_equivariant.recipes.method import Tensors

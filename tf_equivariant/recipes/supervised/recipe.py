@@ -1,5 +1,6 @@
 """The supervised bound's settings and presets."""
 
+from tf_equivariant.core.settings import option, setting_group
 from tf_equivariant.recipes.encoder.recipe import (
     ALEXNET,
     NIN,
@@ -9,7 +10,6 @@ from tf_equivariant.recipes.encoder.recipe import (
     imagenet_preset,
 )
 from tf_equivariant.recipes.recipe import Recipe
-from tf_equivariant.settings import option, setting_group
 
 
 @setting_group

@@ -1,0 +1,38 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tf_equivariant import UserError
+from tf_equivariant.core.storage import write_csv
+from tf_equivariant.data.dataset import Catalog
+from tf_equivariant.features.files import read_feature_table, read_features
+
+VALUES = np.random.default_rng(0).normal(size=(3, 12)).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes"),
+    [([10, -1, 2], ()), ([1, -1, 0], ("-1", "é, b")), ([0, 1, 1], ("01", "1"))],
+)
+def test_a_table_of_features_reads_back_exactly(labels, classes):
+    ids = np.array([" a.png", "=b.png", 'c, "d"\n.png'], object)
+    written = Catalog(ids, np.array(labels), classes, np.array(["train", "test", "test"], object))
+    write_csv(Path("f.csv"), written.columns(), ([f"f{n}" for n in range(12)], VALUES))
+    features = read_features(read_feature_table(Path("f.csv")))
+    np.testing.assert_array_equal(features.values, VALUES)
+    np.testing.assert_equal(vars(features.catalog), vars(written))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("id,label\na.png,cat\n", "line 1: there are no columns headed f0"),
+        ("id,f0,f1\na.png,1,2\nb.png,1\n", "line 3: it has 2 cells under 3"),
+        ("id,f0\na.png,x\n", "line 2: .*'x'"),
+    ],
+)
+def test_another_table_is_refused_with_its_line(text, cause):
+    Path("f.csv").write_text(text)
+    with pytest.raises(UserError, match=cause):
+        read_feature_table(Path("f.csv"))

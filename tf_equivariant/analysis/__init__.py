@@ -1,1 +1,0 @@
-"""Jobs on a user's own features: clusters, search and classification."""

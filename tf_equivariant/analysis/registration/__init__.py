@@ -1,1 +1,0 @@
-"""Registering stacks. Nothing here imports TensorFlow unless a model is given."""

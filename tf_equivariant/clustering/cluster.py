@@ -1,0 +1,200 @@
+"""The `cluster` and `assign` jobs."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tf_equivariant.clustering.given_labels import GivenLabels, labels_by_id
+from tf_equivariant.clustering.partition import (
+    MOST_CLUSTERS,
+    Partition,
+    Placement,
+    earlier_clusters,
+    find_partition,
+    inherit,
+    named,
+)
+from tf_equivariant.core.errors import UserError, check_seed
+from tf_equivariant.core.paths import Guard, PathLike, as_path, real
+from tf_equivariant.core.storage import staged, write_csv
+from tf_equivariant.exports.model import Model
+from tf_equivariant.features.files import Features, FeatureSource, feature_files, read_features
+from tf_equivariant.features.source_images import Pixels, warn_of_changed_images
+from tf_equivariant.features.tables import Columns, Labels, deliver, table_path
+from tf_equivariant.heads.predict import head_target
+from tf_equivariant.report.images import upright_model
+from tf_equivariant.report.render import render_report
+
+
+def cluster(
+    features: FeatureSource,
+    out: PathLike | None = None,
+    clusters: int | str = "auto",
+    *,
+    method: str | None = None,
+    labels: Labels | None = None,
+    id_column: str | None = None,
+    label_column: str | None = None,
+    previous: PathLike | bool = True,
+    data: PathLike | None = None,
+    model: Model | PathLike | None = None,
+    export_dir: PathLike | None = None,
+    seed: int = 0,
+) -> dict[str, Any]:
+    """Groups images.
+
+    Args:
+        features: A feature file, what `embed` returned, or an array [N, D]. Its own labels, if
+            any, are not used.
+        out: A folder for `clusters.csv`, `report.html` and `clusters.npz`.
+        clusters: How many; "auto" chooses from 2 to 20.
+        method: "consensus", the default; "kmeans"; or "spectral".
+        labels: As `classify` takes them. They name the clusters and show in the report, and do
+            not change the groups. They add to, or correct, those that `out` remembers in
+            `given-labels.csv`; so do labels that were typed into its `clusters.csv`.
+        id_column: The heading of the images' names in a table of labels, if it is not a usual one.
+        label_column: The heading of its labels, likewise.
+        previous: The folder of an earlier clustering. Groups that persist keep their numbers and
+            names. True means `out`, and False numbers them anew.
+        data: Where the images are, if they have moved since `embed`.
+        model: The export that made the features; by default the one that `embed` recorded. If it
+            turns images upright, so does the report.
+        export_dir: Where to export that model with the clusters on top, for `predict`.
+        seed: Decides the starts of k-means and the map.
+
+    Returns:
+        "clusters"; "sizes" and "names", by number; "kept", the numbers that persist; "outliers";
+        "method"; "silhouettes" by count; "given_labels", how many are remembered; any "export";
+        and "out", or with no `out` the columns "id", "cluster", "confidence" and "outlier", and
+        "label" if clusters have names.
+    """
+    check_seed(seed)
+    folder = None if out is None else as_path(out, "out")
+    if (
+        folder
+        and isinstance(labels, str | os.PathLike)
+        and real(labels) == real(folder / "clusters.csv")
+    ):
+        # What was typed there is read anyway, and the clusters' names beside it are not labels.
+        labels = id_column = label_column = None
+    given = check_clustering(clusters, folder, Guard(*feature_files(features), labels))
+    saved = _earlier_file(previous, folder)
+    earlier = Partition.read(saved) if saved else None
+    features = read_features(features, labelled=False)
+    features = given.update(features, labels_by_id(features, labels, id_column, label_column))
+    warn_of_changed_images(features, data)
+    target = head_target(features, model, export_dir)
+    pixels = Pixels(features, data) if folder else None
+    turner = upright_model(features, model) if folder else None
+
+    count = None if clusters == "auto" else int(clusters)
+    partition, method, evidence = find_partition(features, count, method, seed)
+    placement, kept = partition.place(features.values), list[int]()
+    if saved and earlier:
+        before = earlier_clusters(earlier, saved.with_suffix(".csv"), features)
+        partition, numbers, kept = inherit(partition, placement.cluster, before, earlier.names)
+        placement = placement._replace(cluster=numbers[placement.cluster])
+    partition = named(partition, placement.cluster, features.catalog)
+    columns = _columns(features, partition, placement, given)
+    summary = {**_summarise(partition, placement), "kept": kept}
+    summary |= {"method": method, "silhouettes": evidence, "given_labels": len(given)}
+
+    if folder and pixels:
+        replaced = folder / "report.html"
+        page = render_report(
+            features, partition, placement, summary, pixels, turner, seed, replaced
+        )
+        # Labels are safe on disk before the files that they came from are replaced.
+        given.save()
+        # All three are whole before the first replaces its older self.
+        with (
+            staged(folder / "report.html") as report,
+            staged(folder / "clusters.npz") as arrays,
+            staged(folder / "clusters.csv") as table,
+        ):
+            report.write_text(page, "utf-8", "backslashreplace", "\n")
+            partition.save(arrays)
+            write_csv(table, columns)
+    if target:
+        from tf_equivariant.heads.graphs import export_clusters
+
+        summary["export"] = str(export_clusters(target, partition))
+    return summary | ({"out": str(folder)} if folder else columns)
+
+
+def check_clustering(clusters: int | str, folder: Path | None, guard: Guard) -> GivenLabels:
+    """Refuses what can be refused before there are features, and returns the folder's labels."""
+    if clusters != "auto":
+        if not str(clusters).isdecimal():
+            raise UserError(f"--clusters must be a whole number or 'auto', not {clusters!r}")
+        if int(clusters) < 2:
+            raise UserError(f"--clusters must be at least 2, not {clusters}")
+        if int(clusters) > MOST_CLUSTERS:
+            raise UserError(f"--clusters is limited to {MOST_CLUSTERS}; got {clusters}")
+    if folder:
+        guard.chosen(folder / "report.html")
+        saved, table = guard.chosen(folder / "clusters.npz"), folder / "clusters.csv"
+        # Only the saved names can tell typed labels from the rest of the table's `label` column.
+        if saved.is_file():
+            guard.merged(table)
+        else:
+            guard.chosen(table)
+    return GivenLabels(folder)
+
+
+def assign(
+    clusters: PathLike, features: FeatureSource, out: PathLike | None = None
+) -> dict[str, Any]:
+    """Places new images in saved clusters.
+
+    Args:
+        clusters: The folder that `cluster` wrote.
+        features: The new images', from the same model.
+        out: A CSV for the columns of `clusters.csv`. Without it, they are returned.
+    """
+    saved = _saved_file(as_path(clusters, "clusters"))
+    out = table_path(out, Guard(*feature_files(features), saved, saved.with_suffix(".csv")))
+    partition, features = Partition.read(saved), read_features(features, labelled=False)
+    features.require_fingerprint(partition.fingerprint, "the clusters")
+    features.require_width(len(partition.space.mean), "the clusters")
+    warn_of_changed_images(features)
+    placement = partition.place(features.values)
+    columns = _columns(features, partition, placement, GivenLabels(None))
+    return _summarise(partition, placement) | deliver(columns, out)
+
+
+def _saved_file(path: Path) -> Path:
+    return path if path.is_file() else path / "clusters.npz"
+
+
+def _earlier_file(previous: PathLike | bool, out: Path | None) -> Path | None:
+    if not isinstance(previous, bool):
+        return _saved_file(as_path(previous, "previous"))
+    return _saved_file(out) if previous and out and (out / "clusters.npz").is_file() else None
+
+
+def _summarise(partition: Partition, placement: Placement) -> dict[str, Any]:
+    return {
+        "clusters": len(np.unique(partition.clusters)),
+        "sizes": np.bincount(placement.cluster, minlength=len(partition.names)).tolist(),
+        "names": list(partition.names),
+        "outliers": int((placement.novelty > 1).sum()),
+    }
+
+
+def _columns(
+    features: Features, partition: Partition, placement: Placement, given: GivenLabels
+) -> Columns:
+    columns = {
+        "id": features.catalog.ids,
+        "cluster": placement.cluster,
+        "confidence": placement.confidence.round(2),
+        "outlier": (placement.novelty > 1).astype(int),
+    }
+    pairs = zip(features.catalog.ids, placement.cluster, strict=True)
+    labels = [given.typed_label(name) or partition.names[number] for name, number in pairs]
+    if any(partition.names) or any(labels):
+        columns["label"] = np.array(labels, object)
+    return columns

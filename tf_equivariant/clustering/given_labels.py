@@ -1,0 +1,199 @@
+"""The labels that a folder of clusters remembers from one clustering to the next.
+
+They come from `--labels`, and from what a person types into `clusters.csv`. They are stored in
+`given-labels.csv`, and never in `labels.csv`, which is the user's own file.
+"""
+
+import dataclasses
+import logging
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from tf_equivariant.clustering.partition import Partition, columns_by_heading, read_saved_table
+from tf_equivariant.core import migrations
+from tf_equivariant.core.errors import UserError, counted
+from tf_equivariant.core.ownership import Origin, origin_of
+from tf_equivariant.core.storage import write_csv
+from tf_equivariant.data.csv_parsing import Table, read_text
+from tf_equivariant.data.dataset import Catalog, encode_labels
+from tf_equivariant.data.label_tables import UNKNOWN_MARKS, LabelTable
+from tf_equivariant.features.files import Features
+from tf_equivariant.features.tables import Labels, with_labels
+
+logger = logging.getLogger(__name__)
+
+GIVEN_LABELS = "given-labels.csv"
+_STORED_HEADINGS = ("id", "label", "typed", "digest")
+# The columns of `clusters.csv` that every clustering computes again.
+_COMPUTED_HEADINGS = ("id", "cluster", "confidence", "outlier")
+
+
+class _Entry(NamedTuple):
+    label: str
+    typed: bool = False  # Whether it was typed into `clusters.csv`, where it then stays.
+    digest: str = ""  # "MODEL:IMAGE", which tells the image from another with the same id.
+
+
+class GivenLabels:
+    """A folder's labels by id, including those of images that are absent at present.
+
+    Args:
+        folder: The output folder, which need not exist. None means that nothing is remembered.
+    """
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._entries = _stored_entries(folder) if folder else {}
+        self._typed = _newly_typed(folder, self._entries) if folder else {}
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def update(self, features: Features, given: Mapping[str, str]) -> Features:
+        """Takes in `given` and what was typed, and returns the features with all their labels."""
+        new = {**{_as_written(name): label for name, label in given.items()}, **self._typed}
+        ids, digests = [*map(_as_written, features.catalog.ids)], _digests(features)
+        self._check_same_images({k: v for k, v in digests.items() if k not in given})
+        self._report_corrections(new)
+
+        # A class that is now spelled in another case is still one class.
+        spellings = {label.casefold(): label for label in new.values()}
+        for name in {**self._entries, **new}:
+            entry = self._entries.get(name, _Entry(""))
+            self._entries[name] = _Entry(
+                new.get(name) or spellings.get(entry.label.casefold(), entry.label),
+                entry.typed or name in self._typed,
+                digests.get(name, entry.digest),
+            )
+        labels = [self._entries[name].label if name in self._entries else None for name in ids]
+        return dataclasses.replace(
+            features, catalog=Catalog(features.catalog.ids, *encode_labels(labels))
+        )
+
+    def typed_label(self, name: str) -> str:
+        """Returns the label that an image's row of `clusters.csv` keeps, or "" if there is none."""
+        entry = self._entries.get(_as_written(name))
+        return entry.label if entry and entry.typed else ""
+
+    def save(self) -> None:
+        """Writes the labels to the folder, if there are any."""
+        if self._folder and self._entries:
+            rows = [(k, v.label, int(v.typed), v.digest) for k, v in sorted(self._entries.items())]
+            columns = dict(zip(_STORED_HEADINGS, zip(*rows, strict=True), strict=True))
+            write_csv(self._folder / GIVEN_LABELS, columns)
+
+    def _check_same_images(self, digests: Mapping[str, str]) -> None:
+        """Refuses to put the labels on another data set that happens to use the same ids."""
+        pairs = [(v.digest, digests[k]) for k, v in self._entries.items() if k in digests]
+        same = [old == new for old, new in pairs if old.split(":")[0] == new.split(":")[0]]
+        if self._folder and 2 * sum(same) < len(same):
+            raise UserError(
+                f"{self._folder} holds labels of other images with the same names; give a new "
+                f"--out, or --labels {self._folder / GIVEN_LABELS} if they are right for these too"
+            )
+
+    def _report_corrections(self, new: Mapping[str, str]) -> None:
+        earlier = {name: entry.label for name, entry in self._entries.items()}
+        if changed := [name for name in new if earlier.get(name, new[name]) != new[name]]:
+            first = changed[0]
+            logger.info(
+                "Corrected %s, such as that of %r from %r to %r.",
+                *(counted(len(changed), "earlier label"), first, earlier[first], new[first]),
+            )
+
+
+def labels_by_id(
+    features: Features, labels: Labels | None, id_column: str | None, label_column: str | None
+) -> dict[str, str]:
+    """Returns `labels` by id. A table's rows that name no image are kept under their own names."""
+    if isinstance(labels, str | os.PathLike):
+        ids, root = features.catalog.ids, features.data.data if features.data else None
+        present, absent = LabelTable(
+            Path(labels), ids, id_column, label_column, root
+        ).given_labels()
+        return absent | {ids[row]: label for row, label in present.items()}
+    unlabelled = dataclasses.replace(features, catalog=Catalog(features.catalog.ids))
+    catalog = with_labels(unlabelled, labels, id_column, label_column).catalog
+    names = catalog.columns().get("label", ())
+    return {catalog.ids[row]: names[row] for row in catalog.labelled()}
+
+
+def _stored_entries(folder: Path) -> dict[str, _Entry]:
+    path, report = folder / GIVEN_LABELS, folder / "report.html"
+    if not path.is_file():
+        is_older = report.is_file() and origin_of(report) is Origin.UNRECORDED
+        labels = migrations.labels_in_report(report) if is_older else {}
+        return {_as_written(name): _Entry(label) for name, label in labels.items()}
+    if "\n" not in read_text(path).strip():  # The user has deleted every row.
+        return {}
+    stored = columns_by_heading(read_saved_table(path))
+    if not {"id", "label"} <= stored.keys() <= {*_STORED_HEADINGS}:
+        raise UserError(
+            f"{path} does not look like tf-equivariant's own, so it is not replaced; "
+            "move it, or write elsewhere"
+        )
+    columns = (stored.get(each, [""] * len(stored["id"])) for each in _STORED_HEADINGS)
+    return {
+        name: _Entry(label.strip(), typed == "1", digest)
+        for name, label, typed, digest in zip(*columns, strict=True)
+        if label.strip()
+    }
+
+
+def _newly_typed(folder: Path, entries: Mapping[str, _Entry]) -> dict[str, str]:
+    """Returns the labels in `clusters.csv` that are not what the last clustering wrote there."""
+    path, saved = folder / "clusters.csv", folder / "clusters.npz"
+    if not (path.is_file() and saved.is_file()) or origin_of(path) is Origin.OURS:
+        return {}
+    table = read_saved_table(path)
+    label_columns, columns = _label_columns(table), columns_by_heading(table)
+    names = {str(number): name for number, name in enumerate(Partition.read(saved).names)}
+    typed = {}
+    for column in label_columns:
+        rows = zip(columns["id"], columns["cluster"], table.cells(column), strict=True)
+        for name, cluster, label in rows:
+            entry = entries.get(name)
+            written = entry.label if entry and entry.typed else names.get(cluster.strip(), "")
+            if label and label not in UNKNOWN_MARKS and _as_resaved(label) != _as_resaved(written):
+                typed[name] = label
+    return typed
+
+
+def _label_columns(table: Table) -> list[int]:
+    """Returns the label columns of an edited `clusters.csv`, and refuses one with other content."""
+    if not {"id", "cluster"} <= {*table.headings}:
+        raise UserError(
+            f"{table.path} has lost its 'id' or 'cluster' column, so it is not replaced; "
+            "move it, and give any labels in it with --labels"
+        )
+    labels = table.headed("labels?")
+    for column, heading in enumerate(table.headings):
+        cells = table.cells(column)
+        # pandas and R put row numbers first, with no heading.
+        counts_rows = not (column or heading) and all(map(str.isdecimal, cells))
+        if any(cells) and not (column in labels or heading in _COMPUTED_HEADINGS or counts_rows):
+            raise UserError(
+                f"{table.path} has a column {heading or column + 1!r} that would be lost; "
+                "move the file, or head that column 'label' if it holds labels"
+            )
+    return labels
+
+
+def _as_resaved(label: str) -> str:
+    """Returns one form for what spreadsheets make of a label: 007 becomes 7.0, and true TRUE."""
+    return re.sub(r"^0*(\d+?)([.,]0+)?$", r"\1", label.strip()).casefold()
+
+
+def _as_written(name: str) -> str:
+    """Returns an id as a CSV file holds it, with escapes for any bytes that are not UTF-8."""
+    return name.encode(errors="backslashreplace").decode()
+
+
+def _digests(features: Features) -> dict[str, str]:
+    if features.digests is None or not features.fingerprint:
+        return {}
+    pairs = zip(features.catalog.ids, features.digests.tolist(), strict=True)
+    return {_as_written(name): f"{features.fingerprint}:{digest:016x}" for name, digest in pairs}

@@ -1,0 +1,169 @@
+"""Tells the files that this product wrote from those that hold a person's work.
+
+Each folder that gets an output also gets a hidden record of the outputs' names and SHA-256
+digests, which travels with the folder when it is copied or moved. A picture names its software in
+its own header instead, so that a folder of pictures holds nothing else.
+
+`paths.Guard` asks `origin_of` and `may_hold_labels` before the work, and calls `claim` for each
+output that it allows. `storage.staged` then calls `prepare_replacement`, which records it.
+"""
+
+import csv
+import enum
+import hashlib
+import itertools
+import logging
+import os
+import re
+import shutil
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import quote
+
+from tf_equivariant.core import migrations
+
+logger = logging.getLogger(__name__)
+
+SOFTWARE = "tf-equivariant"
+RECORD = ".tf-equivariant-outputs"
+
+_DELIMITERS = ",;\t|"
+# A larger table is assumed to hold labels, which spares reading all of it into memory.
+_MOST_READ_BYTES = 2**24
+_WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
+# The ending of a file's name, as in "a.png".
+_FILE_ENDING = r"\w\.[A-Za-z]\w{1,4}"
+# What programs call the labels in an array file.
+_LABEL_ARRAY = re.compile(r"(?i)label|class|target|^y")
+
+# The outputs that a guard has allowed in this process. Other writes, such as those of
+# checkpoints, are not recorded.
+_claimed: set[Path] = set()
+
+
+class Origin(enum.Enum):
+    """Who last wrote a file."""
+
+    OURS = enum.auto()  # This product wrote exactly these bytes.
+    EDITED = enum.auto()  # This product wrote a file of this name, with other bytes.
+    UNRECORDED = enum.auto()  # It has the form of an earlier release's output.
+    FOREIGN = enum.auto()
+
+
+def origin_of(path: Path) -> Origin:
+    """Returns who last wrote an existing file."""
+    if digests := _recorded_digests(path):
+        return Origin.OURS if _digest(path) in digests else Origin.EDITED
+    if _software_of(path) == SOFTWARE:
+        return Origin.OURS
+    return Origin.UNRECORDED if migrations.is_unrecorded_output(path) else Origin.FOREIGN
+
+
+def may_hold_labels(path: Path) -> bool:
+    """Returns whether a file could be a label table, or an array file with labels.
+
+    Any column can be given as `--label-column`, so headings are no guide: a table may hold labels
+    if one of its rows has anything beside a name.
+    """
+    if path.suffix.lower() in _WORKBOOK_SUFFIXES:
+        return True
+    if path.suffix.lower() == ".npz":
+        try:
+            with zipfile.ZipFile(path) as archive:
+                arrays = {name.removesuffix(".npy") for name in archive.namelist()}
+        except zipfile.BadZipFile:
+            return False
+        return "features" not in arrays or any(map(_LABEL_ARRAY.search, arrays))
+    return path.stat().st_size > _MOST_READ_BYTES or _pairs_names_with_values(path)
+
+
+def claim(path: Path) -> None:
+    """Marks a path as an output, so that what is written there is recorded."""
+    _claimed.add(_entry(path))
+
+
+def prepare_replacement(path: Path, replacement: Path) -> None:
+    """Records a finished file that is about to become `path`, if that was claimed.
+
+    The record keeps earlier digests too, so it is right whether or not the rename follows.
+    """
+    if _entry(path) not in _claimed:
+        return
+    if path.is_file() and _may_lose_labels(path):
+        names = (path.with_stem(f"{path.stem}.backup-{number}") for number in itertools.count(1))
+        backup = next(name for name in names if not os.path.lexists(name))
+        shutil.copy2(path, backup)
+        logger.info("Kept the earlier %s as %s, since it may hold your edits.", path, backup.name)
+    if (digest := _digest(replacement)) not in _recorded_digests(path):
+        # One short append needs no lock. In a shared folder the record may be another user's,
+        # and a file that goes unrecorded is only treated with more care.
+        with suppress(PermissionError), path.with_name(RECORD).open("a", encoding="ascii") as file:
+            file.write(f"{digest}  {_recorded_name(path)}\n")
+
+
+def _may_lose_labels(path: Path) -> bool:
+    """Catches what a guard cannot refuse: unrecorded tables, and edits made during the work."""
+    if not may_hold_labels(path):
+        return False
+    origin = origin_of(path)
+    if origin is Origin.UNRECORDED:
+        return migrations.has_label_column(path)
+    return origin is not Origin.OURS
+
+
+def _pairs_names_with_values(path: Path) -> bool:
+    # Latin-1 without NUL bytes keeps the delimiters of every encoding that a spreadsheet saves.
+    text = path.read_text("latin-1").replace("\0", "").lstrip("\xef\xbb\xbf\xfe\xff \n")
+    if text.startswith(("{", "[")):
+        return True
+    lines = text.split("\n")
+    delimiters = [each for each in _DELIMITERS if each in lines[0]]
+    # Without a delimiter, names and labels may be set apart by spaces.
+    if not delimiters and re.search(rf"{_FILE_ENDING}\"? +\S|\A\S+ +\S+\n\S+ +\S", text):
+        return True
+    # The first line is taken for headings unless it names a file.
+    body = lines if re.search(_FILE_ENDING, lines[0]) else lines[1:]
+    rows = (row for each in delimiters or _DELIMITERS for row in csv.reader(body, delimiter=each))
+    try:
+        return any(sum(bool(cell.strip()) for cell in row) > 1 for row in rows)
+    except csv.Error:
+        return True
+
+
+def _software_of(path: Path) -> str | None:
+    """Returns the program that a PNG or TIFF file names in its header."""
+    with suppress(OSError, ValueError, IndexError):
+        if path.suffix.lower() == ".png":
+            from PIL import Image
+
+            with Image.open(path) as picture:
+                return picture.info.get("Software")
+        if path.suffix.lower() in (".tif", ".tiff"):
+            import tifffile
+
+            with tifffile.TiffFile(path) as file:
+                return file.pages.first.software
+    return None
+
+
+def _recorded_digests(path: Path) -> set[str]:
+    with suppress(FileNotFoundError, PermissionError):
+        lines = path.with_name(RECORD).read_text("ascii", "replace").splitlines()
+        ending = f"  {_recorded_name(path)}"
+        return {line.removesuffix(ending) for line in lines if line.endswith(ending)}
+    return set()
+
+
+def _recorded_name(path: Path) -> str:
+    return quote(os.fsencode(path.name))
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _entry(path: Path) -> Path:
+    """Returns one spelling of a folder's entry. A link is replaced itself, so is not followed."""
+    return Path(os.path.realpath(path.parent), path.name)

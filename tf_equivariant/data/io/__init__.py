@@ -1,0 +1,101 @@
+"""The table of readers. A file is known by its content, or failing that by its name."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tf_equivariant.core.errors import UserError
+from tf_equivariant.data.io import dicom, pillow, scientific, tiff
+from tf_equivariant.data.io.stack import Stack
+
+_HEAD_BYTES = 212
+
+
+class UnreadableImage(UserError):
+    def __init__(self, path: object, reason: str) -> None:
+        super().__init__(f"cannot read {path}: {reason}")
+        self.reason = reason
+
+
+class Reader(NamedTuple):
+    open: Callable[[Path, int | None], AbstractContextManager[Stack]]
+    suffixes: tuple[str, ...]
+    marks: tuple[bytes, ...]
+    offset: int = 0  # of the mark
+
+
+READERS = {
+    "TIFF": Reader(tiff.open_tiff, (".tif", ".tiff", ".btf", ".tf8", ".lsm", ".stk"), tiff.MARKS),
+    "NumPy": Reader(scientific.open_npy, (".npy",), (b"\x93NUMPY",)),
+    "FITS": Reader(scientific.open_fits, (".fits", ".fit", ".fts", ".fits.gz"), (b"SIMPLE  =",)),
+    "MRC": Reader(scientific.open_mrc, (".mrc", ".mrcs"), (b"MAP ", b"MAP\0"), 208),
+    "DICOM": Reader(dicom.open_dicom, (".dcm", ".dicom"), (b"DICM",), 128),
+}
+# These may lack their mark: one is packed, and old programs did not write the other's.
+_KNOWN_BY_NAME = {".fits.gz": "FITS", ".mrc": "MRC", ".mrcs": "MRC"}
+
+
+@contextmanager
+def open_stack(path: Path, channels: int | None = None) -> Iterator[Stack]:
+    """Opens an image file of any kind. It, and each `frame`, may raise `UnreadableImage`.
+
+    Args:
+        path: The file.
+        channels: How many are expected. Pages that do not say what they are, are channels if
+            there are this many, and otherwise frames.
+    """
+    with ExitStack() as files:
+        with reading(path):
+            reader = _reader(path)
+            opened = reader.open(path, channels) if reader else pillow.open_picture(path)
+            stack = files.enter_context(opened)
+
+        def frame(number: int) -> np.ndarray:
+            with reading(path):
+                return stack.frame(number)
+
+        yield dataclasses.replace(stack, frame=frame)
+
+
+@contextmanager
+def reading(path: object) -> Iterator[None]:
+    """Puts the file's name on whatever goes wrong."""
+    try:
+        yield
+    except (MemoryError, UnreadableImage):
+        raise
+    except Exception as error:  # Decoders raise many types on damaged files.
+        reason = getattr(error, "strerror", None) or " ".join(str(error).split())
+        raise UnreadableImage(path, reason or f"it is damaged ({type(error).__name__})") from error
+
+
+def is_image(path: str) -> bool:
+    """Whether a file is meant as an image, by its name or else by its content."""
+    name = path.lower()
+    if name.endswith(pillow.suffixes()) or any(name.endswith(r.suffixes) for r in READERS.values()):
+        return True
+    try:
+        return bool(_reader(Path(path))) or pillow.recognises(Path(path))
+    except OSError:
+        return False
+
+
+def may_have_colour(path: Path) -> bool:
+    """Returns False for a picture whose header says that it is grey. It decodes nothing."""
+    with reading(path):
+        return bool(_reader(path)) or not pillow.is_grey(path)
+
+
+def _reader(path: Path) -> Reader | None:
+    with path.open("rb") as file:
+        head = file.read(_HEAD_BYTES)
+    # From the last, since a DICOM file may begin as a TIFF file does.
+    for reader in reversed(READERS.values()):
+        if head.startswith(reader.marks, reader.offset):
+            return reader
+    named = [kind for end, kind in _KNOWN_BY_NAME.items() if path.name.lower().endswith(end)]
+    return READERS[named[0]] if named and head else None

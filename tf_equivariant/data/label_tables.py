@@ -1,0 +1,250 @@
+"""Labels and splits from a table. Its headings say which column is which."""
+
+import dataclasses
+import logging
+import re
+import unicodedata
+from pathlib import Path
+
+import numpy as np
+
+from tf_equivariant.core.errors import UserError, counted
+from tf_equivariant.core.paths import PathLike
+from tf_equivariant.data.csv_parsing import Table, read_table, read_text
+from tf_equivariant.data.dataset import SPLIT_NAMES, Catalog, encode_labels
+from tf_equivariant.data.id_matching import Names, has_image_ending, is_number
+
+logger = logging.getLogger(__name__)
+
+# What R, pandas, Excel and databases write for no value. Not "none", which is a usual class.
+UNKNOWN_MARKS = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "-1"}
+# Patterns of headings. Label Studio writes "choice", and EcoTaxa "object_annotation_...".
+_ID = r"(?=[a-z])(image|img|photo)?[ _.-]?(file)?[ _.-]?(id|name|path|url)?"
+_LABEL = "labels?|class|category|choice|object_annotation_category"
+_SOURCE = "source|object_annotation_status"
+_SPLIT = "split|set|subset|partition"
+_ROW_NUMBER = r"|unnamed: \d+|index|x|\.\.\.1|row|#|no\.?"
+# These mark our own tables of results, in which no other column stands in for the labels.
+_RESULTS = ({"confidence"}, {"against"}, {"group", "keep"})
+
+
+class LabelTable:
+    """A table whose rows are matched to images.
+
+    Args:
+        path: The file.
+        ids: The images' ids.
+        id_column: The heading of the images' names, or that column's position from 1.
+        label_column: The heading or position of the labels.
+        root: The folder that the ids are relative to, if it is known.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        ids: np.ndarray,
+        id_column: str | None = None,
+        label_column: str | None = None,
+        root: PathLike | None = None,
+    ) -> None:
+        self.names = names = Names(ids)
+        asked = [re.escape(str(each)) for each in (id_column, label_column) if each]
+        asked = [heading for heading in asked if not heading.isdecimal()]
+        known = re.compile("|".join([_ID, _LABEL, *asked]), re.I)
+
+        def is_heading(row: list[str]) -> bool:
+            return any(known.fullmatch(cell.strip()) for cell in row)
+
+        def is_data(row: list[str]) -> bool:
+            if any(map(has_image_ending, row)) or (len(row) > 1 and is_number(row[0])):
+                return True
+            # The heading "image" would also match a file called image.png.
+            return not is_heading(row) and names.count_matches(row) > 0
+
+        self.table = table = read_table(path, is_heading, is_data)
+        self.label = _chosen(table, label_column) if label_column else _headed_labels(table)
+        splits = [at for at in table.headed(_SPLIT) if at != self.label and any(self.splits(at))]
+        self.split = splits[0] if splits and len(table.columns) > 2 else None
+        self.id = _chosen(table, id_column) if id_column else self._id_column()
+        self.matches = names.match_all(table.columns[self.id], path.parent, root)
+        if not any(rows for rows, _ in self.matches):
+            raise table.refusal(f"no row of column {self.id + 1} names an image, like {ids[0]!r}")
+
+    def splits(self, column: int) -> list[str]:
+        return [SPLIT_NAMES.get(cell.casefold(), "") for cell in self.table.cells(column)]
+
+    def labels(self) -> list[str]:
+        """Returns each row's label, or "" if it is unknown."""
+        table = self.table
+        columns = [self.label] if self.label is not None else self._unassigned(self.id)
+        is_result = any(each.issubset(table.headings) for each in _RESULTS)
+        if self.label is None and (is_result or not columns):
+            raise table.refusal("no column is headed 'label'", "--label-column")
+        if len(columns) > 1:
+            return _one_hot(table, columns)
+        cells = [*map(_plain, table.cells(columns[0]))]
+        # −1 beside 1 alone is the other of two classes.
+        unknown = UNKNOWN_MARKS - ({"-1"} if set(cells) - UNKNOWN_MARKS - {""} == {"1"} else set())
+        if marks := [cell for cell in cells if cell in unknown]:
+            rows = counted(len(marks), "row")
+            logger.info("%s: taking %s marked %s as unlabelled.", table.path, rows, marks[0])
+        return ["" if cell in unknown else cell for cell in cells]
+
+    def given_labels(self) -> tuple[dict[int, str], dict[str, str]]:
+        """Returns the labels that are not marked as predicted, in the form of `by_image`."""
+        path, given = self.table.path, _without_predictions(self, self.labels())
+        spellings: dict[str, str] = {}
+        for line, label in zip(self.table.lines, given, strict=True):
+            plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".\0")
+            if label and (usual := spellings.setdefault(plain, label)) != label:
+                raise UserError(
+                    f"{path}, line {line}: {label!r} is {usual!r} elsewhere; spell a class one way"
+                )
+        found, unmatched = self.by_image(given)
+        if unmatched:
+            rows = counted(len(unmatched), "row names", "rows name")
+            logger.warning("%s: %s no image here, such as %r", path, rows, next(iter(unmatched)))
+        return found, unmatched
+
+    def by_image(self, values: list[str]) -> tuple[dict[int, str], dict[str, str]]:
+        """Returns the non-empty values by index into `ids`; and by name, those of no image."""
+        table, outer_folders, unmatched = self.table, set(), {}
+        found: dict[int, str] = {}
+        rows = zip(table.lines, table.cells(self.id), self.matches, values, strict=True)
+        for line, name, (images, outer_folder), value in rows:
+            where = f"{table.path}, line {line}"
+            if not value or not images:
+                unmatched |= {name: value} if value else {}
+                continue
+            if len(images) > 1:
+                both = " or ".join(self.names.ids[image] for image in images[:2])
+                raise UserError(f"{where}: {name!r} could be {both}; give its folder too")
+            outer_folders |= {outer_folder} - {""}
+            if len(outer_folders) > 1:
+                raise UserError(
+                    f"{where}: rows name files in both {' and '.join(sorted(outer_folders))}; "
+                    "keep only this folder's rows, or give the folder that holds both as --data"
+                )
+            for image in self.names.frames.get(images[0], images):
+                if found.setdefault(image, value) != value:
+                    raise UserError(f"{where}: {name!r} is labelled {found[image]!r} and {value!r}")
+        return found, unmatched
+
+    def _unassigned(self, *taken: int) -> list[int]:
+        """Returns the columns that have content, and are not labels, splits or row numbers."""
+        table = self.table
+        counters = [at for at in table.headed(_ROW_NUMBER) if _is_key(table.cells(at))]
+        counters = [
+            at for at in counters if len(table.columns) > 2 and (table.headings[at] or not at)
+        ]
+        skipped = {*taken, *counters, *table.headed(_LABEL), self.label, self.split}
+        return [
+            at for at in range(len(table.columns)) if at not in skipped and any(table.cells(at))
+        ]
+
+    def _id_column(self) -> int:
+        """Returns the column of image names. A number that matches a file is never evidence."""
+        table, columns = self.table, self._unassigned()
+        headed = [at for at in table.headed("id") + table.headed(_ID) if at in columns]
+        if any(counts := [self.names.count_matches(table.columns[at]) for at in headed]):
+            return headed[counts.index(max(counts))]
+        # File names that match nothing are still the names, whatever numbers stand beside them.
+        files = [at for at in columns if any(map(has_image_ending, table.columns[at]))]
+        named = {at: self.names.count_matches(table.columns[at]) for at in files or columns}
+        # A class may share its name with a file, so a column with far fewer matches is no rival.
+        rivals = {at for at, count in named.items() if 2 * count > max(named.values())}
+        candidates = {*files} & {*headed} or rivals or {*files, *headed}
+        if not candidates and len(columns) == (2 if self.label is None else 1):
+            # Of a pair the names come first. Numbers are names only if they alone never repeat.
+            keys = [at for at in columns if _is_key(table.cells(at))]
+            if keys == columns[:1] or not all(map(is_number, table.columns[columns[0]])):
+                candidates = {columns[0]}
+        if len(candidates) != 1:
+            raise table.refusal("its headings do not say which column names the images")
+        return candidates.pop()
+
+
+def may_have_splits(path: Path) -> bool:
+    words = set(re.findall(r"\w+", read_text(path)[:2_000].casefold()))
+    return not words.isdisjoint(_SPLIT.split("|")) and not words.isdisjoint(SPLIT_NAMES)
+
+
+def with_label_file(
+    catalog: Catalog,
+    path: Path,
+    id_column: str | None = None,
+    label_column: str | None = None,
+    *,
+    splits: bool = True,
+    root: PathLike | None = None,
+) -> Catalog:
+    """Returns the catalog with a `LabelTable`'s labels in place of its own, and any `splits`."""
+    source = LabelTable(path, catalog.ids, id_column, label_column, root)
+    found, _ = source.given_labels()
+    labels, class_names = encode_labels([found.get(row) for row in range(len(catalog))])
+    catalog = dataclasses.replace(catalog, labels=labels, class_names=class_names)
+    if source.split is None or not splits:
+        return catalog
+    found, _ = source.by_image(source.splits(source.split))
+    own = ["train"] * len(catalog) if catalog.splits is None else catalog.splits
+    parts = np.array([found.get(row, split) for row, split in enumerate(own)], object)
+    return dataclasses.replace(catalog, splits=parts)
+
+
+def _chosen(table: Table, wanted: str) -> int:
+    positions = [at for at in range(len(table.columns)) if str(at + 1) == str(wanted)]
+    if len(columns := table.headed(re.escape(str(wanted))) or positions) != 1:
+        raise table.refusal(f"{len(columns)} columns are headed {wanted!r}")
+    return columns[0]
+
+
+def _headed_labels(table: Table) -> int | None:
+    filled = [at for at in table.headed(_LABEL) if any(table.cells(at))]
+    # An empty column of labels is still the labels, unless another such column is filled.
+    columns = [at for at in table.headed("label") if at in filled] or filled
+    if len(columns) > 1:
+        raise table.refusal("several columns could hold the labels", "--label-column")
+    return next(iter(columns or table.headed(_LABEL)), None)
+
+
+def _without_predictions(source: LabelTable, labels: list[str]) -> list[str]:
+    """Blanks the labels that a model made, so that they are not fitted or scored as the truth."""
+    table, path = source.table, source.table.path
+    if source.label not in table.headed("label|object_annotation_category"):
+        return labels
+    for column in table.headed(_SOURCE):
+        if count := (origins := table.cells(column)).count("predicted"):
+            advice = f"to use one, change its {table.headings[column]!r} to 'given'"
+            logger.warning("%s: ignoring %s; %s", path, counted(count, "predicted label"), advice)
+            return [y * (origin != "predicted") for y, origin in zip(labels, origins, strict=True)]
+    if table.headed("confidence") and not table.headed(_SOURCE) and any(labels):
+        logger.warning("%s has a 'confidence', but all its labels are taken as given", path)
+    return labels
+
+
+def _one_hot(table: Table, columns: list[int]) -> list[str]:
+    """Returns, for each row, the heading of the column that is marked."""
+    marks = {"1": True, "true": True, "0": False, "false": False, "": False}
+    labels = [""] * len(table.lines)
+    cells = {at: [_plain(cell).casefold() for cell in table.cells(at)] for at in columns}
+    if any(not table.headings[at] or set(cells[at]) - marks.keys() for at in columns):
+        raise table.refusal("it needs one column of labels, headed 'label'", "--label-column")
+    for column in columns:
+        for row in np.flatnonzero([marks[cell] for cell in cells[column]]):
+            if labels[row]:
+                raise UserError(
+                    f"{table.path}, line {table.lines[row]}: both {labels[row]!r} and "
+                    f"{table.headings[column]!r} are marked; an image has one class"
+                )
+            labels[row] = table.headings[column]
+    return labels
+
+
+def _is_key(cells: list[str]) -> bool:
+    """Returns whether the cells are whole numbers, all different."""
+    return all(map(str.isdecimal, cells)) and len(set(cells)) == len(cells)
+
+
+def _plain(cell: str) -> str:
+    # pandas writes whole numbers as 1.0 once a column has a gap.
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFC", cell))

@@ -1,0 +1,212 @@
+"""What `explore` has decided, and all that it can refuse before it writes anything.
+
+Tells whether images belong to the data set that a folder of results was made from.
+
+Images are compared by their pixels, so a folder that was moved or renamed is recognised, and
+another data set is not, whatever its path and its file names.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Self
+
+from filelock import FileLock, Timeout
+
+from tf_equivariant.clustering.cluster import check_clustering
+from tf_equivariant.core.errors import UserError
+from tf_equivariant.core.hub import fetch
+from tf_equivariant.core.paths import Guard, real
+from tf_equivariant.core.settings import DataSettings, flag
+from tf_equivariant.core.storage import parsed, read_json, write_json
+from tf_equivariant.data.dataset import Dataset
+from tf_equivariant.data.format import ImageFormat
+from tf_equivariant.data.loading import Selection, select, source_kind
+from tf_equivariant.exports.manifest import versions
+from tf_equivariant.features.files import read_features
+from tf_equivariant.features.preprocessing import sample_rows
+from tf_equivariant.features.provenance import current_digests, digests_by_id
+from tf_equivariant.training.checkpoints import has_trained
+from tf_equivariant.training.run_folder import RunFolder
+
+# This many images estimate the share that two sets have in common to within a few points.
+_SAMPLE = 200
+# Two sets are one data set if at least this share of the smaller is in the larger.
+_LEAST_OVERLAP = 0.5
+
+
+@dataclasses.dataclass(frozen=True)
+class KnownImages:
+    """The digests of a data set's images, or of a sample of them, by id."""
+
+    count: int  # of the whole set
+    image: ImageFormat  # in which the digests were computed
+    digests: dict[str, int]
+
+    @classmethod
+    def of(cls, sample: Dataset, count: int) -> Self:
+        return cls(count, sample.format, digests_by_id(sample.sample(_SAMPLE)))
+
+
+def check_same_data(data: DataSettings, out: Path, sample: KnownImages | None) -> None:
+    """Refuses `data` if `out` holds work on another data set. It writes nothing in `out`.
+
+    Args:
+        data: The images that are to be explored now.
+        out: The folder of results.
+        sample: What its `explore.json` records, which is used until there is a feature file.
+    """
+    run = RunFolder(out / "run")
+    known, place = _embedded_images(out / "features.npz")
+    if not known and (has_trained(run.checkpoints) or versions(out / "model")):
+        known = sample
+    if known:
+        is_second_folder = place is not None and place.exists() and place != real(data.data)
+        if not _overlaps(known, data, is_second_folder):
+            raise UserError(
+                f"{out} holds the results for another data set than {data.data}; give a new --out"
+            )
+    elif has_trained(run.checkpoints):
+        # With no digests, only the very same set can be recognised.
+        stored = run.stored()
+        # The run may have begun with masks among its images.
+        readings = data, dataclasses.replace(data, keep_masks=True)
+        found = (_fingerprint(select(each, stored.image)) for each in readings)
+        if stored.data_fingerprint not in found:
+            raise UserError(
+                f"the images in {data.data} are not those that the model in {out} was trained on; "
+                "restore those, or give a new --out"
+            )
+
+
+def adopt_images(data: DataSettings, run: RunFolder) -> None:
+    """Lets an unfinished run resume on `data`, which has passed `check_same_data`."""
+    if has_trained(run.checkpoints):
+        fingerprint = _fingerprint(select(data, run.stored().image))
+        write_json(run.config_file, read_json(run.config_file) | {"data_fingerprint": fingerprint})
+
+
+def _fingerprint(images: Selection) -> str:
+    return images.source.load(images.rows, images.format).fingerprint()
+
+
+def _embedded_images(file: Path) -> tuple[KnownImages | None, Path | None]:
+    """Returns the images of a feature file and where they are, if the file can tell."""
+    with suppress(UserError, FileNotFoundError):
+        features = read_features(file, labelled=False)
+        if features.data and features.image and features.digests is not None:
+            digests = dict(zip(features.catalog.ids, features.digests.tolist(), strict=True))
+            return KnownImages(len(digests), features.image, digests), Path(features.data.data)
+    return None, None
+
+
+def _overlaps(known: KnownImages, data: DataSettings, is_second_folder: bool) -> bool:
+    """Estimates how many images the two sets share, and returns whether that is enough.
+
+    While the first folder is still there, a second one must be nearly a copy of it. Otherwise its
+    subfolders and its parent would pass for it, with images removed or added.
+    """
+    images = select(data, known.image)
+    old_ids, new_ids = list(known.digests), images.source.catalog.ids
+    old_sample = [old_ids[row] for row in sample_rows(len(old_ids), _SAMPLE)]
+    new_sample = new_ids[sample_rows(len(new_ids), _SAMPLE)]
+    try:
+        now = current_digests(images, [*old_sample, *new_sample])
+    except UserError:  # They cannot even be read as the first images were.
+        return False
+
+    # Sets of digests count equal images once, so that blank frames prove nothing.
+    before = {known.digests[name] for name in old_sample}
+    unchanged = {now[name] for name in old_sample if now.get(name) == known.digests[name]}
+    shared_by_name = known.count * len(unchanged) / len(before)
+    if is_second_folder:
+        return shared_by_name >= _LEAST_OVERLAP * max(known.count, len(new_ids))
+    present = {now[name] for name in new_sample if name in now}
+    familiar = present.intersection(known.digests.values())
+    shared_by_content = len(new_ids) * len(familiar) / max(len(present), 1)
+    return max(shared_by_name, shared_by_content) >= _LEAST_OVERLAP * min(known.count, len(new_ids))
+
+
+# `embed` takes these flags too. They say which images to read, which may change on resuming.
+PLACES = ("data", "labels", "id_column", "label_column", "data_dir", "strict", "keep_masks")
+_FILE = "explore.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class Agenda:
+    """A second start goes by the stored one, since its minutes come from a timing."""
+
+    asked: dict[str, Any]
+    method: str
+    settings: dict[str, Any]  # those that are not the preset's
+    reason: str
+    sample: KnownImages | None = None  # recognises the data set until there is a feature file
+
+    def save(self, out: Path) -> None:
+        write_json(out / _FILE, dataclasses.asdict(self))
+
+    def flags(self, asked: Mapping[str, Any], out: Path) -> dict[str, Any]:
+        """Returns the trainer's settings, with the images where `asked` has them now."""
+        places = {name: asked[name] for name in PLACES if name in asked}
+        folders = {"run_dir": str(out / "run"), "export_dir": str(out / "model")}
+        return {**places, **self.settings, **folders}
+
+
+def binding(asked: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in asked.items() if name not in PLACES}
+
+
+def check_request(asked: Mapping[str, Any], out: Path, clusters: int | str) -> Agenda | None:
+    """Returns the agenda of the run that `out` holds, if there is one to go on with.
+
+    Args:
+        asked: Settings by name, "data" and "minutes" among them; and maybe a "method".
+        out: The folder for everything.
+        clusters: As `cluster` takes them.
+    """
+    source_kind(asked["data"])
+    guard, path, begun = Guard(asked["data"], asked.get("labels")), out / _FILE, None
+    guard.chosen(path)
+    guard.chosen(out / "features.npz")
+    check_clustering(clusters, out, guard)
+    stored = parsed(Agenda, read_json(path), path) if path.exists() else None
+    if stored and any((out / "run").glob("*/step-*")):
+        begun, own = stored, binding(asked)
+        if changed := [k for k in own | begun.asked if own.get(k) != begun.asked.get(k)]:
+            raise UserError(f"{out} was begun with another {flag(changed[0])}; give a new --out")
+    data = DataSettings(split="all", **{name: asked[name] for name in PLACES if name in asked})
+    check_same_data(data, out, stored.sample if stored else None)
+    if asked.get("pretrained"):
+        fetch(asked["pretrained"])
+    return begun
+
+
+def agenda_bytes(out: Path) -> bytes | None:
+    return (out / _FILE).read_bytes() if (out / _FILE).is_file() else None
+
+
+@contextmanager
+def locked(out: Path, checked: bytes | None) -> Iterator[None]:
+    """Keeps other commands out of the folder, from the first write to the last.
+
+    Args:
+        out: The folder.
+        checked: Its `agenda_bytes` from before `check_request`, whose answer must still hold.
+    """
+    busy = UserError(f"another run is using {out}; wait for it, or give a new --out")
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(out / ".lock").acquire(blocking=False)
+    except Timeout as error:
+        raise busy from error
+    with lock:
+        if agenda_bytes(out) != checked:
+            raise busy
+        # A trainer that was started by hand holds only the lock of the run's folder.
+        try:
+            with RunFolder(out / "run").locked():
+                pass
+        except UserError as error:
+            raise busy from error
+        yield

@@ -1,0 +1,1 @@
+"""SavedModel exports: writing, loading and serving them."""

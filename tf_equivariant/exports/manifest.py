@@ -1,0 +1,69 @@
+"""An export's versions, and the manifest that says what one is."""
+
+import dataclasses
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from tf_equivariant.core.description import Description
+from tf_equivariant.core.errors import UserError
+from tf_equivariant.core.migrations import describe_version1
+from tf_equivariant.core.storage import FORMAT_VERSIONS, check_version, parsed, read_json
+from tf_equivariant.data.format import ImageFormat
+
+logger = logging.getLogger(__name__)
+
+MANIFEST = Path("assets.extra", "manifest.json")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Version1:
+    method: str
+    preset: str
+    settings: dict[str, Any]  # a record of the training; `description` says what the model does
+    image: ImageFormat
+    steps: int
+    fingerprint: str  # of the weights; features compare only if theirs is the same
+    signatures: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest(_Version1):
+    description: Description
+
+    def to_json(self) -> str:
+        version = FORMAT_VERSIONS["export"]
+        return json.dumps({"format_version": version, **dataclasses.asdict(self)}, indent=2)
+
+
+def parse_manifest(stored: dict[str, Any], where: object) -> Manifest:
+    """Reads a manifest of any version."""
+    if check_version("export", stored.get("format_version"), where) == 1:
+        old = parsed(_Version1, stored, where)
+        stored = {**stored, "description": describe_version1(old.signatures, old.settings, where)}
+    return parsed(Manifest, stored, where)
+
+
+def read_manifest(version: Path) -> Manifest:
+    return parse_manifest(read_json(version / MANIFEST), version / MANIFEST)
+
+
+def versions(folder: Path) -> list[Path]:
+    """Returns an export folder's versions, oldest first."""
+    found = [path for path in folder.glob("*") if path.name.isdecimal()]
+    return sorted(found, key=lambda path: int(path.name))
+
+
+def find_version(path: Path) -> Path:
+    """Returns `path` if it is one version, or else the newest whole version in it."""
+    if (path / MANIFEST).is_file():
+        return path
+    found = versions(path)
+    if whole := [version for version in found if (version / MANIFEST).is_file()]:
+        if whole[-1] != found[-1]:
+            logger.warning("%s is not a whole export, so %s is used", found[-1], whole[-1])
+        return whole[-1]
+    if (path / "config.json").is_file():
+        raise UserError(f"{path} is a run folder; give the export that its summary.json names")
+    raise UserError(f"there is no export at {path}; give a folder such as exported_models/NAME")

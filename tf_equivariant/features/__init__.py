@@ -1,0 +1,1 @@
+"""Feature files, and what is computed directly from them."""

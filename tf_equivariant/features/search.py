@@ -1,0 +1,88 @@
+"""Nearest neighbours and near-duplicates, by cosine on standardised features."""
+
+from typing import Any
+
+import numpy as np
+
+from tf_equivariant.core.errors import UserError
+from tf_equivariant.core.paths import PathLike
+from tf_equivariant.exports.model import Images, Model, loaded
+from tf_equivariant.features.files import FeatureSource, read_features
+
+DUPLICATES_LIMIT = 200_000
+_CHUNK = 2_048
+
+
+class SearchIndex:
+    """An exact index of a feature file. It holds the features once, and makes no copy."""
+
+    def __init__(self, features: FeatureSource) -> None:
+        self.features = read_features(features, labelled=False)
+        values = self.features.values
+        chunks = [values[start : start + _CHUNK] for start in range(0, len(values), _CHUNK)]
+        # As if there were one more row, of zeros: else a set of equal images would vanish.
+        count = len(values) + 1
+        self._mean = (values.sum(0, np.float64) / count).astype(np.float32)
+        squares = sum(np.square(chunk - self._mean).sum(0, np.float64) for chunk in chunks)
+        deviation = np.sqrt((squares + np.square(self._mean)) / count).astype(np.float32)
+        # A unit that the set hardly uses must not swamp a query that does use it.
+        self._scale = np.maximum(deviation, max(0.01 * deviation.mean(), 1e-30))
+        self._norms = np.concatenate([self._standardise(chunk)[1] for chunk in chunks])
+
+    def search(
+        self, model: Model | PathLike, images: Images, count: int = 10
+    ) -> list[list[dict[str, Any]]]:
+        """Returns, for each image or file, its nearest: "id", "row" and "similarity" in [-1, 1]."""
+        model = loaded(model)
+        self.features.require_fingerprint(model.manifest.fingerprint, "the model")
+        return [self.nearest(query, count) for query in model.encode(images)]
+
+    def nearest(self, query: np.ndarray, count: int = 10) -> list[dict[str, Any]]:
+        """Returns the nearest rows to one feature vector [D], best first."""
+        if count < 1:
+            raise UserError(f"--count must be at least 1, not {count}")
+        self.features.require_width(np.size(query), "the query")
+        # The standardisation is folded into the query, which leaves one pass over the rows.
+        weights = self._standardise(np.asarray(query, np.float32)[None])[0][0] / self._scale
+        similarity = (self.features.values @ weights - self._mean @ weights) / self._norms
+        count = min(count, len(similarity))
+        rows = np.argpartition(-similarity, count - 1)[:count]
+        ids = self.features.catalog.ids
+        return [
+            {"id": ids[row], "row": int(row), "similarity": float(similarity[row].clip(-1, 1))}
+            for row in rows[np.lexsort([rows, -similarity[rows]])]
+        ]
+
+    def duplicates(self, threshold: float = 0.8) -> list[list[str]]:
+        """Returns groups of ids, largest first, that are linked by at least this similarity."""
+        # Imported here, since it takes longer than a search does.
+        from scipy import sparse
+
+        values = self.features.values
+        if not 0 < threshold <= 1:
+            raise UserError(f"threshold must be above 0 and at most 1, not {threshold}")
+        if (count := len(values)) > DUPLICATES_LIMIT:
+            raise UserError(
+                f"every pair is compared, so the limit is {DUPLICATES_LIMIT:,} images, and there "
+                f"are {count:,}; embed a part at a time"
+            )
+        group = np.arange(count)
+        for start in range(0, count, _CHUNK):
+            units = self._standardise(values[start : start + _CHUNK])[0]
+            for other in range(start, count, _CHUNK):
+                similarity = units @ self._standardise(values[other : other + _CHUNK])[0].T
+                rows, columns = np.nonzero(similarity >= threshold - 1e-5)
+                links = group[start + rows], group[other + columns]
+                if (links[0] != links[1]).any():
+                    graph = sparse.coo_array((np.ones(len(rows)), links), (count, count))
+                    group = sparse.csgraph.connected_components(graph, directed=False)[1][group]
+        groups: dict[int, list[str]] = {}
+        for row in np.flatnonzero(np.bincount(group)[group] > 1):
+            groups.setdefault(group[row], []).append(self.features.catalog.ids[row])
+        return sorted(groups.values(), key=len, reverse=True)
+
+    def _standardise(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the standardised rows at length 1, and their lengths before that."""
+        standard = (rows - self._mean) / self._scale
+        norms = np.maximum(np.linalg.norm(standard, axis=1), np.float32(1e-12))
+        return standard / norms[:, None], norms

@@ -1,0 +1,249 @@
+"""The images behind a feature file, at their own size.
+
+Small pictures of images, and contact sheets of them.
+
+Notices images that have changed since their features were computed.
+"""
+
+import dataclasses
+import functools
+import logging
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageOps
+
+from tf_equivariant.core import progress
+from tf_equivariant.core.errors import UserError, counted
+from tf_equivariant.core.paths import Guard, PathLike, as_path
+from tf_equivariant.core.pictures import composite, grid
+from tf_equivariant.core.settings import DataSettings
+from tf_equivariant.core.storage import check_picture_name, write_picture
+from tf_equivariant.data.dataset import Source
+from tf_equivariant.data.folder import ImageFolder
+from tf_equivariant.data.format import ImageFormat
+from tf_equivariant.data.images import read_levels
+from tf_equivariant.data.loading import load_dataset, source_kind
+from tf_equivariant.data.tfds import Tfds
+from tf_equivariant.features.files import Features
+from tf_equivariant.features.provenance import (
+    NO_STAMP,
+    current_digests,
+    file_checksum,
+    file_stamp,
+    image_paths,
+    open_images,
+)
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Reader = Callable[[str], np.ndarray | None]
+THREADS = min(os.cpu_count() or 1, 8)
+_CHUNK = 256
+
+
+class Pixels:
+    """Reads them by row. `data` is where they are, if they have moved since `embed`."""
+
+    def __init__(self, features: Features, data: PathLike | None = None) -> None:
+        self.ids = features.catalog.ids
+        self.format = features.image or ImageFormat(0, 0, 3, frames="first")
+        self.folder: Path | None = None
+        self.source: Source | None = None  # None for TFDS, which is read through the cache
+        self._levels: Reader | None = None
+        settings = features.data
+        if data is not None:
+            settings = DataSettings(str(as_path(data, "data")), split="all")
+            source_kind(settings.data)
+        if settings:
+            with suppress(UserError):
+                self._levels = self._open(settings, features.image)
+
+    def _open(self, settings: DataSettings, own: ImageFormat | None) -> Reader:
+        kind, image = source_kind(settings.data), self.format
+        if kind is Tfds:  # It has no quick way to one example, but the cache has.
+            dataset = load_dataset(settings, own)
+            rows = _places(dataset.catalog.ids)
+            return lambda name: dataset.read(rows[name])[0]
+        reading = {key: getattr(image, key) for key in ("intensity_range", "frames", "no_data")}
+        source = kind(dataclasses.replace(settings, keep_masks=True, **reading), image.bands)
+        self.source = source
+        self.folder = source.root if isinstance(source, ImageFolder) else None
+        rows = _places(source.catalog.ids)
+        return lambda name: next((x.levels(image) for x in source.specimens(rows[name], 1)), None)
+
+    def levels(self, row: int) -> np.ndarray | None:
+        """Returns [H, W, C] as the model reads it, or None if the image is not found."""
+        with suppress(UserError, KeyError):
+            return self._levels(self.ids[row]) if self._levels else None
+        return None
+
+    def each(
+        self, function: Callable[[np.ndarray], T], rows: Sequence[int] | np.ndarray
+    ) -> Iterator[T | None]:
+        """Yields a function of each row's levels, or None; and then warns of any not found."""
+
+        def apply(row: int) -> T | None:
+            return None if (levels := self.levels(row)) is None else function(levels)
+
+        missing, threads = 0, THREADS if self.folder else 1
+        bar = progress.bar("reading", total=len(rows))
+        with ThreadPoolExecutor(threads) as pool, bar:
+            for start in range(0, len(rows), _CHUNK):
+                for found in (pool.map if threads > 1 else map)(
+                    apply, rows[start : start + _CHUNK]
+                ):
+                    missing += found is None
+                    bar.update()
+                    yield found
+        if missing:
+            lost = counted(missing, "image was", "images were")
+            logger.warning("%s not found; give --data to say where the images are", lost)
+
+
+def as_picture(levels: np.ndarray) -> Image.Image:
+    return Image.fromarray(composite(levels))
+
+
+def _places(ids: np.ndarray) -> dict[str, np.ndarray]:
+    return dict(zip(ids, np.arange(len(ids))[:, None], strict=True))
+
+
+SIDE = 96
+_LINE = 12  # pixels of a caption's line
+
+
+def thumbnail(levels: np.ndarray, side: int = SIDE) -> np.ndarray:
+    """Fits levels [H, W, C] in a white square; returns uint8 [side, side, 3]."""
+    picture = as_picture(levels)
+    # Averaging blocks is several times faster than the filter, which then has little to do.
+    picture = picture.reduce(max(max(picture.size) // (3 * side // 2), 1))
+    # A sliver would round to no pixels at all.
+    least = max(picture.size) // side + 1
+    picture = picture.resize((max(picture.width, least), max(picture.height, least)))
+    return np.asarray(ImageOps.pad(picture, (side, side), color="white"))
+
+
+def thumbnails(pixels: Pixels, rows: Sequence[int] | np.ndarray) -> list[np.ndarray]:
+    """Returns these rows', with a white square for an image that is not found."""
+    return [blank() if each is None else each for each in pixels.each(thumbnail, rows)]
+
+
+def blank() -> np.ndarray:
+    return np.full((SIDE, SIDE, 3), 255, np.uint8)
+
+
+def captioned(tile: np.ndarray, lines: Sequence[str]) -> np.ndarray:
+    """Writes below a thumbnail. Each text takes two lines, and loses its middle if it must."""
+    picture = ImageOps.expand(Image.fromarray(tile), (0, 0, 0, 2 * _LINE * len(lines)), "white")
+    pen = ImageDraw.Draw(picture)
+    for number, text in enumerate(lines):
+        text = text if len(text) <= 36 else f"{text[:17]}…{text[-18:]}"
+        for half, part in enumerate((text[:18], text[18:])):
+            colour = "firebrick" if number == 0 else "black"
+            pen.text((0, SIDE + _LINE * (2 * number + half)), part, colour)
+    return np.asarray(picture)
+
+
+def check_contact_sheet(path: Path, features: Features, *inputs: PathLike | None) -> None:
+    check_picture_name(path)
+    Guard(features.data and features.data.data, *inputs).named(path)
+
+
+def draw_neighbours(
+    path: Path,
+    features: Features,
+    queries: Sequence[PathLike],
+    groups: Sequence[Sequence[int]],
+    data: PathLike | None,
+) -> None:
+    """Draws a line for each query file: itself, a gap, and its group of rows."""
+    pixels = Pixels(features, data)
+    found = iter(thumbnails(pixels, [row for rows in groups for row in rows]))
+    lines = [
+        [thumbnail(read_levels(query, pixels.format)), blank(), *(next(found) for _ in rows)]
+        for query, rows in zip(queries, groups, strict=True)
+    ]
+    write_contact_sheet(path, lines)
+
+
+def write_contact_sheet(path: Path, lines: Sequence[Sequence[np.ndarray]]) -> None:
+    """Draws lines of tiles of one size, which may differ in length."""
+    longest, white = max(map(len, lines)), np.full_like(lines[0][0], 255)
+    write_picture(path, grid([[*line, *[white] * (longest - len(line))] for line in lines]))
+
+
+# Each pass over the files stops after this long, so that a huge or remote set is only sampled.
+_SECONDS_A_PASS = 3.0
+# No more files than this are decoded, since one changed image is reason enough to embed again.
+_MOST_DECODED = 256
+
+
+def warn_of_changed_images(features: Features, data: PathLike | None = None) -> list[str]:
+    """Logs a warning if any image differs from the one that was embedded, and returns their ids.
+
+    Only files whose stamp has changed are read, and only those whose checksum has changed too are
+    decoded. Images that are absent are not reported.
+
+    Args:
+        features: An opened feature file.
+        data: Where the images are, if not where `features` says.
+    """
+    settings = features.data if data is None else DataSettings(str(as_path(data, "data")))
+    if not (settings and features.image) or features.digests is None:
+        return []
+    if not os.path.exists(settings.data):  # noqa: PTH110 (`Path.exists` can raise)
+        return []
+    suspects = _suspect_rows(features, settings.data)
+    # One file that holds a whole set is opened once, so all of its images are compared.
+    rows = suspects if Path(settings.data).is_file() else suspects[:_MOST_DECODED]
+    if not rows:
+        return []
+    ids, digests = features.catalog.ids[rows], dict[str, int]()
+    with suppress(UserError, OSError):
+        digests = current_digests(open_images(settings, features.image), ids)
+    pairs = zip(ids, features.digests[rows].tolist(), strict=True)
+    changed = sorted(name for name, digest in pairs if digests.get(name, digest) != digest)
+    if changed:
+        logger.warning(
+            "%s%s changed since the features were computed (%s); run `embed` or `explore` again",
+            "at least " * (len(rows) < len(suspects)),
+            counted(len(changed), "image has", "images have"),
+            ", ".join(changed[:3]) + ", …" * (len(changed) > 3),
+        )
+    return changed
+
+
+def _suspect_rows(features: Features, data: str) -> list[int]:
+    """Returns the rows whose files may have changed, the most recently touched first."""
+    paths, states = image_paths(data, features.catalog.ids), features.file_states
+    touched: dict[int, int] = {}
+    for row in _while_quick(np.random.default_rng(0).permutation(len(paths)).tolist()):
+        if (stamp := file_stamp(paths[row])) == NO_STAMP:
+            continue
+        if states is None:
+            is_touched = max(stamp[1:]) >= features.saved_ns
+        else:
+            is_touched = stamp != tuple(states[row, :3].tolist())
+        if is_touched:
+            touched[row] = stamp[2]
+    rows = sorted(touched, key=touched.__getitem__, reverse=True)
+    if states is None:
+        return rows
+    checksum = functools.cache(file_checksum)
+    return [row for row in _while_quick(rows) if checksum(paths[row]) != states[row, -1]]
+
+
+def _while_quick(rows: Iterable[int]) -> Iterator[int]:
+    deadline = time.monotonic() + _SECONDS_A_PASS
+    for row in rows:
+        yield row
+        if time.monotonic() > deadline:
+            return

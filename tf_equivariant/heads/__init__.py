@@ -1,0 +1,1 @@
+"""Exports with a classifier or clusters on top."""

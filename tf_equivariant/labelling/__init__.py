@@ -1,0 +1,1 @@
+"""Classifying from a few labels, active learning and finding wrong labels."""

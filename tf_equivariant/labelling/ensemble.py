@@ -1,0 +1,233 @@
+"""The classifier behind `classify`, `audit` and `suggest`: logistic regression plus LapRLS.
+
+Logistic regression respects how common each class is, but with few labels it neglects the classes
+that happen to have fewest. LapRLS learns from the unlabelled images too, but must be told the class
+priors. Their logits are added, with weights and a prior that depend on how imbalanced the logistic
+regression finds the whole set. `benchmarks.imbalance` measures the result.
+
+Multinomial logistic regression on standardised features, with out-of-fold logits.
+"""
+
+import dataclasses
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+from scipy import optimize, special, stats
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+
+from tf_equivariant.features.preprocessing import deviations, sample_rows
+from tf_equivariant.labelling.laprls import KernelMap, fit_least_squares, nystroem_features
+
+# More labels are subsampled, since each iteration passes over all of them.
+_MOST_EXAMPLES = 10_000
+# Later iterations change hardly any prediction.
+_ITERATIONS = 200
+# Few labels need many folds, or the held-out accuracy is too low. Many labels cannot afford them.
+_FOLDS_FOR_FEW_LABELS = 10
+_FOLDS_FOR_MANY_LABELS = 4
+_MANY_LABELS = 1_500
+# How far below the others' the logit of a class lies, if a fold has no example of it.
+_UNSEEN_CLASS_MARGIN = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class LinearMap:
+    """Takes features [N, D] to logits [N, K]."""
+
+    mean: np.ndarray  # [D]
+    weights: np.ndarray  # [D, K]
+    bias: np.ndarray  # [K]
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        return values @ self.weights + (self.bias - self.mean @ self.weights)
+
+    def scaled(self, factor: float) -> "LinearMap":
+        return LinearMap(
+            self.mean, np.float32(factor) * self.weights, np.float32(factor) * self.bias
+        )
+
+
+class LogisticProblem:
+    """Labelled features, prepared once for the fit to all of them and for each fold's.
+
+    Args:
+        sample: Features [m, D] of the whole set, which give the standardisation.
+        values: The labelled images' features [n, D].
+        classes: Their classes [n], from 0 to K − 1, each of which occurs.
+    """
+
+    def __init__(self, sample: np.ndarray, values: np.ndarray, classes: np.ndarray) -> None:
+        self._mean, self._deviation = sample.mean(0), deviations(sample)
+        self._values, self._count = values, classes.max() + 1
+        self._rows, self._weights = _subsample(classes)
+        self._classes = classes[self._rows]
+        self._inputs, self._span = (values[self._rows] - self._mean) / self._deviation, None
+        if len(self._inputs) < min(values.shape[1], _MANY_LABELS):
+            # The solution lies in the span of the examples, which has fewer dimensions.
+            self._span, triangle = np.linalg.qr(self._inputs.T)
+            self._inputs = triangle.T
+
+    def fit(self) -> LinearMap:
+        weights, bias = self._solve(np.ones(len(self._rows), bool))
+        if self._span is not None:
+            weights = self._span @ weights
+        return LinearMap(self._mean, weights / self._deviation[:, None], bias)
+
+    def out_of_fold(self, fitted: LinearMap) -> np.ndarray:
+        """Returns each labelled image's logits [n, K], from a fit that has not seen its label."""
+        many = len(self._rows) > _MANY_LABELS
+        count = _FOLDS_FOR_MANY_LABELS if many else _FOLDS_FOR_FEW_LABELS
+        # The subsample lists each class in turn, so the folds are stratified.
+        folds = np.arange(len(self._rows)) % count
+        logits = fitted(self._values)
+        for fold in np.unique(folds):
+            held_out, seen = folds == fold, np.zeros(self._count, bool)
+            seen[self._classes[~held_out]] = True
+            weights, bias = self._solve(~held_out)
+            found = self._inputs[held_out] @ weights + bias
+            found[:, ~seen] = found[:, seen].min(1, keepdims=True) - _UNSEEN_CLASS_MARGIN
+            logits[self._rows[held_out]] = found
+        return logits
+
+    def _solve(self, used: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns weights [d, K] and biases [K]. A class with no example gets zeros."""
+        weights = np.zeros((self._inputs.shape[1], self._count), np.float32)
+        bias, present = np.zeros(self._count, np.float32), np.unique(self._classes[used])
+        if len(present) > 1:
+            model = LogisticRegression(max_iter=_ITERATIONS)
+            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+                # It takes a class for nearly every label as a sign of a regression problem.
+                warnings.filterwarnings("ignore", "The number of unique classes")
+                model.fit(self._inputs[used], self._classes[used], self._weights[used])
+            # For two classes, scikit-learn gives only the difference of their logits.
+            signs = np.array([-0.5, 0.5]) if len(present) == 2 else 1
+            weights[:, present], bias[present] = model.coef_.T * signs, model.intercept_ * signs
+        return weights, bias
+
+
+def _subsample(classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns rows, class by class, and weights that keep each class's share.
+
+    Only the common classes lose examples.
+    """
+    random, counts = np.random.default_rng(0), np.bincount(classes)
+    cap = counts.max()
+    while cap > 1 and np.minimum(counts, cap).sum() > _MOST_EXAMPLES:
+        cap = int(0.9 * cap)
+    members = (np.flatnonzero(classes == number) for number in range(len(counts)))
+    rows = np.concatenate([random.permutation(each)[:cap] for each in members])
+    return rows, (counts / np.minimum(counts, cap))[classes[rows]]
+
+
+# The images that give the standardisation and the predicted class shares.
+_SAMPLE_SIZE = 20_000
+# Least-squares scores lie near 0 and 1, and this factor makes them about as large as logits.
+_LEAST_SQUARES_WEIGHT = 8.0
+# Imbalance is one minus the normalised entropy of the predicted classes. Thirty random labels of
+# a balanced set give about 0.1, and a set that is nine tenths one class gives 0.4 or more.
+_BALANCED = 0.15
+_IMBALANCED = 0.4
+# On a balanced set, the logistic regression reaches its full weight at this many labels.
+_ENOUGH_LABELS_PER_CLASS = 20
+# How much of the labels' own imbalance is taken out of the prior. At 0 rare classes lose recall,
+# and at 1 they take too many images from the common ones.
+_LABEL_BIAS_CORRECTION = 0.55
+
+
+@dataclasses.dataclass(frozen=True)
+class Logits:
+    """Takes features [N, D] to logits [N, K]."""
+
+    linear: LinearMap
+    kernel: KernelMap
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        return self.linear(values) + self.kernel(values)
+
+
+class Classifier(NamedTuple):
+    logits: Logits
+    classes: np.ndarray  # [K] labels
+    held_out: np.ndarray  # [n, K]: each labelled image's probabilities, from the other labels
+
+    def probabilities(self, values: np.ndarray) -> np.ndarray:
+        """Returns class probabilities [N, K], for features [N, D]."""
+        return special.softmax(self.logits(values), 1)
+
+
+def fit_classifier(values: np.ndarray, rows: np.ndarray, labels: np.ndarray) -> Classifier:
+    """Fits to all the features [N, D], of which these rows [n] have these labels [n]."""
+    names, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    labelled, labels_per_class = values[rows], counts.mean()
+    sample = values[sample_rows(len(values), _SAMPLE_SIZE)]
+    problem = LogisticProblem(sample, labelled, classes)
+    linear = problem.fit()
+
+    predicted_shares = np.bincount(linear(sample).argmax(1), minlength=len(names)) / len(sample)
+    evidence, prior = _class_prior(predicted_shares, counts / counts.sum())
+    features = nystroem_features(values, labels_per_class)
+    kernel, kernel_held_out = fit_least_squares(features, labelled, classes, prior)
+
+    linear_weight = max(evidence, min(labels_per_class / _ENOUGH_LABELS_PER_CLASS, 1) ** 2)
+    held_out = linear_weight * problem.out_of_fold(linear) + _LEAST_SQUARES_WEIGHT * kernel_held_out
+    scale = _inverse_temperature(held_out, classes)
+    logits = Logits(
+        linear.scaled(scale * linear_weight),
+        kernel.then(scale * _LEAST_SQUARES_WEIGHT * np.eye(len(names)), np.zeros(len(names))),
+    )
+    return Classifier(logits, names, special.softmax(scale * held_out, 1))
+
+
+def second_opinions(values: np.ndarray, rows: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Returns each labelled row's class probabilities [n, K], given all the other labels.
+
+    This leaves out the logistic regression, which fits wrong labels as readily as right ones.
+
+    Args:
+        values: All the features [N, D].
+        rows: The labelled rows [n].
+        classes: Their classes [n], from 0 to K − 1.
+    """
+    counts = np.bincount(classes)
+    prior = counts / counts.sum()
+    features = nystroem_features(values, counts.mean())
+    scores = fit_least_squares(features, values[rows], classes, prior)[1]
+    # Ridge regression shrinks towards the prior, so only the departure from it is scaled up.
+    evidence = _LEAST_SQUARES_WEIGHT * (scores - prior)
+    scale = _inverse_temperature(evidence, classes, np.log(prior))
+    return special.softmax(scale * evidence + np.log(prior), 1)
+
+
+def _class_prior(set_shares: np.ndarray, label_shares: np.ndarray) -> tuple[float, np.ndarray]:
+    """Returns the evidence, from 0 to 1, that the set is imbalanced, and LapRLS's prior [K].
+
+    Args:
+        set_shares: Each class's estimated share [K] of the whole set.
+        label_shares: Its share [K] of the labels.
+    """
+    imbalance = 1 - stats.entropy(set_shares, base=len(set_shares))
+    evidence = float(np.interp(imbalance, [_BALANCED, _IMBALANCED], [0, 1]))
+    uniform = 1 / len(set_shares)
+    corrected = set_shares - _LABEL_BIAS_CORRECTION * (label_shares - uniform)
+    return evidence, evidence * corrected + (1 - evidence) * uniform
+
+
+def _inverse_temperature(
+    logits: np.ndarray, classes: np.ndarray, offset: np.ndarray | float = 0
+) -> float:
+    """Returns the factor that calibrates held-out logits [n, K] (temperature scaling).
+
+    A log-normal prior keeps it near 1 when there are few labels. The `offset` [K] is added to the
+    logits unscaled.
+    """
+    # Without its only label a class cannot be predicted, which says nothing of the calibration.
+    repeated = np.bincount(classes)[classes] > 1
+    logits, classes = logits[repeated], classes[repeated]
+
+    def loss(log_factor: float) -> float:
+        log_probabilities = special.log_softmax(np.exp(log_factor) * logits + offset, 1)
+        return float(log_factor**2 - log_probabilities[np.arange(len(classes)), classes].sum())
+
+    return float(np.exp(optimize.minimize_scalar(loss, bounds=(-3, 2)).x))

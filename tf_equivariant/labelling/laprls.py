@@ -1,0 +1,119 @@
+"""Laplacian-regularised least squares (LapRLS), a semi-supervised classifier.
+
+It is ridge regression on Nyström features of a Gaussian (RBF) kernel, with a penalty on scores that
+differ between neighbouring images. Unlabelled images therefore move the decision boundaries into
+the gaps between groups (Belkin, Niyogi and Sindhwani, "Manifold Regularization", 2006).
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Self
+
+import numpy as np
+from scipy import linalg
+from sklearn.metrics.pairwise import rbf_kernel
+
+from tf_equivariant.features.neighbours import Index, neighbour_graph
+from tf_equivariant.features.preprocessing import Space, distinct_rows, sample_rows
+
+# The ridge penalty, for Nyström features of unit mean squared length.
+_RIDGE = 0.3
+# The size of the constant feature. It is small, so that only many labels can overrule the prior.
+_INTERCEPT_SCALE = 0.05
+# The kernel compares images on this many principal components.
+_DIMENSIONS = 128
+# Fitting is cubic in the number of Nyström landmarks.
+_LANDMARKS = 1_000
+# The neighbour graph is built on a sample of this many images.
+_GRAPH_SIZE = 10_000
+_NEIGHBOURS = 10
+# The weight of the graph's penalty. Labels are better evidence, so it fades as they accumulate.
+_SMOOTHING = 3_000.0
+_FEW_LABELS_PER_CLASS = 5
+# Rows at a time, which bounds the memory that their kernel values take.
+_CHUNK = 10_000
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelMap:
+    """An affine function of the RBF kernel between features [N, D] and some landmarks."""
+
+    space: Space
+    landmarks: np.ndarray  # [m, d]
+    gamma: float
+    weights: np.ndarray  # [m, K]
+    bias: np.ndarray  # [K]
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        parts = (self.space.project(values[rows]) for rows in _chunks(len(values)))
+        kernels = (rbf_kernel(points, self.landmarks, self.gamma) for points in parts)
+        return np.concatenate([kernel @ self.weights + self.bias for kernel in kernels])
+
+    def then(self, matrix: np.ndarray, offset: np.ndarray) -> Self:
+        """Returns the map that is this one followed by `@ matrix + offset`."""
+        weights, bias = self.weights @ matrix, self.bias @ matrix + offset
+        return dataclasses.replace(self, weights=weights.astype("f4"), bias=bias.astype("f4"))
+
+
+def nystroem_features(values: np.ndarray, labels_per_class: float) -> KernelMap:
+    """Returns a map from features [N, D] to a space in which ridge regression is LapRLS.
+
+    The mapped features have zero mean over the whole set, apart from the last, which is constant.
+    """
+    sample = values[sample_rows(len(values), _GRAPH_SIZE)]
+    # Copies of an image would be each other's only neighbours.
+    first, groups = distinct_rows(sample)
+    if len(first) == 1:
+        first = groups = np.arange(len(sample))
+    space = Space.of(sample[first], _DIMENSIONS)
+    points = space.project(sample[first])
+    landmarks = points[sample_rows(len(points), _LANDMARKS)]
+    # Points that lie on a thin manifold need a narrower kernel.
+    spacing = np.square(Index(landmarks).nearest(landmarks, _NEIGHBOURS)[0][:, -1]).mean()
+    gamma = float(np.clip(0.4 / (spacing + 1e-9), 0.5, 20))
+    kernel = rbf_kernel(points, landmarks, gamma)
+    mean = kernel[groups].mean(0)
+    kernel -= mean
+
+    graph = neighbour_graph(points, _NEIGHBOURS)
+    roughness = kernel.T @ (kernel * graph.sum(1)[:, None] - graph @ kernel) / graph.sum()
+    penalty = rbf_kernel(landmarks.astype(float), gamma=gamma) + 1e-2 * np.eye(len(landmarks))
+    penalty += _SMOOTHING / max(labels_per_class / _FEW_LABELS_PER_CLASS, 1) * roughness
+    whitening = linalg.inv(linalg.cholesky(penalty)).astype(np.float32)
+    whitening /= np.sqrt(np.square(kernel @ whitening).sum(1).mean()) or 1
+    bias = np.append(-mean @ whitening, np.float32(_INTERCEPT_SCALE))
+    return KernelMap(space, landmarks, gamma, np.pad(whitening, [(0, 0), (0, 1)]), bias)
+
+
+def fit_least_squares(
+    features: KernelMap, values: np.ndarray, classes: np.ndarray, prior: np.ndarray
+) -> tuple[KernelMap, np.ndarray]:
+    """Regresses one-hot labels on Nyström features.
+
+    Args:
+        features: What `nystroem_features` returned.
+        values: The labelled images' features [n, D].
+        classes: Their classes [n], from 0 to K − 1.
+        prior: Each class's share [K] of the whole set. Its scores have about this mean.
+
+    Returns:
+        The map to scores [N, K], and the labelled images' exact leave-one-out scores [n, K].
+    """
+    targets = np.eye(len(prior), dtype=np.float32)[classes] - prior.astype(np.float32)
+    width = len(features.bias)
+    normal_matrix, moments = _RIDGE * np.eye(width), np.zeros((width, len(prior)))
+    for rows in _chunks(len(values)):
+        mapped = features(values[rows])
+        normal_matrix += mapped.T @ mapped
+        moments += mapped.T @ targets[rows]
+    inverse = linalg.inv(normal_matrix).astype(np.float32)
+    weights, left_out = inverse @ moments, np.empty_like(targets)
+    for rows in _chunks(len(values)):
+        mapped = features(values[rows])
+        leverage = np.vecdot(mapped @ inverse, mapped)[:, None]
+        left_out[rows] = (mapped @ weights - leverage * targets[rows]) / (1 - leverage)
+    return features.then(weights, prior), left_out + prior
+
+
+def _chunks(count: int) -> Iterator[slice]:
+    return (slice(start, start + _CHUNK) for start in range(0, count, _CHUNK))

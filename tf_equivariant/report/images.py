@@ -1,0 +1,179 @@
+"""The report's thumbnails, many to a JPEG file.
+
+Checksums by which the page recognises an image that was labelled in another report.
+
+Ids alone cannot: two data sets may both have `0.png`, and all local pages share one storage.
+Paths and model fingerprints cannot either, since projects move and models are retrained.
+"""
+
+import base64
+import functools
+import io
+import itertools
+import unicodedata
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from tf_equivariant.core.errors import UserError
+from tf_equivariant.core.paths import PathLike
+from tf_equivariant.data.id_matching import file_and_frame
+from tf_equivariant.exports.manifest import read_manifest
+from tf_equivariant.exports.model import Model, loaded
+from tf_equivariant.features.files import Features
+from tf_equivariant.features.source_images import SIDE, Pixels, thumbnail
+
+# Bytes to read at a time, so that a large stack need not fit in memory.
+_BLOCK = 1 << 20
+# 2³² over the golden ratio. CRC-32 is linear, so unmixed it would sample numbered ids in patterns.
+_MIXER = np.uint32(0x9E3779B1)
+
+
+def id_checksums(ids: np.ndarray) -> np.ndarray:
+    """Returns a checksum [N] of each id, as `idChecksum` in `page/identity.js` computes it."""
+    plain = (unicodedata.normalize("NFC", name).strip() for name in ids)
+    crcs = [zlib.crc32(name.encode("utf-16-le", "surrogatepass")) for name in plain]
+    return (np.array(crcs, np.uint32) * _MIXER).astype("<u4")
+
+
+def pixel_checksum(intensities: np.ndarray) -> int:
+    """Returns the CRC-32 of an image [H, W, C] at its own size."""
+    return zlib.crc32(np.ascontiguousarray(intensities).data)
+
+
+def signatures(
+    features: Features, rows: np.ndarray, folder: Path | None, decoded: Sequence[int | None]
+) -> list[str]:
+    """Returns "FILE.PIXELS.INPUT" for each row: three checksums, each empty if it is unknown.
+
+    Each survives what another does not. The file's is the same however a model reads the image.
+    The pixels' survives edited metadata, and serves images that have no file of their own. That
+    of the model's input is known even when the images are not found.
+
+    Args:
+        features: The images' features.
+        rows: The rows [n] to describe.
+        folder: The folder that the ids are relative to, if they name files.
+        decoded: Each of those rows' `pixel_checksum`, or None if the image was not found.
+    """
+    of_file = functools.cache(_file_checksum)
+    inputs = features.values if features.digests is None else features.digests
+    ids = features.catalog.ids[rows]
+    files = (of_file(image_file(folder, name)) if folder else None for name in ids)
+    return [
+        ".".join(map(_as_text, (file, pixels, zlib.crc32(inputs[row].tobytes()))))
+        for row, file, pixels in zip(rows, files, decoded, strict=True)
+    ]
+
+
+def image_file(folder: Path, name: str) -> Path:
+    """Returns the file that holds the image with this id, which may be one frame of a stack."""
+    return folder / name if (folder / name).exists() else folder / file_and_frame(name)[0]
+
+
+def _file_checksum(path: Path) -> int | None:
+    with suppress(OSError), path.open("rb") as file:
+        checksum = 0
+        while block := file.read(_BLOCK):
+            checksum = zlib.crc32(block, checksum)
+        return checksum
+    return None
+
+
+def _as_text(checksum: int | None) -> str:
+    return "" if checksum is None else base64.b64encode(checksum.to_bytes(4)).decode().rstrip("=")
+
+
+_ACROSS = 16
+# A browser holds four bytes for each.
+_MOST_PIXELS = 47_000_000
+# JPEG's blocks, which must not straddle two thumbnails.
+_SHEETS_BLOCK = 16
+
+
+def recorded_upright(features: Features) -> bool:
+    """Whether the model that `embed` recorded is still there, and turns images upright."""
+    with suppress(UserError, OSError):
+        if features.model and (manifest := read_manifest(features.model)):
+            return manifest.fingerprint == features.fingerprint and "upright" in manifest.signatures
+    return False
+
+
+def upright_model(features: Features, given: Model | PathLike | None) -> Model | None:
+    """Returns the features' model, if it turns images upright."""
+    if given is None:
+        return loaded(features.model) if features.model and recorded_upright(features) else None
+    model = loaded(given)
+    features.require_fingerprint(model.manifest.fingerprint, "the model")
+    return model if "upright" in model.manifest.signatures else None
+
+
+def make_sheets(
+    pixels: Pixels, rows: np.ndarray, turner: Model | None
+) -> tuple[dict[str, Any], list[int | None]]:
+    """Reads the images of these rows, once each.
+
+    Returns:
+        "side", "across", and the "plain" and "upright" sheets in base 64, which are empty if no
+        image was found; and each row's `pixel_checksum`, or None if its image was not found.
+    """
+    samples = (pixels.levels(row) for row in rows[:: len(rows) // 20 + 1])
+    own = max((max(each.shape[:2]) for each in samples if each is not None), default=SIDE)
+    # Small images are doubled, since JPEG would blur their pixels.
+    side = min(SIDE, 2 * own + _SHEETS_BLOCK - 1, int((_MOST_PIXELS / len(rows)) ** 0.5))
+    side -= side % _SHEETS_BLOCK
+
+    def read(levels: np.ndarray) -> tuple[np.ndarray, np.ndarray | None, int]:
+        prepared = turner.manifest.image.conform(levels[None]) if turner else None
+        return thumbnail(levels, side), prepared, pixel_checksum(levels)
+
+    sheets: dict[str, list[str]] = {"plain": [], "upright": []}
+    checksums: list[int | None] = []
+    for part in _parts(pixels.each(read, rows)):
+        found = {place: each for place, each in enumerate(part) if each}
+        checksums += [each[2] if each else None for each in part]
+        sheets["plain"].append(_sheet({place: each[0] for place, each in found.items()}, side))
+        if turner:
+            turned = []
+            if found:
+                images = np.concatenate([each[1] for each in found.values()])
+                turned = [
+                    thumbnail(x, side) for x in turner.run_prepared("upright", images)["images"]
+                ]
+            sheets["upright"].append(_sheet(dict(zip(found, turned, strict=True)), side))
+    if all(each is None for each in checksums):
+        sheets = {"plain": [], "upright": []}
+    return {"side": side, "across": _ACROSS, **sheets}, checksums
+
+
+def cut_thumbnails(sheets: dict[str, Any], rows: np.ndarray, side: int) -> np.ndarray:
+    """Returns these rows' grey thumbnails from `make_sheets`'s sheets: uint8 [n, side, side]."""
+    across, own_side, thumbnails = sheets["across"], sheets["side"], []
+    for row in rows.tolist():
+        number, place = divmod(row, across**2)
+        top, left = (own_side * index for index in divmod(place, across))
+        with Image.open(io.BytesIO(base64.b64decode(sheets["plain"][number]))) as sheet:
+            # Only the luminance is decoded, since colour bleeds between neighbouring tiles.
+            sheet.draft("L", sheet.size)
+            tile = sheet.crop((left, top, left + own_side, top + own_side))
+        thumbnails.append(np.asarray(tile.resize((side, side))))
+    return np.array(thumbnails)
+
+
+def _parts(items: Iterator[Any]) -> Iterator[list[Any]]:
+    return iter(lambda: list(itertools.islice(items, _ACROSS**2)), [])
+
+
+def _sheet(tiles: dict[int, np.ndarray], side: int) -> str:
+    lines = max(tiles, default=0) // _ACROSS + 1
+    cells = np.full((lines, side, _ACROSS, side, 3), 255, np.uint8)
+    for place, tile in tiles.items():
+        cells[place // _ACROSS, :, place % _ACROSS] = tile
+    picture = Image.fromarray(cells.reshape(lines * side, -1, 3))
+    picture.save(buffer := io.BytesIO(), "JPEG", quality=80, optimize=True)
+    return base64.b64encode(buffer.getvalue()).decode()

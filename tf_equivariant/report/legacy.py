@@ -1,0 +1,117 @@
+"""What the page needs to recover labels from the first storage format; see `page/legacy.js`.
+
+That format holds a label for each position in the page, and no ids. Its key is a hash of the data's
+path, the ids shown and the labels given. So its labels can be read only by knowing those ids.
+"""
+
+import dataclasses
+import hashlib
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tf_equivariant.clustering.partition import Placement
+from tf_equivariant.data.dataset import Catalog
+from tf_equivariant.features.files import Features
+from tf_equivariant.labelling.suggest import rows_to_label
+from tf_equivariant.report.images import cut_thumbnails, image_file
+
+# Thumbnails to compare. Two data sets that agree on most of this many are the same.
+_COMPARED = 32
+# Pixels a side at which they are compared, since two pages' thumbnails may differ in size.
+_COMPARED_SIDE = 16
+# Mean difference, out of 255, that resizing and JPEG can cause in one image.
+_TOLERANCE = 3
+# Pages in the first format suggested this many images, or a fifth of a smaller set.
+_SUGGESTED = 100
+
+
+def storage_key(*parts: Any) -> str:
+    """Returns a key in the browser's storage that depends on all the parts."""
+    return f"tf-equivariant {hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]}"
+
+
+def legacy_facts(
+    features: Features,
+    placement: Placement,
+    seed: int,
+    page: dict[str, Any],
+    folder: Path | None,
+    previous: Path | None,
+) -> dict[str, Any]:
+    """Returns `Legacy` of `page/data.js`.
+
+    Args:
+        features: The images' features.
+        placement: Their clusters.
+        seed: The clustering's.
+        page: The new page's "ids" and "sheets".
+        folder: The folder that the ids are relative to, if they name files.
+        previous: The page that the new one replaces, which need not exist.
+    """
+    source, ids = features.data and features.data.data, page["ids"]
+    pages = _replaced_pages(previous, page) if previous else []
+    guesses = []
+    if len(ids) < len(features.catalog):
+        sample = _unlabelled_sample(features, placement, len(ids), seed)
+        key = storage_key(source, sample, [""] * len(features.catalog))
+        guesses.append({"key": key, "ids": sample, "given": [], "sameImages": True})
+    oldest_first = _oldest_first(ids, folder)
+    return {"source": source, "pages": pages, "guesses": guesses, "oldestFirst": oldest_first}
+
+
+def _replaced_pages(previous: Path, page: dict[str, Any]) -> list[dict[str, Any]]:
+    """Describes `previous` if it is in the first format, or else the pages that it describes."""
+    # A missing or damaged page has nothing to tell, and must not stop the new one being made.
+    with suppress(OSError, ValueError, LookupError):
+        text = previous.read_text("utf-8")
+        old = json.loads(re.findall(r'<script id="data"[^>]*>([^<]*)', text)[0])
+        if "legacy" in old:
+            pages = old["legacy"]["pages"]
+        else:
+            given = [pair for pair in zip(old["ids"], old["labels"], strict=True) if pair[1]]
+            facts = {"key": old["keys"]["labels"], "ids": old["ids"], "sameImages": True}
+            pages = [{**facts, "given": given + old["elsewhere"]}]
+        if pages and _show_other_images(old, page):
+            return [{**each, "sameImages": False} for each in pages]
+        return pages
+    return []
+
+
+def _show_other_images(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    """Whether two pages' thumbnails show that their ids stand for different images."""
+    old_rows = {name: row for row, name in enumerate(old["ids"])}
+    shared = [(old_rows[name], row) for row, name in enumerate(new["ids"]) if name in old_rows]
+    if not shared or not old["sheets"]["plain"] or not new["sheets"]["plain"]:
+        return not shared
+    compared = np.array(shared[:: len(shared) // _COMPARED + 1])
+    before = cut_thumbnails(old["sheets"], compared[:, 0], _COMPARED_SIDE)
+    after = cut_thumbnails(new["sheets"], compared[:, 1], _COMPARED_SIDE)
+    return np.median(np.abs(before.astype(int) - after).mean((1, 2))) > _TOLERANCE
+
+
+def _unlabelled_sample(
+    features: Features, placement: Placement, count: int, seed: int
+) -> list[str]:
+    """Returns the ids that a page in the first format showed of these clusters, given no labels."""
+    ids = features.catalog.ids
+    unlabelled = dataclasses.replace(features, catalog=Catalog(ids))
+    suggested = rows_to_label(unlabelled, min(_SUGGESTED, len(ids) // 5 + 1), seed)
+    priority = np.random.default_rng(seed).random(len(ids))
+    priority[np.argsort(-placement.novelty)[: count // 100]] = 1
+    priority[suggested] = priority[np.unique(placement.cluster, return_index=True)[1]] = 2
+    return ids[np.sort(np.argsort(-priority)[:count])].tolist()
+
+
+def _oldest_first(ids: list[str], folder: Path | None) -> list[int]:
+    """Returns the rows in the order that their files arrived, or none if that is not known."""
+    with suppress(OSError):
+        if folder:
+            # A copy may keep its modification time, but not its change time.
+            times = [image_file(folder, name).stat().st_ctime_ns for name in ids]
+            return np.argsort(times, kind="stable").tolist()
+    return []
