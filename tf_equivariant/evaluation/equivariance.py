@@ -15,7 +15,7 @@ from sklearn.metrics import pairwise_distances_argmin
 
 from tf_equivariant.core import progress
 from tf_equivariant.core.draws import Draws
-from tf_equivariant.core.paths import SOFTWARE
+from tf_equivariant.core.ownership import SOFTWARE
 from tf_equivariant.core.pictures import grid
 from tf_equivariant.core.storage import staged, write_json, write_picture
 from tf_equivariant.data.dataset import Dataset
