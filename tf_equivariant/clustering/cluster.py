@@ -23,7 +23,7 @@ from tf_equivariant.exports.model import Model
 from tf_equivariant.features.files import Features, FeatureSource, feature_files, read_features
 from tf_equivariant.features.source_images import Pixels, warn_of_changed_images
 from tf_equivariant.features.tables import Columns, Labels, deliver, table_path
-from tf_equivariant.heads.predict import head_target
+from tf_equivariant.labelling.predict import head_target
 from tf_equivariant.report.images import upright_model
 from tf_equivariant.report.render import render_report
 
@@ -118,7 +118,7 @@ def cluster(
             partition.save(arrays)
             write_csv(table, columns)
     if target:
-        from tf_equivariant.heads.graphs import export_clusters
+        from tf_equivariant.labelling.heads import export_clusters
 
         summary["export"] = str(export_clusters(target, partition))
     return summary | ({"out": str(folder)} if folder else columns)

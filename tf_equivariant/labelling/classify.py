@@ -15,10 +15,10 @@ import numpy as np
 from scipy import stats
 from sklearn.metrics.cluster import contingency_matrix
 
-from tf_equivariant.clustering.partition import Partition
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.paths import Guard, PathLike
 from tf_equivariant.exports.model import Model
+from tf_equivariant.features.cluster_file import Partition
 from tf_equivariant.features.files import Features, FeatureSource, feature_files
 from tf_equivariant.features.neighbours import neighbours_of
 from tf_equivariant.features.novelty import Novelty
@@ -32,8 +32,8 @@ from tf_equivariant.features.tables import (
     table_path,
     with_labels,
 )
-from tf_equivariant.heads.predict import head_target
 from tf_equivariant.labelling.ensemble import Classifier, fit_classifier
+from tf_equivariant.labelling.predict import head_target
 
 _GRAPH_SIZE = 10_000
 _NEIGHBOURS = 10
@@ -208,7 +208,7 @@ def classify(
     columns = {"id": catalog.ids, "label": names[classes], "confidence": confidence}
     summary |= deliver(columns | {"source": source}, out)
     if target:
-        from tf_equivariant.heads.graphs import export_classifier
+        from tf_equivariant.labelling.heads import export_classifier
 
         version = export_classifier(target, classifier.logits, names, Novelty.of(features.values))
         summary["export"] = str(version)

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from tf_equivariant.clustering.partition import Placement
 from tf_equivariant.data.dataset import Catalog
+from tf_equivariant.features.cluster_file import Placement
 from tf_equivariant.features.files import Features
 from tf_equivariant.labelling.suggest import rows_to_label
 from tf_equivariant.report.images import cut_thumbnails, image_file

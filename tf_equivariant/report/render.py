@@ -14,9 +14,9 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from tf_equivariant.clustering.partition import Partition, Placement
 from tf_equivariant.data.label_tables import UNKNOWN_MARKS
 from tf_equivariant.exports.model import Model
+from tf_equivariant.features.cluster_file import Partition, Placement
 from tf_equivariant.features.files import Features
 from tf_equivariant.features.neighbours import neighbours_of
 from tf_equivariant.features.preprocessing import main_axes

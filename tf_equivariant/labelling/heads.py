@@ -13,13 +13,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_equivariant.clustering.partition import Partition
 from tf_equivariant.core.description import PREDICT, PREPARED, Head
 from tf_equivariant.exports.saved_model import Endpoint, add_version
+from tf_equivariant.features.cluster_file import Partition
 from tf_equivariant.features.novelty import ALLOWANCE, DISTANCE_WEIGHT, ITSELF, Novelty
 from tf_equivariant.features.preprocessing import Space
-from tf_equivariant.heads.predict import Target
 from tf_equivariant.labelling.ensemble import Logits
+from tf_equivariant.labelling.predict import Target
 
 Tensors = dict[str, tf.Tensor]
 
