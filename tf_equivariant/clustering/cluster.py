@@ -9,8 +9,6 @@ import numpy as np
 from tf_equivariant.clustering.given_labels import GivenLabels, labels_by_id
 from tf_equivariant.clustering.partition import (
     MOST_CLUSTERS,
-    Partition,
-    Placement,
     earlier_clusters,
     find_partition,
     inherit,
@@ -20,6 +18,7 @@ from tf_equivariant.core.errors import UserError, check_seed
 from tf_equivariant.core.paths import Guard, PathLike, as_path, real
 from tf_equivariant.core.storage import staged, write_csv
 from tf_equivariant.exports.model import Model
+from tf_equivariant.features.cluster_file import Partition, Placement
 from tf_equivariant.features.files import Features, FeatureSource, feature_files, read_features
 from tf_equivariant.features.source_images import Pixels, warn_of_changed_images
 from tf_equivariant.features.tables import Columns, Labels, deliver, table_path

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from tf_equivariant.clustering.partition import Partition, columns_by_heading, read_saved_table
+from tf_equivariant.clustering.partition import columns_by_heading, read_saved_table
 from tf_equivariant.core import migrations
 from tf_equivariant.core.errors import UserError, counted
 from tf_equivariant.core.ownership import Origin, origin_of
@@ -20,6 +20,7 @@ from tf_equivariant.core.storage import write_csv
 from tf_equivariant.data.csv_parsing import Table, read_text
 from tf_equivariant.data.dataset import Catalog, encode_labels
 from tf_equivariant.data.label_tables import UNKNOWN_MARKS, LabelTable
+from tf_equivariant.features.cluster_file import Partition
 from tf_equivariant.features.files import Features
 from tf_equivariant.features.tables import Labels, with_labels
 
