@@ -25,6 +25,13 @@ def real(path: PathLike) -> Path:
     return Path(os.path.realpath(path))
 
 
+def check_picture_name(path: Path) -> None:
+    if path.suffix.lower() not in PICTURE_SUFFIXES:
+        raise UserError(
+            f"a picture's name must end in .png, .jpg, .webp or .tif, and {path} does not"
+        )
+
+
 class Guard:
     """Refuses an output that would cost the user something. Ask it before the work, not after.
 

@@ -86,3 +86,13 @@ def as_rgb(levels: np.ndarray, image: ImageFormat) -> np.ndarray:
 def read_picture(name: PathLike, image: ImageFormat) -> np.ndarray:
     """Returns the same for people to look at, as uint8 [H, W, 3]."""
     return composite(read_levels(name, image))
+
+
+def conform(images: np.ndarray, image: ImageFormat) -> np.ndarray:
+    """Prepares intensities [N, H, W, C] of any size, uint8 or float32, as the export does."""
+    if images.shape[1:] == image.shape and not image.rescales:
+        return image.unpack(image.pack(images))
+    # Imported here, so that work on feature files does not wait for TensorFlow.
+    from tf_equivariant.data.resizing import traced_fit
+
+    return traced_fit(image, images.shape[-1], images.dtype.name)(images).numpy()

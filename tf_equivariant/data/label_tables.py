@@ -10,7 +10,7 @@ import numpy as np
 
 from tf_equivariant.core.errors import UserError, counted
 from tf_equivariant.core.paths import PathLike
-from tf_equivariant.data.csv_parsing import Table, read_table, read_text
+from tf_equivariant.data.csv_files import Table, read_table, read_text
 from tf_equivariant.data.dataset import SPLIT_NAMES, Catalog, encode_labels
 from tf_equivariant.data.id_matching import Names, has_image_ending, is_number
 
