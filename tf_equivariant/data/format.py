@@ -30,7 +30,7 @@ class Intensity:
     bend: tuple[float, ...] = ()  # k, where x in 0–1 becomes asinh(k x) / asinh(k); or no curve
     no_data: float | None = None
 
-    def levels(self, values: Any, missing: Any, ops: ModuleType = np) -> Any:
+    def apply(self, values: Any, missing: Any, ops: ModuleType = np) -> Any:
         """Maps float32 [..., C] to float32 levels. NaN, infinity and no-data become `missing`.
 
         `ops` is NumPy or TensorFlow, so that the cache and the export share one formula.
@@ -44,6 +44,8 @@ class Intensity:
             bend = np.array(self.bend, np.float32)
             share = ops.asinh(share * bend) / np.asinh(bend)
         return ops.where(known, share * np.float32(255), np.array(missing, np.float32))
+
+    levels = apply
 
     def between(self, black: float, white: float) -> Self:
         return dataclasses.replace(self, black=(black,), white=(white,))

@@ -112,7 +112,7 @@ class Frame:
         facts = stack.dtype.name, stack.mode or mode, stack.axes, stack.count
         return Form(height, width, channels, *facts, "; ".join(notes))
 
-    def levels(self, image: ImageFormat) -> np.ndarray:
+    def intensities(self, image: ImageFormat) -> np.ndarray:
         """Returns [H, W, C] in 0–255: float32 for deep values and a deep format, or else uint8.
 
         A picture keeps its own 1 or 3 channels, and its transparency is laid on white. Missing
@@ -122,6 +122,8 @@ class Frame:
         if (missing := self._missing_pixels(levels, image)) is None:
             return levels
         return np.where(missing, image.fill().round().astype(np.uint8), levels)
+
+    levels = intensities
 
     def known_levels(self, image: ImageFormat) -> np.ndarray:
         """Returns the same levels as float32, with NaN for missing pixels."""
