@@ -17,7 +17,7 @@ from tf_equivariant.data.loading import as_settings
 from tf_equivariant.exports.model import Model, loaded
 from tf_equivariant.features.embedding import embed
 from tf_equivariant.recipes import find_recipe
-from tf_equivariant.training.trainer import train_model
+from tf_equivariant.training.train import train
 
 
 class Encoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
@@ -74,7 +74,7 @@ class Encoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             if files := _files(X):
                 X, labels = _linked(files, labels, folder)
             places = {"run_dir": folder / "run", "export_dir": folder / "export"}
-            model = train_model(X, self.method, **{"labels": labels, **places, **self._settings})
+            model = train(X, self.method, **{"labels": labels, **places, **self._settings})
             if model is None:
                 raise UserError("an Encoder trains on one machine; use `train` on several")
             # Through its pickle, a copy gets a folder of its own.

@@ -1,6 +1,6 @@
 """Trains a plain autoencoder: a baseline for AEAE."""
 
-from tf_equivariant.commands.train import main
+from tf_equivariant import trainer_main
 
 if __name__ == "__main__":
-    main("ae", __doc__)
+    trainer_main("ae", __doc__)

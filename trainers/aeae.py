@@ -1,6 +1,6 @@
 """Trains the affine equivariant autoencoder, whose code keeps content and pose apart."""
 
-from tf_equivariant.commands.train import main
+from tf_equivariant import trainer_main
 
 if __name__ == "__main__":
-    main("aeae", __doc__)
+    trainer_main("aeae", __doc__)

@@ -1,6 +1,6 @@
 """Trains AETv2, which learns image features by decoding homographies."""
 
-from tf_equivariant.commands.train import main
+from tf_equivariant import trainer_main
 
 if __name__ == "__main__":
-    main("aetv2", __doc__)
+    trainer_main("aetv2", __doc__)

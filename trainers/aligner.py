@@ -1,6 +1,6 @@
 """Trains the model that `tf-equivariant align` uses to register two images."""
 
-from tf_equivariant.commands.train import main
+from tf_equivariant import trainer_main
 
 if __name__ == "__main__":
-    main("aligner", __doc__)
+    trainer_main("aligner", __doc__)

@@ -1,6 +1,6 @@
 """Trains a denoising autoencoder: a baseline for AEAE."""
 
-from tf_equivariant.commands.train import main
+from tf_equivariant import trainer_main
 
 if __name__ == "__main__":
-    main("dae", __doc__)
+    trainer_main("dae", __doc__)

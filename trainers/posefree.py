@@ -1,6 +1,6 @@
 """Learns what a thing is, apart from which way it lies; and which way that is."""
 
-from tf_equivariant.commands.train import main
+from tf_equivariant import trainer_main
 
 if __name__ == "__main__":
-    main("posefree", __doc__)
+    trainer_main("posefree", __doc__)

@@ -1,6 +1,6 @@
 """Trains a backbone on labels, as the bound for the methods that use none."""
 
-from tf_equivariant.commands.train import main
+from tf_equivariant import trainer_main
 
 if __name__ == "__main__":
-    main("supervised", __doc__)
+    trainer_main("supervised", __doc__)

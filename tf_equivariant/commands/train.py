@@ -16,7 +16,9 @@ from tf_equivariant.core.settings import Config, flag
 logger = logging.getLogger(__name__)
 
 
-def main(method: str, description: str | None = None, argv: Sequence[str] | None = None) -> None:
+def trainer_main(
+    method: str, description: str | None = None, argv: Sequence[str] | None = None
+) -> None:
     """Runs a method's trainer as a command, with every flag, message and exit status.
 
     Args:
@@ -76,3 +78,6 @@ def _closing_lines(config: Config, summary: dict[str, Any]) -> list[str]:
     if read_manifest(Path(export)).description.decodes == "registration":
         commands = [["align", export, "SOURCE", "TARGET", "--overlay", "overlay.png"]]
     return [*lines, "Next:", *(f"  {shlex.join([*program, *words])}" for words in commands)]
+
+
+main = trainer_main

@@ -1,1 +1,0 @@
-"""Exports with a classifier or clusters on top."""

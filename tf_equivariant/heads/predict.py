@@ -1,3 +1,0 @@
-from tf_equivariant.labelling.predict import predict
-
-__all__ = ["predict"]
