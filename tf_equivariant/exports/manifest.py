@@ -1,4 +1,8 @@
-"""An export's versions, and the manifest that says what one is."""
+"""An export's numbered versions, and the manifest that describes each.
+
+An export folder has TF Serving's layout: one SavedModel in each of `1/`, `2/` and so on. Use
+`find_version` to choose one, and `read_manifest` to learn what it is without loading TensorFlow.
+"""
 
 import dataclasses
 import json
@@ -6,9 +10,9 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from tf_equivariant.core import migrations
 from tf_equivariant.core.description import Description
 from tf_equivariant.core.errors import UserError
-from tf_equivariant.core.migrations import describe_version1
 from tf_equivariant.core.storage import FORMAT_VERSIONS, check_version, parsed, read_json
 from tf_equivariant.data.format import ImageFormat
 
@@ -18,18 +22,16 @@ MANIFEST = Path("assets.extra", "manifest.json")
 
 
 @dataclasses.dataclass(frozen=True)
-class _Version1:
+class Manifest:
+    """How an exported model was trained, which images it takes, and what it can do."""
+
     method: str
     preset: str
     settings: dict[str, Any]  # a record of the training; `description` says what the model does
     image: ImageFormat
     steps: int
-    fingerprint: str  # of the weights; features compare only if theirs is the same
+    fingerprint: str  # of the weights; features are comparable only if their fingerprints match
     signatures: list[str]
-
-
-@dataclasses.dataclass(frozen=True)
-class Manifest(_Version1):
     description: Description
 
     def to_json(self) -> str:
@@ -38,11 +40,9 @@ class Manifest(_Version1):
 
 
 def parse_manifest(stored: dict[str, Any], where: object) -> Manifest:
-    """Reads a manifest of any version."""
-    if check_version("export", stored.get("format_version"), where) == 1:
-        old = parsed(_Version1, stored, where)
-        stored = {**stored, "description": describe_version1(old.signatures, old.settings, where)}
-    return parsed(Manifest, stored, where)
+    """Returns the manifest that some JSON holds. Errors name `where` as its source."""
+    version = check_version("export", stored.get("format_version"), where)
+    return parsed(Manifest, migrations.upgraded_manifest(stored, version, where), where)
 
 
 def read_manifest(version: Path) -> Manifest:
@@ -56,14 +56,14 @@ def versions(folder: Path) -> list[Path]:
 
 
 def find_version(path: Path) -> Path:
-    """Returns `path` if it is one version, or else the newest whole version in it."""
+    """Returns `path` if it is one version, or else the newest complete version in it."""
     if (path / MANIFEST).is_file():
         return path
     found = versions(path)
-    if whole := [version for version in found if (version / MANIFEST).is_file()]:
-        if whole[-1] != found[-1]:
-            logger.warning("%s is not a whole export, so %s is used", found[-1], whole[-1])
-        return whole[-1]
+    if complete := [version for version in found if (version / MANIFEST).is_file()]:
+        if complete[-1] != found[-1]:
+            logger.warning("%s is not a whole export, so %s is used", found[-1], complete[-1])
+        return complete[-1]
     if (path / "config.json").is_file():
         raise UserError(f"{path} is a run folder; give the export that its summary.json names")
     raise UserError(f"there is no export at {path}; give a folder such as exported_models/NAME")
