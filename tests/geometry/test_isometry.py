@@ -33,7 +33,7 @@ def test_matrices_do_what_the_group_does():
     np.testing.assert_allclose(a.apply(points), transform_points(a.matrix(), points), atol=1e-5)
 
 
-def test_it_mirrors_and_then_turns_anticlockwise():
+def test_it_mirrors_and_then_rotates_anticlockwise():
     image = np.arange(9, dtype=np.float32).reshape(1, 3, 3, 1)
     move = Isometry.of(90, True, [1, 1]).compose(Isometry.of(shift=[-1, -1]))
     wanted = np.rot90(image[:, :, ::-1], 1, (1, 2))

@@ -33,7 +33,7 @@ def refined(source, target):
     return refine(images, start, shared, shared.finest, 12)
 
 
-def test_a_fit_finds_the_third_of_the_matches_that_are_right():
+def test_a_fit_finds_the_inliers_among_two_thirds_outliers():
     random = np.random.default_rng(0)
     source, target = random.uniform(-1, 1, (2, 240, 2))
     target[:80] = transform_points(PLANE, source[:80]) + random.normal(0, 0.003, (80, 2))
@@ -52,7 +52,7 @@ def test_a_fit_finds_a_small_plane_and_prefers_the_larger_of_two():
     assert larger.mean() < 0.15 and agreed[larger].min() > 0.8 and agreed[~larger].sum() < 2
 
 
-def test_refinement_bears_other_light_and_a_covered_part():
+def test_refinement_is_robust_to_illumination_and_occlusion():
     true = NEAR + np.array([[0, 0, 1], [0, 0, -0.5], [0, 0, 0]])
     target = 0.7 * warp(grey(0), true, fill="reflect").numpy() + np.linspace(10, 50, 96)[:, None]
     target[:, 20:32, 30:45] = 255
@@ -74,7 +74,11 @@ def test_unrelated_flat_and_striped_images_give_no_evidence():
     stripes = np.tile(grey(0)[:, :1], [1, SIZE[0], 1, 1])
     for pair in (grey(0), grey(1)), (0 * grey(0), 0 * grey(0)), (stripes, stripes):
         matrix, evidence = refined(*pair)
-        assert np.isfinite(matrix).all() and np.isfinite(evidence).all() and evidence.grip < 0.2
+        assert (
+            np.isfinite(matrix).all()
+            and np.isfinite(evidence).all()
+            and evidence.min_eigenvalue < 0.2
+        )
 
 
 @pytest.mark.parametrize(("degrees", "aspect"), [(0, 1), (90, 1), (180, 2)])

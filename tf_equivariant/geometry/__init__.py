@@ -1,4 +1,9 @@
-"""Pure tensor functions on points, matrices and images. See `docs/conventions.md`."""
+"""Planar geometry as TensorFlow functions on points, 3×3 matrices and images.
+
+A matrix maps the source's (x, y) to the target's, with y down. It is written either in pixels or
+in the unit frame, in which an image spans [-1, 1]; `to_pixels` and `to_unit` convert between them.
+See `docs/conventions.md`.
+"""
 
 from tf_equivariant.geometry.affine import affine_matrices
 from tf_equivariant.geometry.geodesic import geodesic_loss, project_to_sr3

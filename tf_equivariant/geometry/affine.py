@@ -1,4 +1,4 @@
-"""The five-parameter affine transformation of the AEAE paper."""
+"""The five-parameter affine transformation of the AEAE paper, as a pixel matrix."""
 
 import math
 from typing import Any
@@ -14,12 +14,16 @@ CODE_UNITS = (100.0, 10.0, 10.0, 1.0, 100.0)
 
 
 def affine_matrices(parameters: Any, size: Size) -> tf.Tensor:
-    """Returns pixel matrices [..., 3, 3] that shear, scale and turn about the centre, then move.
+    """Returns pixel matrices [..., 3, 3]: shear, scale and rotate about the centre, then shift.
 
     Args:
         parameters: [..., 5]: rotation in degrees, anticlockwise; pixels rightward; pixels
             downward; scale factor; and shear in degrees, which leans the top to the right.
         size: The image's (height, width).
+
+    Example:
+        >>> affine_matrices([0, 3, 5, 1, 0], (28, 28))[:2, 2].numpy().tolist()
+        [3.0, 5.0]
     """
     parameters, dtype = widen(parameters, (5,), "parameters")
     rotation, right, down, scale, shear = tf.unstack(parameters, 5, axis=-1)

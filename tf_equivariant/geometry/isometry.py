@@ -1,8 +1,7 @@
-"""The group E(2): turns, mirrors and shifts of the plane.
+"""The Euclidean group E(2): rotations, reflections and translations of the plane.
 
-From a thing's pose to the picture of it upright.
-
-A pose takes the upright thing, centred at the origin, to an image's pixels.
+An object's pose is the `Isometry` that takes it from upright and centred at the origin to its place
+in an image's pixels. `upright_matrix` undoes a pose, which puts the object in its canonical frame.
 """
 
 import math
@@ -13,11 +12,11 @@ import tensorflow as tf
 from tf_equivariant.core.draws import Draws
 from tf_equivariant.geometry.matrices import from_rows
 
-_RADIANS = math.pi / 180
+_RADIANS = math.pi / 180  # in one degree
 
 
 class Isometry(NamedTuple):
-    """Mirrors left to right if `mirrored`, then turns about the origin, and then shifts.
+    """Mirrors left to right if `mirrored`, then rotates about the origin, and then shifts.
 
     Make one with `of` or `sample`. Leading dimensions broadcast between two of them.
 
@@ -25,6 +24,11 @@ class Isometry(NamedTuple):
         angle: float32 [...], in degrees anticlockwise on the screen, from −180 to 180.
         mirrored: bool [...].
         shift: float32 [..., 2], as (x, y) with y down.
+
+    Example:
+        >>> motion = Isometry.of(angle=30, shift=(4, 0))
+        >>> float(motion.compose(motion).angle)
+        60.0
     """
 
     angle: tf.Tensor
@@ -33,7 +37,7 @@ class Isometry(NamedTuple):
 
     @classmethod
     def of(cls, angle: Any = 0.0, mirrored: Any = False, shift: Any = (0.0, 0.0)) -> "Isometry":
-        """Takes numbers, arrays or tensors that broadcast. With none, it is the identity."""
+        """Builds one from numbers, arrays or tensors that broadcast; by default, the identity."""
         angle, mirrored = tf.cast(angle, tf.float32), tf.cast(mirrored, tf.float32)
         shift = tf.cast(shift, tf.float32)
         zero = tf.zeros_like(angle + mirrored + shift[..., 0])
@@ -42,41 +46,41 @@ class Isometry(NamedTuple):
 
     @classmethod
     def sample(cls, draws: Draws, flip: bool = True, reach: float = 0.0) -> "Isometry":
-        """Returns [N]: any angle, half mirrored if `flip`, and shifts within ± `reach`."""
+        """Draws [N] uniformly: any angle, half mirrored if `flip`, shifts within ± `reach`."""
         angle, shift = draws.uniform(low=-180.0, high=180.0), draws.uniform(2, low=-1.0)
         return cls(angle, draws.chance(0.5 * flip), reach * shift)
 
     def compose(self, first: "Isometry") -> "Isometry":
-        """Returns what `first` and then this one do, as the product of their matrices would."""
+        """Returns the isometry that applies `first` and then this one: the matrix product."""
         shift = self.apply(first.shift[..., None, :])[..., 0, :]
         mirrored = tf.not_equal(self.mirrored, first.mirrored)
         return self.of(self.angle + self._sign() * first.angle, mirrored, shift)
 
     def inverse(self) -> "Isometry":
-        """Returns the one that undoes this."""
+        """Returns the isometry that undoes this one."""
         return self.of(-self._sign() * self.angle, self.mirrored).compose(
             self.of(shift=-self.shift)
         )
 
     def apply(self, points: Any) -> tf.Tensor:
-        """Moves (x, y) points [..., P, 2]."""
+        """Transforms (x, y) points [..., P, 2]."""
         x, y = tf.unstack(tf.cast(points, tf.float32), 2, axis=-1)
         (a, b), (c, d) = ([entry[..., None] for entry in row] for row in self._linear())
         return tf.stack([a * x + b * y, c * x + d * y], -1) + self.shift[..., None, :]
 
     def matrix(self) -> tf.Tensor:
-        """Returns float32 [..., 3, 3]."""
+        """Returns the homogeneous matrices, float32 [..., 3, 3]."""
         top, middle = self._linear()
         return from_rows([*top, self.shift[..., 0]], [*middle, self.shift[..., 1]], [0, 0, 1])
 
     def distance(self, other: "Isometry") -> tf.Tensor:
-        """Returns the length [...] of the geodesic, √(radians² + shift²).
+        """Returns the geodesic distance [...], √(radians² + shift²).
 
-        It is infinite between a mirrored one and a plain one, since no path joins them.
+        It is infinite if only one of the two is mirrored, since no path in E(2) joins them.
         """
         gap = self.of(other.angle - self.angle, shift=other.shift - self.shift)
         squared = (gap.angle * _RADIANS) ** 2 + tf.reduce_sum(gap.shift**2, -1)
-        # The root's slope is infinite at 0, which would spoil the gradient of a squared distance.
+        # The derivative of √ is infinite at 0, which would give a squared distance a NaN gradient.
         length = tf.where(squared > 0, tf.sqrt(tf.where(squared > 0, squared, 1.0)), 0.0)
         return tf.where(tf.equal(self.mirrored, other.mirrored), length, math.inf)
 
@@ -88,20 +92,20 @@ class Isometry(NamedTuple):
         return [[self._sign() * cosine, sine], [-self._sign() * sine, cosine]]
 
 
-def before_fitting(poses: Isometry, fitting: tf.Tensor) -> Isometry:
-    """Returns poses [N] as they were before `fitting` [3, 3] scaled and shifted the images."""
-    scale, offset = tf.linalg.diag_part(fitting)[:2], fitting[:2, 2]
-    # If the images were stretched, so was the direction that is up.
+def before_fitting(poses: Isometry, resizing: tf.Tensor) -> Isometry:
+    """Maps poses [N] back to the original images, which the matrix `resizing` [3, 3] resized."""
+    scale, offset = tf.linalg.diag_part(resizing)[:2], resizing[:2, 2]
+    # A resize that changes the aspect ratio also changes the direction of the object's axis.
     x, y = tf.unstack(Isometry.of(poses.angle).apply([[0, -1]])[:, 0] / scale, axis=1)
     angle = tf.atan2(-x, -y) * (180 / math.pi)
     return Isometry.of(angle, poses.mirrored, (poses.shift - offset) / scale)
 
 
 def upright_side(size: Any) -> tf.Tensor:
-    """Returns the side of the square in which an image of (H, W) `size` is shown turned.
+    """Returns the side, in pixels, of the square that holds an (H, W) image once it is rotated.
 
-    A frame within 2% of a square keeps its size. Any other is likely a tight crop, and gets its
-    diagonal.
+    An image within 2% of square keeps its size. Any other is probably a tight crop, whose corners
+    matter, so it gets its diagonal.
     """
     diagonal = tf.cast(tf.math.ceil(tf.norm(tf.cast(size, tf.float32))), tf.int32)
     longer = tf.reduce_max(size)
@@ -109,6 +113,6 @@ def upright_side(size: Any) -> tf.Tensor:
 
 
 def upright_matrix(poses: Isometry, side: tf.Tensor) -> tf.Tensor:
-    """Returns [N, 3, 3], from images' pixels to squares with the thing upright in the middle."""
+    """Returns matrices [N, 3, 3] from pixels to squares with the object upright and centred."""
     middle = (tf.cast(side, tf.float32) - 1) / 2
     return Isometry.of(shift=[middle, middle]).compose(poses.inverse()).matrix()

@@ -1,6 +1,8 @@
-"""Resampling images: by a homography, and to a model's size.
+"""Resampling images: `warp` by a homography, `resize` with antialiasing, and greyscale.
 
-Bilinear sampling from gathers: what `ImageProjectiveTransformV3` does, but differentiable.
+Warping is inverse mapping with bilinear interpolation. `interpolate` is the differentiable sampler
+of spatial transformer networks (Jaderberg et al., 2015). It gives the same values as TensorFlow's
+`ImageProjectiveTransformV3`, which `warp` uses where it can.
 """
 
 from typing import Any
@@ -11,58 +13,9 @@ import tensorflow as tf
 from tf_equivariant.geometry.geodesic import inverse_coefficients
 from tf_equivariant.geometry.matrices import Size, away_from_zero, widen
 
-
-def pixel_grid(height: int | tf.Tensor, width: int | tf.Tensor) -> tf.Tensor:
-    """Returns the (x, y) of every pixel, row by row: float32 [height · width, 2]."""
-    columns, rows = tf.meshgrid(tf.range(width), tf.range(height))
-    return tf.cast(tf.reshape(tf.stack([columns, rows], -1), [-1, 2]), tf.float32)
-
-
-def interpolate(
-    images: tf.Tensor, x: tf.Tensor, y: tf.Tensor, fill: str = "constant", fill_value: float = 0.0
-) -> tf.Tensor:
-    """Reads float32 images [N, H, W, C] at pixel coordinates x, y [N, P]; returns [N, P, C]."""
-    count, height, width, channels = tf.unstack(tf.shape(images), 4)
-    pixels = tf.reshape(images, [-1, images.shape[-1] or channels])
-    first_rows = tf.range(count)[:, None] * height
-    values = fill_value
-    for row, row_weight in _neighbours(y, height, fill):
-        for column, column_weight in _neighbours(x, width, fill):
-            read = tf.gather(pixels, (first_rows + row) * width + column)
-            values += (row_weight * column_weight)[..., None] * (read - fill_value)
-    return values
-
-
-def _neighbours(
-    place: tf.Tensor, length: tf.Tensor, fill: str
-) -> list[tuple[tf.Tensor, tf.Tensor]]:
-    """Returns the index and weight of the pixel on each side. One outside has no weight."""
-    last = tf.cast(length - 1, tf.float32)
-    if fill == "reflect":
-        place %= 2 * last + 2
-        place = tf.where(place >= last + 1, 2 * last + 1 - place, place)
-    elif fill == "wrap":
-        # The op counts periods of one pixel less than those that it takes off.
-        place -= (
-            (last + 1)
-            * tf.floor(place / tf.maximum(last, 1))
-            * tf.cast((place < 0) | (place > last), tf.float32)
-        )
-    beyond = 1.0 if fill == "constant" else 0.0
-    place = tf.clip_by_value(place, -beyond, last + beyond)
-    before = tf.floor(place)
-    return [
-        (
-            tf.cast(tf.clip_by_value(index, 0, last), tf.int32),
-            tf.where((index >= 0) & (index <= last), weight, 0.0),
-        )
-        for index, weight in ((before, 1 + before - place), (before + 1, place - before))
-    ]
-
-
-GREY = 128.0
+GREY = 128.0  # the middle of 0–255
 _FILLS = ("constant", "reflect", "nearest", "wrap")
-_LUMA = (0.299, 0.587, 0.114)
+_LUMA = (0.299, 0.587, 0.114)  # the weights of red, green and blue in ITU-R BT.601
 
 
 def warp(
@@ -74,7 +27,7 @@ def warp(
     *,
     differentiable: bool = False,
 ) -> tf.Tensor:
-    """Moves each image by its matrix, with bilinear interpolation.
+    """Warps each image by its homography, with bilinear interpolation.
 
     Args:
         images: [N, H, W, C], integers or floats.
@@ -88,6 +41,13 @@ def warp(
 
     Returns:
         [N, height, width, C] of the images' type; integers are rounded.
+
+    Example:
+        >>> import numpy as np
+        >>> image = np.uint8([10, 20, 30]).reshape(1, 1, 3, 1)
+        >>> one_pixel_right = [[1, 0, 1], [0, 1, 0], [0, 0, 1]]
+        >>> warp(image, one_pixel_right).numpy().ravel().tolist()
+        [0, 10, 20]
     """
     images = tf.convert_to_tensor(images)
     if images.shape.rank != 4:
@@ -98,17 +58,17 @@ def warp(
     # The op maps output to input, and takes the last entry to be 1.
     inverses = tf.cast(inverse_coefficients(tf.reshape(matrices, [-1, 3, 3])), tf.float32)
     sides = tf.unstack(tf.shape(images)[1:3] if size is None else size, 2)
-    levels, colour = tf.cast(images, tf.float32), None
+    intensities, colour = tf.cast(images, tf.float32), None
     if np.ndim(fill_value) and np.ptp(fill_value):
         # The op has one constant for all channels.
         colour, fill_value = np.array(fill_value, np.float32), 0.0
-        levels -= colour
+        intensities -= colour
     fill_value = float(np.max(fill_value))
     if differentiable or inside_xla():
-        warped = _gather(levels, inverses, sides, fill, fill_value)
+        warped = _gather(intensities, inverses, sides, fill, fill_value)
     else:
         warped = tf.raw_ops.ImageProjectiveTransformV3(
-            images=levels,
+            images=intensities,
             transforms=inverses,
             output_shape=sides,
             fill_value=fill_value,
@@ -120,23 +80,6 @@ def warp(
     known = [None if tf.is_tensor(side) else side for side in known]
     warped.set_shape([images.shape[0], *known, images.shape[3]])
     return tf.cast(tf.round(warped) if images.dtype.is_integer else warped, images.dtype)
-
-
-def inside_xla() -> bool:
-    """Whether XLA will compile what is being traced. TensorFlow has no public way to ask."""
-    return tf.__internal__.get_enclosing_xla_context() is not None
-
-
-def _gather(
-    images: tf.Tensor, inverses: tf.Tensor, size: list[tf.Tensor], fill: str, fill_value: float
-) -> tf.Tensor:
-    x, y = tf.unstack(pixel_grid(*size), 2, axis=-1)
-    # Entry by entry: a GPU would round a matrix product to TensorFloat-32.
-    a, b, c, d, e, f, g, h = tf.split(inverses, 8, axis=-1)
-    depth = away_from_zero(g * x + h * y + 1, 1e-12)
-    columns, rows = (a * x + b * y + c) / depth, (d * x + e * y + f) / depth
-    values = interpolate(images, columns, rows, fill, fill_value)
-    return tf.reshape(values, [tf.shape(images)[0], *size, tf.shape(images)[3]])
 
 
 def resize(images: tf.Tensor, size: Size) -> tf.Tensor:
@@ -153,8 +96,34 @@ def resize(images: tf.Tensor, size: Size) -> tf.Tensor:
     return resized
 
 
+def pixel_grid(height: int | tf.Tensor, width: int | tf.Tensor) -> tf.Tensor:
+    """Returns the (x, y) of every pixel, row by row: float32 [height · width, 2]."""
+    columns, rows = tf.meshgrid(tf.range(width), tf.range(height))
+    return tf.cast(tf.reshape(tf.stack([columns, rows], -1), [-1, 2]), tf.float32)
+
+
+def interpolate(
+    images: tf.Tensor, x: tf.Tensor, y: tf.Tensor, fill: str = "constant", fill_value: float = 0.0
+) -> tf.Tensor:
+    """Samples float32 [N, H, W, C] bilinearly at pixel coordinates x, y [N, P], as [N, P, C]."""
+    count, height, width, channels = tf.unstack(tf.shape(images), 4)
+    pixels = tf.reshape(images, [-1, images.shape[-1] or channels])
+    first_rows = tf.range(count)[:, None] * height
+    values = fill_value
+    for row, row_weight in _neighbours(y, height, fill):
+        for column, column_weight in _neighbours(x, width, fill):
+            read = tf.gather(pixels, (first_rows + row) * width + column)
+            values += (row_weight * column_weight)[..., None] * (read - fill_value)
+    return values
+
+
+def inside_xla() -> bool:
+    """Returns whether XLA will compile the current trace. TensorFlow has no public way to ask."""
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
 def luma(images: tf.Tensor) -> tf.Tensor:
-    """Returns the ITU-R 601 grey [..., 1] of float32 RGB [..., 3]."""
+    """Returns the luma [..., 1] of float32 RGB [..., 3]."""
     return tf.reduce_sum(images * _LUMA, -1, keepdims=True)
 
 
@@ -163,6 +132,45 @@ def grey(images: tf.Tensor) -> tf.Tensor:
     return luma(images) if images.shape[-1] == 3 else tf.reduce_mean(images, -1, keepdims=True)
 
 
-def to_uint8(levels: tf.Tensor) -> tf.Tensor:
-    """Rounds and clips floats in 0–255."""
-    return tf.cast(tf.clip_by_value(tf.round(levels), 0, 255), tf.uint8)
+def to_uint8(intensities: tf.Tensor) -> tf.Tensor:
+    """Rounds float intensities, and clips them to 0–255."""
+    return tf.cast(tf.clip_by_value(tf.round(intensities), 0, 255), tf.uint8)
+
+
+def _gather(
+    images: tf.Tensor, inverses: tf.Tensor, size: list[tf.Tensor], fill: str, fill_value: float
+) -> tf.Tensor:
+    x, y = tf.unstack(pixel_grid(*size), 2, axis=-1)
+    # This is written entry by entry, since a GPU would round a matrix product to TensorFloat-32.
+    a, b, c, d, e, f, g, h = tf.split(inverses, 8, axis=-1)
+    depth = away_from_zero(g * x + h * y + 1, 1e-12)
+    columns, rows = (a * x + b * y + c) / depth, (d * x + e * y + f) / depth
+    values = interpolate(images, columns, rows, fill, fill_value)
+    return tf.reshape(values, [tf.shape(images)[0], *size, tf.shape(images)[3]])
+
+
+def _neighbours(
+    position: tf.Tensor, length: tf.Tensor, fill: str
+) -> list[tuple[tf.Tensor, tf.Tensor]]:
+    """Returns the index and weight of the pixel on each side. A pixel outside has weight 0."""
+    last = tf.cast(length - 1, tf.float32)
+    if fill == "reflect":
+        position %= 2 * last + 2
+        position = tf.where(position >= last + 1, 2 * last + 1 - position, position)
+    elif fill == "wrap":
+        # As the op does, this divides by `length` - 1 but subtracts multiples of `length`.
+        position -= (
+            (last + 1)
+            * tf.floor(position / tf.maximum(last, 1))
+            * tf.cast((position < 0) | (position > last), tf.float32)
+        )
+    beyond = 1.0 if fill == "constant" else 0.0
+    position = tf.clip_by_value(position, -beyond, last + beyond)
+    before = tf.floor(position)
+    return [
+        (
+            tf.cast(tf.clip_by_value(index, 0, last), tf.int32),
+            tf.where((index >= 0) & (index <= last), weight, 0.0),
+        )
+        for index, weight in ((before, 1 + before - position), (before + 1, position - before))
+    ]
