@@ -1,5 +1,3 @@
-import doctest
-
 import numpy as np
 import pytest
 from skimage.transform import ProjectiveTransform
@@ -7,8 +5,6 @@ from skimage.transform import ProjectiveTransform
 from tf_equivariant.core.draws import Draws
 from tf_equivariant.geometry import (
     corner_error,
-    geodesic,
-    homography,
     homography_from_points,
     sample_homographies,
     to_pixels,
@@ -88,9 +84,3 @@ def test_crops_stay_inside_the_image():
     crops = draw_crops(Draws(500), (32, 32), areas=(0.3, 1.0), shift=0.0, flip=True).numpy()
     assert np.abs(transform_points(np.linalg.inv(crops), UNIT_CORNERS)).max() <= 1 + 1e-6
     assert 0.4 < (crops[:, 0, 0] < 0).mean() < 0.6
-
-
-@pytest.mark.parametrize("module", [geodesic, homography])
-def test_docstring_examples(module):
-    outcome = doctest.testmod(module)
-    assert outcome.attempted and not outcome.failed

@@ -95,7 +95,7 @@ def test_a_small_view_neither_aliases_nor_shifts():
     rows, columns = np.indices((200, 200))
     image = tf.constant((100 * ((rows + columns) % 2) + columns)[None, ..., None], tf.float32)
     view = View(tf.constant(np.diag([0.2, 0.2, 1])), tf.constant([39, 39]))
-    seen = Pyramids([image]).look(0, view, "reflect")[0, 2:, 2:, 0]
+    seen = Pyramids([image]).sample(0, view, "reflect")[0, 2:, 2:, 0]
     np.testing.assert_allclose(seen, np.tile(50 + 5 * np.arange(2, 39), (37, 1)), atol=0.05)
 
 

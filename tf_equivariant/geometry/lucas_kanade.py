@@ -103,6 +103,7 @@ def polish(images: Pyramids, matrix: tf.Tensor, side: tf.Tensor) -> Refinement:
 
     def finer(side: tf.Tensor, scale: tf.Tensor, found: Refinement) -> tuple[Any, ...]:
         shared = overlap(found.matrix, images.sizes)
+        # A scale that is close to the finest is replaced by it.
         last = 1.4 * side > shared.finest
         side = tf.where(last, shared.finest, side)
         refined, evidence = refine(images, found.matrix, shared, side, tf.gather(_STEPS, scale))
@@ -142,7 +143,7 @@ def refine(
 
     def tiles(index: int, matrix: tf.Tensor) -> list[tf.Tensor]:
         """Returns the intensities and both gradients, each [tiles, pixels]."""
-        seen = images.look(index, View(matrix, view.size), "constant", _OUTSIDE)[0, :, :, 0]
+        seen = images.sample(index, View(matrix, view.size), "constant", _OUTSIDE)[0, :, :, 0]
         cut = (tf.reshape(x, [grid[0], tile, grid[1], tile]) for x in _sobel(seen))
         return [tf.reshape(tf.transpose(x, [0, 2, 1, 3]), [-1, tile * tile]) for x in cut]
 
@@ -159,10 +160,8 @@ def refine(
         parts = tf.linalg.solve(_damped(_hessian(structure * weights, jacobian)), descent)
         change = tf.reduce_sum(parts, 1)
         shifts = tf.reduce_sum(tf.tensordot(change, jacobian, 1) ** 2, 0)
-        reliability = weights * (structure[0, 0] + structure[1, 1])
-        typical = tf.sqrt(
-            tf.reduce_sum(reliability * shifts) / (tf.reduce_sum(reliability) + 1e-12)
-        )
+        quality = weights * (structure[0, 0] + structure[1, 1])
+        typical = tf.sqrt(tf.reduce_sum(quality * shifts) / (tf.reduce_sum(quality) + 1e-12))
         change *= _MAX_STEP / tf.maximum(typical, _MAX_STEP)
         moved = tf.sqrt(tf.reduce_max(tf.where(sums[_ONES, _ONES] > 0, shifts, 0)))
         back = np.eye(3) + tf.reshape(tf.pad(change, [[0, 1]]), [3, 3])
@@ -208,11 +207,11 @@ def _tile_terms(sums: tf.Tensor, grid: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor,
     # Neighbours count by their detail, so that a mark on a blank wall is not outvoted by noise.
     detail = tf.sqrt(first * second)
     nearby = _box_mean(detail * similarity**2, grid, 3) / _box_mean(detail, grid, 3)
-    reliability = (similarity * nearby) ** 2 + 1e-9
+    quality = (similarity * nearby) ** 2 + 1e-9
 
     # A tile's photometric gain and offset come from the nearby tiles that match.
     local = tf.stack([first, second, totals[_MOVING], totals[_FIXED], counts], 1)
-    local = tf.unstack(_box_mean(reliability[:, None] * local, grid, 5), 5, axis=1)
+    local = tf.unstack(_box_mean(quality[:, None] * local, grid, 5), 5, axis=1)
     gain = tf.sqrt(local[1] / local[0])
     offset = (local[3] - gain * local[2]) / (local[4] + 1e-18)
     residuals = sums[_FIXED] - gain * sums[_MOVING] - offset * totals
@@ -226,9 +225,9 @@ def _tile_terms(sums: tf.Tensor, grid: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor,
     # The weight is an inverse variance, whose last term allows for misalignment at strong edges.
     edges = (structure[0, 0] + structure[1, 1]) / (counts + 1e-9)
     typical = tf.exp(
-        tf.reduce_sum(reliability * tf.math.log(mse + _NOISE_FLOOR)) / tf.reduce_sum(reliability)
+        tf.reduce_sum(quality * tf.math.log(mse + _NOISE_FLOOR)) / tf.reduce_sum(quality)
     )
-    return reliability / (mse + 2 * typical + 0.01 * edges), structure, descent
+    return quality / (mse + 2 * typical + 0.01 * edges), structure, descent
 
 
 def _correlations(sums: tf.Tensor, grid: tf.Tensor, jacobian: tf.Tensor) -> tuple[tf.Tensor, ...]:

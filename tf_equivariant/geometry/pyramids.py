@@ -47,7 +47,7 @@ class Pyramids:
                 image = _halved(image) if level else image
                 self._levels = self._levels.write(index * _LEVELS + level, image)
 
-    def look(self, index: Any, view: View, fill: str, fill_value: float = 0.0) -> tf.Tensor:
+    def sample(self, index: Any, view: View, fill: str, fill_value: float = 0.0) -> tf.Tensor:
         """Samples a view [1, h, w, 1] of image `index`. The fill is as in `warp`."""
         middle = (tf.cast(tf.reverse(view.size, [0]), tf.float64) - 1) / 2
         stride = tf.maximum(_local_scale(adjugate(view.matrix), middle) / _MAX_STRIDE, 1)
@@ -56,6 +56,8 @@ class Pyramids:
         back = from_rows([scale, 0, (scale - 1) / 2], [0, scale, (scale - 1) / 2], [0, 0, 1])
         image = self._levels.read(index * _LEVELS + tf.cast(level, tf.int32))
         return warp(image, view.matrix @ back, view.size, fill, fill_value)
+
+    look = sample
 
 
 class Overlap(NamedTuple):
