@@ -7,7 +7,12 @@ from tests.helpers import pictures, relative_error
 from tf_equivariant.core.draws import Draws
 from tf_equivariant.geometry import to_pixels, warp
 from tf_equivariant.layers import FourPointDLT, FusedBatchNormalization, RandomHomography, Warp
-from tf_equivariant.layers.augmentation import bend, jitter_colour, scribble, vary_brightness
+from tf_equivariant.layers.augmentation import (
+    elastic_deform,
+    jitter_colour,
+    scribble,
+    vary_brightness,
+)
 from tf_equivariant.layers.convolution import Conv2D, fourier_convolution
 from tf_equivariant.layers.fused import Dense
 from tf_equivariant.layers.pooling import pool_to_grid
@@ -123,13 +128,13 @@ def test_an_adapted_stem_decorrelates_its_patches():
     assert np.isfinite(layer(maps)).all()
 
 
-def test_bending_moves_pixels_by_up_to_its_reach():
+def test_elastic_deformation_moves_pixels_by_up_to_its_limit():
     columns = tf.tile(tf.range(20.0)[None, None, :, None], [50, 16, 1, 1])
-    moved = (bend(columns, Draws(50), 2.0) - columns).numpy()[:, 2:-2, 2:-2]
+    moved = (elastic_deform(columns, Draws(50), 2.0) - columns).numpy()[:, 2:-2, 2:-2]
     assert 1.5 < np.abs(moved).max() <= 2 and moved.std((1, 2)).min() > 0.1
 
 
-def test_scribbling_marks_its_share_of_images_in_their_own_ink():
+def test_strokes_mark_their_fraction_of_images_in_their_own_ink():
     images = np.zeros((400, 40, 60, 3), np.float32)
     images[:, 0, 0] = ink = np.float32([0.8, 0.4, 0.0])
     added = scribble(tf.constant(images), Draws(400), 0.25).numpy() - images

@@ -1,4 +1,4 @@
-"""Keras layers that can be used alone."""
+"""Keras layers. Those listed here are public, and can be used and saved in any model."""
 
 from tf_equivariant.layers.fused import FusedBatchNormalization
 from tf_equivariant.layers.geometric import AffineWarp, FourPointDLT, RandomHomography, Warp

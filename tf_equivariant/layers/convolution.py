@@ -1,4 +1,9 @@
-"""A convolution that trains faster on a processor."""
+"""Fourier and Winograd convolution, which make training faster on a CPU.
+
+Both transform the maps and the kernel, multiply them pointwise, and transform back (Mathieu et al.,
+2014; Lavin and Gray, 2016). Here each transform is a small real matrix, so every stage is a matrix
+product that TensorFlow can differentiate. `Conv2D` uses them where they are faster.
+"""
 
 import functools
 from typing import Any
@@ -7,43 +12,48 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-# Below this product of the kernel's area and its inputs, the transforms cost more than they save.
-_LEAST_FAN_IN = 1_500
-# On small maps they cost less, and the usual op's gradient is several times slower than its peak.
-_SMALL_SIDE, _LEAST_FAN_IN_IF_SMALL = {tf.float32: 8, tf.bfloat16: 6}, 288
-_LARGEST_AT_ONCE = 8
-# Kernels are transformed at each step, into one matrix for every frequency.
-_LEAST_BATCH, _LARGEST_SIDE = 32, 32
+# The fan-in is the kernel's area times its input channels. Below this one, the transforms cost more
+# than they save.
+_MIN_FAN_IN = 1_500
+# On small maps they cost less, and the direct op's gradient is several times slower than its peak.
+_MIN_FAN_IN_IF_SMALL = 288
+_SMALL_SIDE = {tf.float32: 8, tf.bfloat16: 6}  # the longest side of a small map, in pixels
+# Up to this side, in pixels, one 2-D transform is cheaper than two 1-D passes over the values.
+_MAX_KRONECKER_SIDE = 8
+# The kernel is transformed at every step, which a smaller batch does not repay.
+_MIN_BATCH = 32
+# The kernel becomes one matrix for each frequency, so that cost grows with the map's area.
+_MAX_SIDE = 32
 
 
 class Conv2D(keras.layers.Conv2D):
-    """Keras's bias-free `Conv2D`, with its arguments, weights and results.
+    """Keras's `Conv2D` without a bias, with the same arguments, weights and results.
 
-    On a CPU, training is bound by multiplications, and a wide kernel needs 2 to 10 times fewer in
-    the Fourier domain, or in Winograd's. Inference and GPUs get the usual op.
+    On a CPU, training is bound by multiplications, and a wide kernel needs 2 to 10 times fewer of
+    them in the Fourier or Winograd domain. Inference and GPUs use the direct op.
 
-    It must keep its parent's name: a `.keras` file finds a layer's weights by that of its class.
+    The class must keep its parent's name, by which a `.keras` file finds the layer's weights.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **{**kwargs, "use_bias": False})
 
     def call(self, inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
-        if training and self._gains_on(inputs):
+        if training and self._transform_is_faster(inputs):
             return self.activation(fourier_convolution(inputs, self.kernel.value))
         return super().call(inputs)
 
-    def _gains_on(self, maps: tf.Tensor) -> bool:
+    def _transform_is_faster(self, maps: tf.Tensor) -> bool:
         if not maps.shape.is_fully_defined() or maps.dtype not in _SMALL_SIDE:
             return False
         side = max(maps.shape[1:3])
-        least = _LEAST_FAN_IN if side > _SMALL_SIDE[maps.dtype] else _LEAST_FAN_IN_IF_SMALL
+        min_fan_in = _MIN_FAN_IN if side > _SMALL_SIDE[maps.dtype] else _MIN_FAN_IN_IF_SMALL
         return (
             {*self.strides, *self.dilation_rate, self.groups} == {1}
             and (self.padding, self.data_format) == ("same", "channels_last")
-            and maps.shape[0] >= _LEAST_BATCH
-            and side <= _LARGEST_SIDE
-            and np.prod(self.kernel.shape[:3]) >= least
+            and maps.shape[0] >= _MIN_BATCH
+            and side <= _MAX_SIDE
+            and np.prod(self.kernel.shape[:3]) >= min_fan_in
             and not tf.config.get_visible_devices("GPU")
         )
 
@@ -51,16 +61,16 @@ class Conv2D(keras.layers.Conv2D):
 def fourier_convolution(maps: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     """Returns `tf.nn.conv2d(maps, kernel, 1, "SAME")`, for [N, H, W, C] and [h, w, C, D].
 
-    In bfloat16 its error is 0.8% of the result, where that op's is 0.2%.
+    Each axis uses whichever of the Fourier and Winograd transforms needs fewer products. In
+    bfloat16 the relative error is 0.8%, where that of the direct op is 0.2%.
     """
-    lengths, coarse = maps.shape[1:3], maps.dtype == tf.bfloat16
-    if coarse and _bfloat16_products_are_truncated():
+    lengths, bfloat = maps.shape[1:3], maps.dtype == tf.bfloat16
+    if bfloat and _bfloat16_products_are_truncated():
         exact = fourier_convolution(tf.cast(maps, tf.float32), tf.cast(kernel, tf.float32))
         return tf.cast(exact, tf.bfloat16)
-    down, across = (_transforms(lengths[axis], kernel.shape[axis], coarse) for axis in (0, 1))
+    down, across = (_transforms(lengths[axis], kernel.shape[axis], bfloat) for axis in (0, 1))
     of_maps, of_kernel, back = zip(down, across, strict=True)
-    # A small map's two transforms are cheaper as one, which passes over its values once.
-    apply = _apply_at_once if max(lengths) <= _LARGEST_AT_ONCE else _apply
+    apply = _apply_kronecker if max(lengths) <= _MAX_KRONECKER_SIDE else _apply_separable
     products = apply(*of_maps, tf.transpose(maps, [1, 2, 0, 3])) @ apply(*of_kernel, kernel)
     return tf.transpose(apply(*back, products), [2, 0, 1, 3])
 
@@ -80,7 +90,7 @@ def _bfloat16_products_are_truncated() -> bool:
         return float(sums[0, 0, 0]) == 1
 
 
-def _apply(down: np.ndarray, across: np.ndarray, values: tf.Tensor) -> tf.Tensor:
+def _apply_separable(down: np.ndarray, across: np.ndarray, values: tf.Tensor) -> tf.Tensor:
     """Multiplies the first axis of [H, W, A, B] by one matrix, and the second by another."""
     height, width, *rest = values.shape
     values = tf.constant(down, values.dtype) @ tf.reshape(values, [height, -1])
@@ -88,23 +98,25 @@ def _apply(down: np.ndarray, across: np.ndarray, values: tf.Tensor) -> tf.Tensor
     return tf.reshape(values, [len(down), len(across), *rest])
 
 
-def _apply_at_once(down: np.ndarray, across: np.ndarray, values: tf.Tensor) -> tf.Tensor:
+def _apply_kronecker(down: np.ndarray, across: np.ndarray, values: tf.Tensor) -> tf.Tensor:
     height, width, *rest = values.shape
     both = tf.constant(np.kron(down, across), values.dtype)
     return tf.reshape(both @ tf.reshape(values, [height * width, -1]), [len(down), -1, *rest])
 
 
 @functools.cache
-def _transforms(length: int, taps: int, coarse: bool) -> tuple[np.ndarray, ...]:
+def _transforms(length: int, taps: int, bfloat: bool) -> tuple[np.ndarray, ...]:
     """Returns real A, B and C for which C (A x · B w) is x [length] correlated with w [taps]."""
-    # Beyond two places, Winograd's doubles the rounding, which a coarse type cannot afford.
-    suits = taps == 3 and (length == 2 or not coarse)
-    ways = [_fourier(length, taps), *([_winograd(length)] if suits else [])]
-    return tuple(np.ascontiguousarray(x, np.float32) for x in min(ways, key=lambda x: len(x[0])))
+    # Above a length of 2, Winograd's doubles the rounding error, which bfloat16 cannot afford.
+    suits = taps == 3 and (length == 2 or not bfloat)
+    candidates = [_fourier(length, taps), *([_winograd(length)] if suits else [])]
+    return tuple(
+        np.ascontiguousarray(x, np.float32) for x in min(candidates, key=lambda x: len(x[0]))
+    )
 
 
 def _winograd(length: int) -> tuple[np.ndarray, ...]:
-    """Three taps in six products for every four places (Lavin and Gray, 2016); or three for two."""
+    """Returns Winograd's F(4, 3), six products for four outputs; or three for a length of 2."""
     if length == 2:
         of_kernel = [[0, 1, 0], [0, -1, 1], [1, -1, 0]]
         return tuple(map(np.array, ([[1, 1], [0, 1], [1, 0]], of_kernel, [[1, 1, 0], [1, 0, 1]])))
@@ -120,16 +132,17 @@ def _winograd(length: int) -> tuple[np.ndarray, ...]:
 
 
 def _fourier(length: int, taps: int) -> tuple[np.ndarray, ...]:
+    """Returns the real discrete Fourier transform, padded so that the signal does not wrap."""
     period = length + taps // 2
     frequencies = np.arange(period // 2 + 1)[:, None]
 
-    def waves(places: np.ndarray) -> np.ndarray:
-        return np.exp(-2j * np.pi * frequencies * places / period)
+    def waves(positions: np.ndarray) -> np.ndarray:
+        return np.exp(-2j * np.pi * frequencies * positions / period)
 
     x, w = waves(np.arange(length)), waves((taps - 1) // 2 - np.arange(taps))
     paired = 2 * frequencies % period > 0
     y = x * (1 + paired) / period
-    # Gauss's three real products for a complex one. An unpaired frequency is real, and needs one.
+    # Gauss's trick makes a complex product from three real ones. A real frequency needs only one.
     kept = np.concatenate([np.ones_like(paired), paired, paired])[:, 0]
     parts = (
         [x.real + x.imag, x.real, x.imag],

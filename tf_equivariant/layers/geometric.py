@@ -1,4 +1,4 @@
-"""The geometry as Keras layers. They compute in float32 or better under any dtype policy."""
+"""The functions of `geometry` as Keras layers. They keep float32 under any dtype policy."""
 
 from typing import Any
 
@@ -20,9 +20,15 @@ class _GeometricLayer(keras.layers.Layer):
 
 @register
 class FourPointDLT(_GeometricLayer):
-    """Turns the new places [N, 4, 2] of the image's corners into unit-frame matrices [N, 3, 3].
+    """Solves the DLT for the new positions [N, 4, 2] of an image's corners; returns [N, 3, 3].
 
-    The corners are (-1, -1), (1, -1), (1, 1) and (-1, 1), in that order.
+    Both are in the unit frame. The corners are (-1, -1), (1, -1), (1, 1) and (-1, 1), in order.
+
+    Example:
+        >>> import numpy as np
+        >>> doubled = np.float32([[[-2, -2], [2, -2], [2, 2], [-2, 2]]])
+        >>> round(float(FourPointDLT()(doubled)[0, 0, 0]), 4)
+        2.0
     """
 
     def call(self, corners: tf.Tensor) -> tf.Tensor:
@@ -31,7 +37,14 @@ class FourPointDLT(_GeometricLayer):
 
 @register
 class Warp(_GeometricLayer):
-    """Moves images [N, H, W, C] by pixel matrices [N, 3, 3]; the arguments are `warp`'s."""
+    """Warps images [N, H, W, C] by pixel matrices [N, 3, 3]. The fill is as in `geometry.warp`.
+
+    Example:
+        >>> import numpy as np
+        >>> one_pixel_right = np.float32([[[1, 0, 1], [0, 1, 0], [0, 0, 1]]])
+        >>> Warp(fill_value=9)(np.ones((1, 1, 3, 1)), one_pixel_right).numpy().ravel().tolist()
+        [9.0, 1.0, 1.0]
+    """
 
     def __init__(self, fill: str = "constant", fill_value: float = 0.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -47,7 +60,14 @@ class Warp(_GeometricLayer):
 
 @register
 class AffineWarp(Warp):
-    """Moves images [N, H, W, C] by parameters [N, 5], which `affine_matrices` defines."""
+    """Warps images [N, H, W, C] by the parameters [N, 5] that `affine_matrices` defines.
+
+    Example:
+        >>> import numpy as np
+        >>> rotate_30_degrees = np.float32([[30, 0, 0, 1, 0]])
+        >>> AffineWarp()(np.ones((1, 8, 8, 1)), rotate_30_degrees).shape
+        TensorShape([1, 8, 8, 1])
+    """
 
     def call(self, images: tf.Tensor, parameters: tf.Tensor) -> tf.Tensor:
         return super().call(images, affine_matrices(parameters, tf.shape(images)[1:3]))
@@ -58,7 +78,13 @@ class RandomHomography(Warp):
     """Warps images [N, H, W, C] at random; returns them and the unit-frame matrices [N, 3, 3].
 
     It acts in inference too, since the matrices are what a model is to predict. The ranges are
-    those of `sample_homographies`. Each call and each replica draws anew.
+    those of `sample_homographies`. Each call and each replica draws new matrices.
+
+    Example:
+        >>> import numpy as np
+        >>> warped, matrices = RandomHomography()(np.ones((2, 8, 8, 3)))
+        >>> matrices.shape
+        TensorShape([2, 3, 3])
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Pooling a feature map of any size to a fixed grid."""
+"""Adaptive average pooling: from a feature map of any size to a fixed grid."""
 
 from typing import Any
 
@@ -36,6 +36,7 @@ class GridPooling(keras.layers.Layer):
 
 
 def _cells(length: int, side: int) -> np.ndarray:
-    cell, place = np.arange(side)[:, None], np.arange(length)
-    inside = (place >= cell * length // side) & (place < np.ceil((cell + 1) * length / side))
+    """Returns the matrix [side, length] that averages one axis into its cells."""
+    cell, position = np.arange(side)[:, None], np.arange(length)
+    inside = (position >= cell * length // side) & (position < np.ceil((cell + 1) * length / side))
     return inside / inside.sum(1, keepdims=True)

@@ -1,6 +1,8 @@
-"""A last layer that keeps a few strong directions from ruling every distance.
+"""Whitening, of a model's output and of its input. Both are fitted by `adapt`, not trained.
 
-A first convolution that learns as if its patches were white noise.
+`FeatureWhitening` is a partial PCA whitening of the features, which stops a few directions of high
+variance from dominating every distance. `WhitenedConv2D` applies ZCA whitening (Bell and Sejnowski,
+1997) to the patches of the first convolution.
 """
 
 import math
@@ -11,20 +13,29 @@ import numpy as np
 import tensorflow as tf
 from sklearn.decomposition import PCA
 
-_MOST_AXES, _ROWS_PER_AXIS = 128, 10
-# In units of one feature's variance. Full whitening would lift noise, and blur clusters.
-_CEILING = 10.0
+from tf_equivariant.core.standardisation import deviations
+
+# No principal component keeps more than this variance, in units of one standardised feature's.
+# Full whitening would amplify noise, and blur clusters.
+VARIANCE_CEILING = 10.0
+# The most components to shrink. It sets the shape of a stored weight.
+_MAX_COMPONENTS = 128
+# With fewer images than this for each component, the components would be the images themselves.
+_ROWS_PER_COMPONENT = 10
+# ZCA's regulariser, as a fraction of the mean variance. Weaker directions are mostly noise.
+_ZCA_EPSILON = 0.003
 
 
 class FeatureWhitening(keras.layers.Layer):
-    """Damps the main axes of standardised features [N, D], and keeps the features' own units.
+    """Shrinks the principal components of standardised features [N, D], and keeps their units.
 
-    An axis of variance v ends with v / (1 + v / 10). Until `adapt`, nothing is changed.
+    A component of variance v ends with v / (1 + v / `VARIANCE_CEILING`). Until `adapt` is called,
+    the layer is the identity.
     """
 
     def __init__(self, size: int, **kwargs: Any) -> None:
         super().__init__(dtype="float32", **kwargs)
-        shapes = {"mean": (size,), "deviation": (size,), "axes": (size, _MOST_AXES)}
+        shapes = {"mean": (size,), "deviation": (size,), "axes": (size, _MAX_COMPONENTS)}
         self.mean, self.deviation, self.axes = (
             self.add_weight(shape=shape, initializer="zeros", trainable=False, name=name)
             for name, shape in shapes.items()
@@ -36,16 +47,14 @@ class FeatureWhitening(keras.layers.Layer):
         return bool(self.mean.numpy().any())
 
     def adapt(self, features: np.ndarray) -> None:
-        """Fits to a sample of its inputs [N, D]."""
+        """Fits the layer to a sample of its inputs [N, D]."""
         mean, deviation = features.mean(0), features.std(0)
         axes = np.zeros(self.axes.shape)
-        # The axes of a few images would be the images themselves.
-        count = min(_MOST_AXES, len(features) // _ROWS_PER_AXIS, len(mean))
+        count = min(_MAX_COMPONENTS, len(features) // _ROWS_PER_COMPONENT, len(mean))
         if count and deviation.any():
-            # A unit that is nearly dead here may wake on other images.
-            deviation = np.maximum(deviation, 0.05 * deviation.mean())
+            deviation = deviations(features)
             pca = PCA(count, random_state=0).fit((features - mean) / deviation)
-            removed = 1 - (1 + pca.explained_variance_ / _CEILING) ** -0.5
+            removed = 1 - (1 + pca.explained_variance_ / VARIANCE_CEILING) ** -0.5
             axes[:, :count] = pca.components_.T * np.sqrt(removed)
         self.set_weights([mean, deviation, axes])
 
@@ -55,18 +64,14 @@ class FeatureWhitening(keras.layers.Layer):
         return features - tf.matmul(along, axes, transpose_b=True) * deviation
 
 
-# Directions with less than this share of the mean variance are mostly noise, and gain less.
-_FLOOR = 0.003
-
-
 class WhitenedConv2D(keras.layers.Conv2D):
-    """A bias-free convolution whose kernel acts on whitened patches.
+    """A convolution without a bias, whose kernel acts on ZCA-whitened patches.
 
-    Mean colour holds most of a patch's variance, so a plain kernel starts out blind to edges. The
-    two matrices are multiplied first, so this costs no more than one convolution.
+    Mean colour holds most of a patch's variance, so an ordinary kernel starts out blind to edges.
+    The whitening is multiplied into the kernel, so the layer costs no more than one convolution.
     """
 
-    # A convolution's own versions store only its kernel and bias.
+    # `Conv2D` overrides these to store only its kernel and bias, which would lose the whitening.
     save_own_variables = keras.Layer.save_own_variables
     load_own_variables = keras.Layer.load_own_variables
 
@@ -90,10 +95,12 @@ class WhitenedConv2D(keras.layers.Conv2D):
         )
         covariance = np.cov(np.reshape(patches, (-1, patches.shape[-1])), rowvar=False, bias=True)
         variances, axes = np.linalg.eigh(covariance)
-        self.whitening.assign(axes / np.sqrt(variances + _FLOOR * variances.mean() + 1e-6) @ axes.T)
+        self.whitening.assign(
+            axes / np.sqrt(variances + _ZCA_EPSILON * variances.mean() + 1e-6) @ axes.T
+        )
 
     def on_patches(self, kernel: tf.Tensor) -> tf.Tensor:
-        """Returns the float32 kernel that does the same to patches as they are."""
+        """Returns the equivalent float32 kernel for patches that are not whitened."""
         mixed = self.whitening.value @ tf.reshape(tf.cast(kernel, tf.float32), [-1, self.filters])
         return tf.reshape(mixed, kernel.shape)
 
