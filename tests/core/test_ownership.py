@@ -12,7 +12,8 @@ from tests.helpers import ROOT, read_csv
 from tf_equivariant import UserError
 from tf_equivariant.core.ownership import RECORD
 from tf_equivariant.core.paths import Guard
-from tf_equivariant.core.storage import write_arrays, write_csv, write_json
+from tf_equivariant.core.storage import write_arrays, write_json
+from tf_equivariant.data.csv_files import write_csv
 
 PREDICTIONS = {"id": ["a.png", "b.png"], "label": ["cat", "dog"], "confidence": [0.9, 0.6]}
 
@@ -105,7 +106,7 @@ def test_labels_that_are_typed_during_the_work_are_kept():
     assert read_csv("s.backup-1.csv") == [{"id": "a.png", "label": "fox"}]
 
 
-def test_arrays_with_labels_are_replaced_only_if_they_are_ours():
+def test_arrays_with_labels_are_replaced_only_if_they_are_recorded():
     labelled = {"features": np.eye(2), "labels": np.arange(2)}
     np.savez("features.npz", **labelled)
     np.savez("set.npz", x_train=np.zeros((2, 4, 4)), y_train=np.arange(2))

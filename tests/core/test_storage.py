@@ -9,7 +9,9 @@ import pytest
 from tests.helpers import read_csv
 from tf_equivariant import UserError
 from tf_equivariant.core import storage
-from tf_equivariant.core.storage import staged, write_csv, write_picture
+from tf_equivariant.core.storage import staged
+from tf_equivariant.data.csv_files import write_csv
+from tf_equivariant.data.io.writing import write_picture
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else():

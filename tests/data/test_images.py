@@ -62,7 +62,7 @@ def test_orientation_equals_pillows(form, orientation):
     assert_reads_as(path, np.asarray(ImageOps.exif_transpose(Image.open(path)).convert("RGB")))
 
 
-def test_transparency_is_laid_on_white():
+def test_transparency_is_composited_on_white():
     alpha = np.broadcast_to(np.linspace(0, 255, 64).astype(np.uint8), GREY.shape)
     for pixels in COLOUR, GREY:
         wanted = 255 - (255 - np.atleast_3d(pixels)) * (alpha[..., None] / 255)
@@ -74,7 +74,7 @@ def test_transparency_is_laid_on_white():
 @pytest.mark.parametrize("pixels", [GREY, COLOUR], ids=["grey", "colour"])
 @pytest.mark.parametrize("form", ["png", "tiff", "big-endian tiff", "deflated tiff"])
 @pytest.mark.parametrize("white", [65_535, 4_095])
-def test_deep_images_are_scaled(pixels, form, white):
+def test_high_bit_depth_images_are_scaled(pixels, form, white):
     deep = (pixels * (white / 255)).round().astype(np.uint16)
     if form == "png":
         tf.io.write_file("deep", tf.io.encode_png(np.atleast_3d(deep)))

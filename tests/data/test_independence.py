@@ -72,11 +72,11 @@ def test_a_model_keeps_the_units_of_a_set_with_a_nearly_black_image():
     np.testing.assert_array_equal(every(load_array(images[4:], trained.format)), images[4:])
 
 
-def test_an_arrays_frames_have_the_levels_that_the_model_gets():
+def test_an_arrays_frames_have_the_intensities_that_the_model_gets():
     np.savez("x.npz", images=np.float32(LEVELS))
     selection = select(DataSettings("x.npz"), EIGHT_BIT)
     frames = selection.source.specimens(selection.rows, 4)
-    np.testing.assert_array_equal([frame.levels(EIGHT_BIT) for frame in frames], LEVELS)
+    np.testing.assert_array_equal([frame.intensities(EIGHT_BIT) for frame in frames], LEVELS)
 
 
 @pytest.mark.parametrize("stored_as_rgb", [True, False])
@@ -127,7 +127,7 @@ def test_a_fourth_stain_is_not_transparency(fourth, suffix):
 @pytest.mark.parametrize(
     ("suffix", "write"), [("tif", tifffile.imwrite), ("tif", save), ("png", save)]
 )
-def test_real_transparency_is_laid_on_white(alpha, suffix, write):
+def test_real_transparency_is_composited_on_white(alpha, suffix, write):
     rgba = NOISE[0].copy()
     rgba[..., 3] = alpha
     write(f"set/0.{suffix}", rgba)

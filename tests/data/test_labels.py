@@ -7,7 +7,7 @@ import pytest
 from tests.helpers import pictures, save, shared
 from tf_equivariant import UserError
 from tf_equivariant.core.settings import DataSettings
-from tf_equivariant.core.storage import write_csv
+from tf_equivariant.data.csv_files import write_csv
 from tf_equivariant.data.dataset import Catalog
 from tf_equivariant.data.label_tables import LabelTable, with_label_file
 from tf_equivariant.data.loading import load_dataset, select
@@ -60,7 +60,7 @@ def test_as_a_spreadsheet_saves_it(text):
     assert read(text) == WANTED
 
 
-def test_our_own_guarded_names_read_back():
+def test_escaped_names_read_back():
     assert read("id,label\n'=1+1.png,sum\n")[-1] == "sum"
 
 
@@ -268,7 +268,7 @@ def test_a_quoted_cell_may_have_line_breaks(note):
     assert read(text)[:3] == ["cat", "", "big\ndog"]
 
 
-def test_every_id_and_label_that_we_write_reads_back():
+def test_every_id_and_label_that_is_written_reads_back():
     ids = [" a.png", "a.png", " =b.png", "'c.png", 'd, "e".png', "f\ng.png", "h%20i.png", "h i.png"]
     ids += ["id", "j;k|l\tm.png", "\udce9.png", "-1.png"]
     labels = [f"={n}" if n % 2 else f"class, {n}" for n in range(len(ids))]

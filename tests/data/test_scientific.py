@@ -12,7 +12,7 @@ from tf_equivariant import UserError
 from tf_equivariant.core.pictures import composite
 from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.data.format import ImageFormat
-from tf_equivariant.data.images import read_levels
+from tf_equivariant.data.images import conform, read_levels
 from tf_equivariant.data.loading import load_dataset, select
 from tf_equivariant.data.resizing import fitting_matrix
 from tf_equivariant.geometry import warp
@@ -94,7 +94,7 @@ def test_stains_that_a_program_tagged_as_colours_are_stains(channels):
     assert not load(colour=False).format.is_rgb
 
 
-def test_deep_and_8_bit_copies_of_a_picture_agree():
+def test_16_and_8_bit_copies_of_a_picture_agree():
     write(LEVELS[:1, ..., 0] * np.uint16(257))
     save("set/1.png", LEVELS[0, ..., 0])
     np.testing.assert_allclose(*every(load()), atol=0.01)
@@ -178,7 +178,7 @@ def test_zoom_keeps_the_middle():
 )
 def test_the_fitting_matrix_is_what_fitting_does(options):
     images, image = pictures(2, 45, 70, 1), ImageFormat(24, 30, 1, **options)
-    fitted = image.conform(images).astype(float)
+    fitted = conform(images, image).astype(float)
     moved = warp(images, fitting_matrix(tf.constant([45, 70]), image), (24, 30)).numpy()
     assert np.abs(moved - fitted)[fitted > 0].mean() < 1
 

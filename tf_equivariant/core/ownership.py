@@ -1,4 +1,4 @@
-"""Tells the files that this product wrote from those that hold a person's work.
+"""Tells the files that this package wrote from those that hold a person's work.
 
 Each folder that gets an output also gets a hidden record of the outputs' names and SHA-256
 digests, which travels with the folder when it is copied or moved. A picture names its software in
@@ -45,8 +45,8 @@ _claimed: set[Path] = set()
 class Origin(enum.Enum):
     """Who last wrote a file."""
 
-    OURS = enum.auto()  # This product wrote exactly these bytes.
-    EDITED = enum.auto()  # This product wrote a file of this name, with other bytes.
+    OURS = enum.auto()  # This package wrote exactly these bytes.
+    EDITED = enum.auto()  # This package wrote a file of this name, with other bytes.
     UNRECORDED = enum.auto()  # It has the form of an earlier release's output.
     FOREIGN = enum.auto()
 

@@ -1,4 +1,4 @@
-"""The paths that users give, and the one guard that every output passes."""
+"""Checking the paths that users give. Every output passes a `Guard` before the work begins."""
 
 import functools
 import os
@@ -35,7 +35,7 @@ def check_picture_name(path: Path) -> None:
 class Guard:
     """Refuses an output that would cost the user something. Ask it before the work, not after.
 
-    An existing file is replaced if this product wrote it and nobody has changed it since. Any
+    An existing file is replaced if this package wrote it and nobody has changed it since. Any
     other file is replaced only if the user named it, and it cannot hold labels.
 
     Args:
@@ -52,14 +52,14 @@ class Guard:
         """Checks and returns an output that the user named."""
         self.merged(path)
         if path.is_file() and not _is_picture(path) and may_hold_labels(path):
-            _require_ours(path, "and may hold labels, so")
+            _require_unchanged_output(path, "and may hold labels, so")
         return path
 
     def chosen(self, path: Path) -> Path:
         """Checks and returns an output whose name the command chose."""
         self.merged(path)
         if path.is_file():
-            _require_ours(path, "so")
+            _require_unchanged_output(path, "so")
         return path
 
     def merged(self, path: Path) -> Path:
@@ -100,7 +100,7 @@ def _is_picture(path: Path) -> bool:
     return path.suffix.lower() in PICTURE_SUFFIXES
 
 
-def _require_ours(path: Path, because: str) -> None:
+def _require_unchanged_output(path: Path, because: str) -> None:
     fault = {
         Origin.EDITED: "has been changed since tf-equivariant wrote it",
         Origin.FOREIGN: "does not look like tf-equivariant's own",
@@ -112,6 +112,6 @@ def _require_ours(path: Path, because: str) -> None:
 
 
 def _identity(path: Path) -> tuple[int, int]:
-    """Is the same for any spelling of one file, also where names ignore case."""
+    """Returns the same for any spelling of one file, also where names ignore case."""
     stat = path.stat()
     return stat.st_dev, stat.st_ino

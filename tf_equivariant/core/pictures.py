@@ -1,4 +1,4 @@
-"""Showing images of any channels, and tiling them into one picture."""
+"""Showing images of any channels as RGB (`composite`), and tiling them as a montage (`grid`)."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,20 +6,20 @@ from typing import Any
 import numpy as np
 
 
-def composite(levels: np.ndarray) -> np.ndarray:
-    """Shows levels [..., C] in 0–255 as uint8 RGB [..., 3].
+def composite(images: np.ndarray) -> np.ndarray:
+    """Returns a false-colour composite, uint8 RGB [..., 3], of intensities [..., C] in 0–255.
 
-    One channel is grey, two are magenta and green, and more run from red through green to blue.
+    One channel is grey, two are magenta and green, three are RGB, and more run from red to blue.
     """
-    channels = levels.shape[-1]
+    channels = images.shape[-1]
     if channels < 3:
-        levels = levels[..., [0, channels - 1, 0]]
+        images = images[..., [0, channels - 1, 0]]
     elif channels > 3:
         weights = (1 - np.abs(np.linspace(0, 2, channels)[:, None] - np.arange(3))).clip(0)
         # The root of the mean square, so that a stain alone in its place stays bright.
-        levels = np.sqrt(np.square(levels, dtype=np.float32) @ np.float32(weights / weights.sum(0)))
-    levels = levels if levels.dtype == np.uint8 else levels.round().clip(0, 255)
-    return np.ascontiguousarray(levels, np.uint8)
+        images = np.sqrt(np.square(images, dtype=np.float32) @ np.float32(weights / weights.sum(0)))
+    images = images if images.dtype == np.uint8 else images.round().clip(0, 255)
+    return np.ascontiguousarray(images, np.uint8)
 
 
 def grid(rows: Sequence[Any], least_side: int = 0) -> np.ndarray:

@@ -1,4 +1,8 @@
-"""Writing whole or not at all, and the versions of the stored formats."""
+"""Atomic writes, and the versions of the stored formats.
+
+Write to the name that `staged` yields, or call `write_json` or `write_arrays`, which do. On
+reading, `check_version` and `parsed` turn a newer or damaged file into a one-line error.
+"""
 
 import csv
 import itertools
@@ -45,7 +49,7 @@ def check_version(kind: str, found: Any, where: object) -> int:
 
 
 def parsed(kind: type[T], stored: Any, where: object) -> T:
-    """Returns stored JSON as a `kind`, or raises one line that names the key at fault."""
+    """Validates stored JSON as a `kind`, or raises one line that names the key at fault."""
     try:
         return TypeAdapter(kind).validate_python(stored)
     except ValidationError as error:
@@ -200,6 +204,6 @@ def _sync(path: Path) -> None:
 
 
 def _remove(path: Path) -> None:
-    """Never raises, which would hide the error that it cleans up after."""
+    """Removes a file or a folder. It never raises, which would hide the error being handled."""
     with suppress(OSError):
         shutil.rmtree(path) if path.is_dir() else path.unlink()

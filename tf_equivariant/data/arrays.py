@@ -1,4 +1,8 @@
-"""Data that is held in memory: the embedded digits, `.npz` files and IDX files."""
+"""Sources that are held in memory: scikit-learn's digits, `.npz` files and IDX files.
+
+An array has no header to give its units, so each image's white is inferred from its type and its
+own peak. The whole array is consulted only to choose a new format, or to warn or refuse.
+"""
 
 import dataclasses
 import gzip
@@ -26,69 +30,75 @@ from tf_equivariant.data.dataset import (
     label_column,
     spread,
 )
-from tf_equivariant.data.format import ImageFormat, eight_bits
-from tf_equivariant.data.frames import (
-    ArrayFrame,
-    array_frame,
-    array_levels,
-    check_units,
-    common_white,
-    own_whites,
-)
+from tf_equivariant.data.format import OVERSHOOT, ImageFormat, eight_bits
+from tf_equivariant.data.frames import Frame, array_frame
+from tf_equivariant.data.images import conform
 from tf_equivariant.data.io.stack import has_channels_last
 
 logger = logging.getLogger(__name__)
 
-# Images and labels by split; data that has no splits goes under "".
+# Images and labels by split. Data that has no splits goes under "".
 Parts = dict[str, tuple[np.ndarray, np.ndarray | None]]
 
-_MOST_HELD = 2**28  # values
+# Enlarged images, as for a pretrained encoder, are prepared on demand beyond this many values.
+_MOST_HELD_VALUES = 2**28
+# The number of values that are prepared at once, which bounds the temporary memory.
+_CHUNK_VALUES = 2**21
+# Values up to 16 or so could be in any units. A peak of this or more can be an 8-bit intensity.
+_LEAST_8_BIT_PEAK = 32
+# Floats up to this are taken to run from 0 to 1.
+_LARGEST_UNIT_FLOAT = (255 + OVERSHOOT) / 255
+# This many images show whether an array's values are whole intensities.
+_SAMPLED_IMAGES = 256
 _ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst", ".7z", ".rar")
 
 
 class ArraySource(Source):
+    """A source whose images are one array [N, H, W, C]. A subclass supplies `parts`."""
+
     def __init__(self, settings: DataSettings, channels: int | None = None) -> None:
         super().__init__(settings, channels)
-        with self._naming():
+        with self._naming_errors():
             self.images, self.catalog = self._join(self.parts())
 
     @abstractmethod
-    def parts(self) -> Parts: ...
+    def parts(self) -> Parts:
+        """Reads the images and labels of each split."""
 
     @contextmanager
-    def _naming(self) -> Iterator[None]:
+    def _naming_errors(self) -> Iterator[None]:
         try:
             yield
         except UserError as error:
             data = self.settings.data
-            raise UserError(
-                f"{'' if Path(data).name in str(error) else f'{data}: '}{error}"
-            ) from error
+            prefix = "" if Path(data).name in str(error) else f"{data}: "
+            raise UserError(f"{prefix}{error}") from error
 
     def settle_bit_depth(self) -> None:
-        if self.settings.intensity_range or not (white := common_white(self.images)):
+        if self.settings.intensity_range or not (white := _common_white(self.images)):
             return
         # An image that is nearly black may not show its units by itself, so the model keeps them.
-        if (own_whites(self.images) != white)[self.images.any((1, 2, 3))].any():
+        if (_own_whites(self.images) != white)[self.images.any((1, 2, 3))].any():
             self.settings = dataclasses.replace(self.settings, intensity_range=(0, white))
         self.images = eight_bits(self.images, None, white)
 
-    def specimens(self, rows: np.ndarray, count: int) -> Iterator[ArrayFrame]:
+    def specimens(self, rows: np.ndarray, count: int) -> Iterator[Frame]:
         for row in spread(rows, count):
-            yield ArrayFrame(self.images[row], array_frame(self.images[row]).stack)
+            yield _ArrayFrame(self.images[row], array_frame(self.images[row]).stack)
 
     def load(self, rows: np.ndarray, image_format: ImageFormat) -> Dataset:
-        count, (height, width, channels) = len(rows), self.images.shape[1:]
-        chunks = np.array_split(rows, min(-(-count * height * width * channels // 2**21), count))
+        count, shape = len(rows), self.images.shape[1:]
+        chunks = np.array_split(rows, min(-(-count * math.prod(shape) // _CHUNK_VALUES), count))
 
         def prepared(chunk: np.ndarray) -> np.ndarray:
-            levels = array_levels(self.images[chunk], image_format)
-            return image_format.pack(image_format.conform(levels))
+            # Once the units are settled, all pixels are treated alike, so one tall image will do.
+            tall = _as_8_bits(self.images[chunk], image_format).reshape(-1, *shape[1:])
+            images = array_frame(tall).intensities(image_format).reshape(len(chunk), *shape[:2], -1)
+            return image_format.pack(conform(images, image_format))
 
-        # Much enlarged, as for a pretrained encoder, they are prepared only when they are read.
-        lazy = count * math.prod(image_format.shape) > max(_MOST_HELD, 4 * self.images.size)
-        with self._naming():
-            check_units(self.images, image_format)
+        lazy = count * math.prod(image_format.shape) > max(_MOST_HELD_VALUES, 4 * self.images.size)
+        with self._naming_errors():
+            _check_units(self.images, image_format)
             images = np.concatenate(list(map(prepared, [rows[:1]] if lazy else chunks)))
         survey = Survey()
         survey.count("", array_frame(self.images[0]).form(image_format), count)
@@ -118,21 +128,6 @@ class ArraySource(Source):
         return pixels, Catalog(np.array(ids, object), *encode_labels(values), named)
 
 
-def _channels_last(images: np.ndarray, channels: int | None) -> np.ndarray:
-    shape = images.shape
-    if images.ndim == 3:
-        images = images[..., None]
-    elif images.ndim == 4 and (shape[1] in (1, 3) or not has_channels_last(shape, channels)):
-        # Of three like sides, the last is the channels.
-        images = images if len(set(shape[1:])) == 1 else images.transpose(0, 2, 3, 1)
-    if images.ndim != 4 or min(images.shape[1:3]) < 4:
-        raise UserError(
-            f"an array of shape {list(shape)} is not a set of images; save [N, H, W], "
-            "[N, H, W, C] or [N, C, H, W], with sides of at least 4"
-        )
-    return images
-
-
 class Digits(ArraySource):
     """scikit-learn's 1,797 digits of 8×8 pixels. Every fifth is a test image."""
 
@@ -151,7 +146,7 @@ class Digits(ArraySource):
 
 
 class NpzFile(ArraySource):
-    """Keras's keys (`x_train`, `y_train`, `x_test`, `y_test`), or `images` and `labels`."""
+    """An `.npz` file with Keras's keys (`x_train`, `y_train`, ...), or `images` and `labels`."""
 
     _KEYS = (
         ("train", "x_train", "y_train"),
@@ -188,7 +183,7 @@ class NpzFile(ArraySource):
 
 
 class IdxFolder(ArraySource):
-    """MNIST's own format, gzipped or not."""
+    """A folder of files in MNIST's own format, gzipped or not."""
 
     _IMAGES = re.compile(r"(?:[^.].*-)?(train|t10k|test)-images[-.]idx3-ubyte(\.gz)?")
 
@@ -220,3 +215,82 @@ def _read_idx(path: Path) -> np.ndarray:
         return np.frombuffer(raw, np.uint8, offset=4 + 4 * raw[3]).reshape(shape)
     except (ValueError, IndexError, EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise UserError(f"{path.name} is damaged: {error}") from error
+
+
+def _channels_last(images: np.ndarray, channels: int | None) -> np.ndarray:
+    shape = images.shape
+    if images.ndim == 3:
+        images = images[..., None]
+    elif images.ndim == 4 and (shape[1] in (1, 3) or not has_channels_last(shape, channels)):
+        # If all three sides are equal, the last is the channels.
+        images = images if len(set(shape[1:])) == 1 else images.transpose(0, 2, 3, 1)
+    if images.ndim != 4 or min(images.shape[1:3]) < 4:
+        raise UserError(
+            f"an array of shape {list(shape)} is not a set of images; save [N, H, W], "
+            "[N, H, W, C] or [N, C, H, W], with sides of at least 4"
+        )
+    return images
+
+
+class _ArrayFrame(Frame):
+    """One image of an array, whose units are inferred as `ArraySource.load` infers them."""
+
+    def _on_white(self, image: ImageFormat) -> np.ndarray:
+        values = _as_8_bits(self.values[None], image)[0]
+        return array_frame(values)._on_white(image)
+
+
+def _as_8_bits(images: np.ndarray, image: ImageFormat) -> np.ndarray:
+    """Returns uint8 for an 8-bit model. A high-bit-depth model takes the values as they are."""
+    limits = image.intensity_range
+    if image.intensity:
+        return images
+    if images.dtype == np.uint8:
+        # A range that ends below 255 is meant for counts, such as a mask's 0 and 1.
+        is_scaled = limits is not None and limits[1] < 255
+        return eight_bits(images, limits, 255) if is_scaled else images
+    if limits:
+        return eight_bits(images, limits, 255)
+    scaled, whites = np.empty(images.shape, np.uint8), _own_whites(images)
+    for white in np.unique(whites).tolist():
+        scaled[whites == white] = eight_bits(images[whites == white], None, white)
+    return scaled
+
+
+def _own_whites(images: np.ndarray) -> np.ndarray:
+    """Returns 1, 255 or 65,535 for each of [N, H, W, C]: the least white that its values fit."""
+    peaks = np.fmax.reduce(images, (1, 2, 3))
+    if images.dtype.kind == "f":
+        return np.where(peaks > _LARGEST_UNIT_FLOAT, 255, 1)
+    return np.where((peaks > 255) | (images.dtype == np.uint16), 65_535, 255)
+
+
+def _common_white(images: np.ndarray) -> int | None:
+    """Returns the value of white if all of [N, H, W, C] are 8-bit data in another type."""
+    if images.dtype == np.uint8:
+        return None
+    white = int(_own_whites(images).max())
+    if not 0 <= images.min() <= images.max() <= white:
+        return None
+    scaled = images[:: max(len(images) // _SAMPLED_IMAGES, 1)] * np.float32(255 / white)
+    is_whole = np.abs(scaled - scaled.round()).max() < 1e-3
+    return white if is_whole and scaled.max() >= _LEAST_8_BIT_PEAK else None
+
+
+def _check_units(images: np.ndarray, image: ImageFormat) -> None:
+    """Refuses floats in units that an 8-bit model cannot know, and warns if images disagree."""
+    if image.intensity or image.intensity_range or images.dtype == np.uint8:
+        return
+    peak = np.fmax.reduce(images, None)
+    if _LARGEST_UNIT_FLOAT < peak < _LEAST_8_BIT_PEAK and (images % 1 > 0).any():
+        raise UserError(
+            f"values run from {np.nanmin(images):g} to {peak:g}, not from 0 to 1 or to 255; "
+            "give --intensity-range BLACK WHITE"
+        )
+    whites = _own_whites(images)[images.any((1, 2, 3))]
+    if len(np.unique(whites)) > 1:
+        logger.warning(
+            "white is read as %d in %d images, which have no higher value, and as %d in the rest; "
+            "--intensity-range 0 %d reads all of them alike",
+            *(whites.min(), np.count_nonzero(whites == whites.min()), whites.max(), whites.max()),
+        )

@@ -1,4 +1,8 @@
-"""The on-disk store of decoded images."""
+"""The on-disk cache of prepared images, so that each file is decoded once.
+
+A source that reads files gives `ImageCache.dataset` a key for each image and a function to decode
+it, and gets a `Dataset` that reads from the cache.
+"""
 
 import dataclasses
 import functools
@@ -23,10 +27,13 @@ from tf_equivariant.data.frames import Form
 
 logger = logging.getLogger(__name__)
 
-# Raise this when the reader's results change, and every image is decoded anew.
+# Raise this when a reader's results change, so that every image is decoded anew.
 _VERSION = 4
-_MISSING = -1
+# The bytes in a transaction. More is faster, and a kill loses more.
 _COMMIT_BYTES = 4_000_000
+# This many of a file's pixels count as a byte, so that large files are committed sooner.
+_PIXELS_PER_BYTE = 50
+_MISSING = -1
 _FORM = ", ".join(Form._fields)
 
 
@@ -39,19 +46,6 @@ class Record(NamedTuple):
     pixels: bytes = b""
 
 
-def as_images(pixels: bytes, image: ImageFormat) -> np.ndarray:
-    """Returns records' pixels as packed images [n, H, W, C]."""
-    return np.frombuffer(pixels, np.uint16 if image.intensity else np.uint8).reshape(
-        -1, *image.shape
-    )
-
-
-def cache_folder() -> Path:
-    return Path(
-        os.environ.get("TF_EQUIVARIANT_CACHE") or platformdirs.user_cache_dir("tf-equivariant")
-    )
-
-
 class ImageCache:
     """One source's images in one format, in an SQLite file.
 
@@ -61,7 +55,7 @@ class ImageCache:
 
     def __init__(self, source: Path | str, image_format: ImageFormat) -> None:
         self.format = image_format
-        # Measured on a sample, it may change as files are added; and here it shows nowhere.
+        # The background may change as files are added, so it is a key only where it is visible.
         if not (image_format.pad or image_format.intensity or image_format.no_data is not None):
             image_format = dataclasses.replace(image_format, background=())
         digest = hashlib.sha256(ascii((_VERSION, str(source), image_format)).encode()).hexdigest()
@@ -84,8 +78,8 @@ class ImageCache:
 
         Args:
             catalog: The images.
-            key: From an index in the catalog to text that changes whenever that image does.
-            decode: From rising indices to their records. It is asked only for what is not stored.
+            key: Maps an index in the catalog to text that changes whenever that image does.
+            decode: Maps increasing indices to their records. It is asked only for what is missing.
         """
         rows, labels = np.full((2, len(catalog)), _MISSING)
         survey = Survey()
@@ -109,13 +103,9 @@ class ImageCache:
             survey.unusable |= {catalog.ids[i]: record.fault for i, record in chunk if record.fault}
             good = [(i, digests[i].tobytes(), record) for i, record in chunk if not record.fault]
             with self.db:
-                self.db.executemany(
-                    insert,
-                    [
-                        (d, zlib.crc32(r.pixels), *(r.form or ()), r.label, r.pixels)
-                        for _, d, r in good
-                    ],
-                )
+                for _, digest, (form, label, _fault, pixels) in good:
+                    values = digest, zlib.crc32(pixels), *(form or ()), label, pixels
+                    self.db.execute(insert, values)
             for index, digest, _ in good:
                 look_up(index, digest)
 
@@ -150,14 +140,26 @@ class ImageCache:
 
     @staticmethod
     def _chunks(records: Iterable[tuple[int, Record]]) -> Iterator[list[tuple[int, Record]]]:
-        """Groups records into transactions, by the bytes that they took to decode and to hold."""
+        """Groups records into transactions, by the work that they took to decode and to hold."""
         chunk, size = [], 0
         for index, record in records:
             chunk.append((index, record))
-            size += len(record.pixels) + (
-                record.form.height * record.form.width // 50 if record.form else 0
-            )
+            decoded = record.form.height * record.form.width if record.form else 0
+            size += len(record.pixels) + decoded // _PIXELS_PER_BYTE
             if size > _COMMIT_BYTES:
                 yield chunk
                 chunk, size = [], 0
         yield chunk
+
+
+def cache_folder() -> Path:
+    return Path(
+        os.environ.get("TF_EQUIVARIANT_CACHE") or platformdirs.user_cache_dir("tf-equivariant")
+    )
+
+
+def as_images(pixels: bytes, image: ImageFormat) -> np.ndarray:
+    """Returns records' pixels as packed images [n, H, W, C]."""
+    return np.frombuffer(pixels, np.uint16 if image.intensity else np.uint8).reshape(
+        -1, *image.shape
+    )

@@ -1,4 +1,8 @@
-"""Parses a table about images, as spreadsheets, pandas, R and annotation tools save one."""
+"""Reading and writing tables about images.
+
+`read_table` parses delimited text or JSON Lines as spreadsheets, pandas, R and annotation tools
+save them. `write_csv` writes what a spreadsheet shows as it is, and `read_table` reads back.
+"""
 
 import csv
 import dataclasses
@@ -18,6 +22,7 @@ from tf_equivariant.core.storage import staged
 
 Rows = dict[int, list[str]]  # Each row's cells, by the line that the row starts on.
 RowTest = Callable[[list[str]], bool]
+
 # The delimiter is chosen from this many lines, so that rows outnumber any titles.
 _SAMPLED_LINES = 100
 
@@ -44,49 +49,6 @@ class Table:
         return UserError(f"{self.path}: {problem}; choose with {flags} among {listed:.600}")
 
 
-def write_csv(
-    path: Path,
-    columns: Mapping[str, Sequence[Any] | np.ndarray],
-    wide: tuple[Sequence[str], Iterable[Iterable[Any]]] | None = None,
-) -> None:
-    """Writes a table that a spreadsheet shows as it is.
-
-    Args:
-        path: The file.
-        columns: Values by heading.
-        wide: More headings, and their values a row at a time.
-    """
-    # Without a byte-order mark Excel garbles other scripts; plain ASCII needs none.
-    plain = all(str(cell).isascii() for column in columns.values() for cell in column)
-    headings, rest = wide or ((), itertools.repeat(()))
-    with (
-        staged(path) as partial,
-        partial.open("w", -1, "utf-8" if plain else "utf-8-sig", "backslashreplace", "") as file,
-    ):
-        writer = csv.writer(file)
-        writer.writerow([*columns, *headings])
-        for row, more in zip(zip(*columns.values(), strict=True), rest, strict=False):
-            writer.writerow([*map(_as_text, row), *more])
-
-
-def _as_text(cell: Any) -> Any:
-    """Puts a quote before text that a spreadsheet would run as a formula."""
-    risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@", "'"))
-    return f"'{cell}" if risky else cell
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UserError(f'{path} is not UTF-8 text; save it as "CSV UTF-8"') from error
-
-
-def unescaped(cell: str) -> str:
-    """Removes the apostrophe that `write_csv` puts before text that looks like a formula."""
-    return re.sub(r"^'(?=\s*[=+\-@'])", "", cell)
-
-
 def read_table(path: Path, is_heading: RowTest, is_data: RowTest) -> Table:
     """Reads JSON Lines, or delimited text whose headings `is_heading` and `is_data` locate."""
     text = read_text(path)
@@ -101,6 +63,44 @@ def read_table(path: Path, is_heading: RowTest, is_data: RowTest) -> Table:
     padded = itertools.zip_longest(headings, *rows.values(), fillvalue="")
     named = [(name.strip(), [*map(unescaped, cells)]) for name, *cells in padded]
     return Table(path, list(rows), [name for name, _ in named], [cells for _, cells in named])
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UserError(f'{path} is not UTF-8 text; save it as "CSV UTF-8"') from error
+
+
+def write_csv(
+    path: Path,
+    columns: Mapping[str, Sequence[Any] | np.ndarray],
+    wide: tuple[Sequence[str], Iterable[Iterable[Any]]] | None = None,
+) -> None:
+    """Writes values by heading, atomically; and then `wide`: more headings, and rows of numbers."""
+    # Without a byte-order mark Excel garbles other scripts; ASCII needs none.
+    is_ascii = all(str(cell).isascii() for column in columns.values() for cell in column)
+    encoding = "utf-8" if is_ascii else "utf-8-sig"
+    headings, rest = wide or ((), itertools.repeat(()))
+    with (
+        staged(path) as partial,
+        partial.open("w", encoding=encoding, errors="backslashreplace", newline="") as file,
+    ):
+        writer = csv.writer(file)
+        writer.writerow([*columns, *headings])
+        for row, more in zip(zip(*columns.values(), strict=True), rest, strict=False):
+            writer.writerow([*map(_escaped, row), *more])
+
+
+def unescaped(cell: str) -> str:
+    """Removes the apostrophe that `write_csv` puts before text that looks like a formula."""
+    return re.sub(r"^'(?=\s*[=+\-@'])", "", cell)
+
+
+def _escaped(cell: Any) -> Any:
+    """Prevents CSV injection, with an apostrophe before text that would run as a formula."""
+    risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@", "'"))
+    return f"'{cell}" if risky else cell
 
 
 def _json_lines(text: str, path: Path) -> tuple[list[str], Rows]:
@@ -120,12 +120,12 @@ def _json_lines(text: str, path: Path) -> tuple[list[str], Rows]:
 def _delimited(
     text: str, path: Path, is_heading: RowTest, is_data: RowTest
 ) -> tuple[list[str], Rows]:
-    def support(mark: str) -> tuple[float, int]:
-        """Counts the lines that the mark splits into headings or data, and those it splits."""
-        rows = [line.replace('"', "").split(mark) for line in sample if mark in line]
+    def support(delimiter: str) -> tuple[float, int]:
+        """Counts the lines that split into headings or data, and those that split at all."""
+        rows = [line.replace('"', "").split(delimiter) for line in sample if delimiter in line]
         known = sum(is_heading(row) or is_data(row) for row in rows)
         # Spaces also occur in the titles and cells of other tables, so they count for less.
-        return (known / 2, 0) if mark == " " else (known, len(rows))
+        return (known / 2, 0) if delimiter == " " else (known, len(rows))
 
     sample = text.split("\n", _SAMPLED_LINES)[:_SAMPLED_LINES]
     delimiter = max("\t;|, ", key=support)

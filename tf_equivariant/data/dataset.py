@@ -1,8 +1,8 @@
-"""A set of images, ready for a model.
+"""The types that every kind of data shares.
 
-What every kind of data states.
-
-Labels and names, from arrays.
+A `Source` lists its images in a `Catalog` of ids, labels and splits, and loads some of them as a
+`Dataset` of prepared images. To add a kind of data, subclass `Source` and name the subclass in
+`loading.SOURCES`.
 """
 
 import dataclasses
@@ -20,12 +20,22 @@ from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.frames import Form, Frame
 
+Label = int | str | None
+
 UNLABELLED = -1
+# The split that each usual name of a folder, or cell of a table, stands for.
+SPLIT_NAMES = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["test", "testing"], "test"),
+    **dict.fromkeys(["val", "valid", "validation"], "validation"),
+}
+# The number of images whose pixels are hashed. Stored runs depend on it.
+_FINGERPRINTED_IMAGES = 1_000
 
 
 @dataclasses.dataclass(frozen=True)
 class Catalog:
-    """What is known of N images, apart from their pixels."""
+    """The ids, labels and splits of N images."""
 
     ids: np.ndarray  # str [N]
     labels: np.ndarray | None = None  # int64 [N]; UNLABELLED where unknown
@@ -75,12 +85,12 @@ class Catalog:
 
 @dataclasses.dataclass
 class Survey:
-    """What reading the images found."""
+    """What reading the images found: how they are stored, and which were left out."""
 
     forms: Counter[Form] = dataclasses.field(default_factory=Counter)
-    unusable: dict[str, str] = dataclasses.field(default_factory=dict)  # id: reason
-    examples: dict[str, str] = dataclasses.field(default_factory=dict)  # note: an id that has it
-    masks: dict[str, str] = dataclasses.field(default_factory=dict)  # one left out: its image
+    unusable: dict[str, str] = dataclasses.field(default_factory=dict)  # For each id, the reason.
+    examples: dict[str, str] = dataclasses.field(default_factory=dict)  # For each note, one id.
+    masks: dict[str, str] = dataclasses.field(default_factory=dict)  # For each mask, its image.
 
     def count(self, name: str, form: Form, times: int = 1) -> None:
         self.forms[form] += times
@@ -97,19 +107,19 @@ class Survey:
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """Images in one format. They stay in their store, in memory or on disk, until read."""
+    """Prepared images. They stay in their store, in memory or on disk, until they are read."""
 
     catalog: Catalog
     format: ImageFormat
-    store: Callable[[np.ndarray], np.ndarray]
-    rows: np.ndarray  # each image's place in the store
+    store: Callable[[np.ndarray], np.ndarray]  # Maps places to packed images.
+    rows: np.ndarray  # Each image's place in the store.
     survey: Survey
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def read(self, indices: np.ndarray | slice) -> np.ndarray:
-        """Returns prepared images [n, H, W, C]: levels in 0–255, uint8 or, if deep, float32."""
+        """Returns images [n, H, W, C] with intensities in 0–255, of the format's `dtype`."""
         return self.format.unpack(self.store(self.rows[indices]))
 
     def batches(self) -> Iterator[np.ndarray]:
@@ -130,11 +140,11 @@ class Dataset:
         return self.take(self.catalog.labelled()).sample(count)
 
     def fingerprint(self) -> str:
-        """Digests the ids, and the pixels of 1,000 images: it survives a move to another disk."""
+        """Returns a hash of the ids and a sample of the pixels, wherever the files lie."""
         digest = hashlib.sha256(repr(self.format.shape).encode())
         for name in self.catalog.ids:
             digest.update(ascii(name).encode())
-        for batch in self.sample(1_000).batches():
+        for batch in self.sample(_FINGERPRINTED_IMAGES).batches():
             digest.update(self.format.pack(batch).tobytes())
         return digest.hexdigest()[:16]
 
@@ -149,13 +159,13 @@ class Source(ABC):
 
     def __init__(self, settings: DataSettings, channels: int | None = None) -> None:
         self.settings, self.channels = settings, channels
-        # A source whose decoding is slow hands this each prepared image [H, W, C] on the way.
+        # A source whose decoding is slow calls this with each prepared image [H, W, C].
         self.on_decoded: Callable[[np.ndarray], None] = lambda image: None
 
     @staticmethod
     @abstractmethod
     def matches(data: str) -> bool:
-        """Whether `--data` names this kind of source."""
+        """Returns whether `--data` names this kind of source."""
 
     @abstractmethod
     def specimens(self, rows: np.ndarray, count: int) -> Iterator[Frame]:
@@ -176,21 +186,12 @@ class Source(ABC):
 
     @abstractmethod
     def load(self, rows: np.ndarray, image_format: ImageFormat) -> Dataset:
-        """Returns those of the rows, which rise, that are usable."""
+        """Prepares the images of some rows, in increasing order, and leaves out unusable ones."""
 
 
 def spread(rows: np.ndarray, count: int) -> np.ndarray:
-    """Returns about `count` of the rows, from first to last."""
+    """Returns about `count` of the rows, evenly spaced."""
     return rows[:: max(len(rows) // count, 1)]
-
-
-Label = int | str | None
-
-SPLIT_NAMES = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["test", "testing"], "test"),
-    **dict.fromkeys(["val", "valid", "validation"], "validation"),
-}
 
 
 def as_text(array: np.ndarray) -> np.ndarray:

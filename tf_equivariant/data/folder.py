@@ -1,6 +1,6 @@
-"""Image files: a folder of them, flat, nested, by class or by split; or one stack.
+"""`ImageFolder`: the source for a folder of image files, or for the frames of one stack.
 
-From frames to what the cache keeps of them.
+`layout` lists the files, `io` decodes them in threads, and `cache` keeps the prepared images.
 """
 
 import dataclasses
@@ -21,62 +21,35 @@ from tf_equivariant.data.cache import ImageCache, Record, as_images
 from tf_equivariant.data.dataset import Dataset, Source, spread
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.frames import Form, Frame, frame_of, whole_stack
-from tf_equivariant.data.images import as_rgb
+from tf_equivariant.data.images import as_rgb, conform
 from tf_equivariant.data.io import UnreadableImage, is_image, may_have_colour, open_stack, reading
 from tf_equivariant.data.layout import catalog_of, images_and_masks
 
-# Images up to this many pixels wait, to share one call of the resizer.
-_SMALL = 128 * 128
-
-
-def prepare(readers: Iterable[Callable[[], Frame]], image: ImageFormat) -> list[Record]:
-    """Returns a record for each function that reads a frame. They should be a few dozen."""
-    records: list[Record] = []
-    waiting: dict[tuple[object, ...], dict[int, np.ndarray]] = {}
-
-    def finish(alike: dict[int, np.ndarray]) -> None:
-        prepared = image.pack(image.conform(np.stack(list(alike.values()))))
-        for index, pixels in zip(alike, prepared, strict=True):
-            records[index] = records[index]._replace(pixels=pixels.tobytes())
-
-    for index, read in enumerate(readers):
-        try:
-            with reading(index):
-                frame = read()
-                levels = frame.levels(image)
-        except UnreadableImage as error:
-            records.append(Record(fault=error.reason))
-            continue
-        records.append(Record(frame.form(image)))
-        levels = levels if image.bands else as_rgb(levels, image)
-        if levels.shape[0] * levels.shape[1] > _SMALL:
-            finish({index: levels})
-        else:
-            waiting.setdefault((levels.shape, levels.dtype), {})[index] = levels
-    for alike in waiting.values():
-        finish(alike)
-    return records
-
-
+# The number of decoding threads. Each holds a full-size image in memory.
 _MOST_THREADS = 8
-# Files are handed out in groups, so that small images share one call of the resizer.
-_GROUP = 32
+# Images are decoded in groups of this many, so that small ones share one call of the resizer.
+_GROUP_SIZE = 32
+# An image of more pixels than this is resized at once, and does not wait for its group.
+_MOST_WAITING_PIXELS = 128 * 128
+# The frame number of a row that is a whole file.
 _WHOLE = -1
 _NO_FORM = Form(0, 0, 0, "", "", "", 0, "")
+# These formats have no tag for a no-data value.
 _WITHOUT_NO_DATA = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".npy")
 
 
 class ImageFolder(Source):
-    """A row is a file; or one frame of it, if `frames` is "each" and it has several."""
+    """Image files. A row is a file, or one of its several frames if `frames` is "each"."""
 
     def __init__(self, settings: DataSettings, channels: int | None = None) -> None:
         super().__init__(settings, channels)
-        self.root, self.frames = folder_of(settings.data), settings.frames
+        path, self.frames = Path(settings.data), settings.frames
+        self.root = real(path if path.is_dir() else path.parent)  # Ids are relative to it.
         self.masks: dict[str, str] = {}
-        if Path(settings.data).is_dir():
+        if path.is_dir():
             files, self.masks = images_and_masks(self.root, settings.keep_masks)
         else:
-            files, self.frames = [Path(settings.data).name], self.frames or "each"
+            files, self.frames = [path.name], self.frames or "each"
         if not files:
             raise UserError(f"there are no images in {settings.data}, or in any folder below it")
         self.catalog = catalog_of(files)
@@ -121,11 +94,11 @@ class ImageFolder(Source):
             stacks = np.where(numbers[indices] == _WHOLE, None, files[indices])
             for name, places in itertools.groupby(range(len(indices)), stacks.__getitem__):
                 run = indices[list(places)]
-                for record in (
-                    self._of_files(files[run], image_format)
-                    if name is None
-                    else self._of_stack(str(name), numbers[run], image_format)
-                ):
+                if name is None:
+                    decoded = self._of_files(files[run], image_format)
+                else:
+                    decoded = self._of_stack(str(name), numbers[run], image_format)
+                for record in decoded:
                     if record.pixels:
                         packed = as_images(record.pixels, image_format)[0]
                         self.on_decoded(image_format.unpack(packed))
@@ -145,7 +118,7 @@ class ImageFolder(Source):
                 return Record(fault=error.reason)
 
         def records(indices: np.ndarray) -> Iterator[Record]:
-            for start in range(0, len(indices), stride := _GROUP * _MOST_THREADS):
+            for start in range(0, len(indices), stride := _GROUP_SIZE * _MOST_THREADS):
                 yield from pool.map(look, rows[indices[start : start + stride]])
 
         rows = rows[np.unique(self.files[rows], return_index=True)[1]]
@@ -177,24 +150,48 @@ class ImageFolder(Source):
             return whole_stack(stack, self.frames, no_data)
 
     def _of_files(self, names: np.ndarray, image: ImageFormat) -> Iterator[Record]:
-        def group(some: np.ndarray) -> list[Record]:
-            return prepare((functools.partial(self._whole, n, image.no_data) for n in some), image)
+        def decode(some: np.ndarray) -> list[Record]:
+            readers = (functools.partial(self._whole, name, image.no_data) for name in some)
+            return _prepare(readers, image)
 
         threads = min(os.cpu_count() or 1, _MOST_THREADS)
         with ThreadPoolExecutor(threads) as pool:
-            for start in range(0, len(names), stride := _GROUP * threads):
-                for records in pool.map(
-                    group, np.array_split(names[start : start + stride], threads)
-                ):
+            for start in range(0, len(names), stride := _GROUP_SIZE * threads):
+                groups = np.array_split(names[start : start + stride], threads)
+                for records in pool.map(decode, groups):
                     yield from records
 
     def _of_stack(self, name: str, numbers: np.ndarray, image: ImageFormat) -> Iterator[Record]:
         with open_stack(self.root / name, self.channels) as stack:
-            for start in range(0, len(numbers), _GROUP):
-                some = numbers[start : start + _GROUP]
-                yield from prepare((functools.partial(frame_of, stack, n) for n in some), image)
+            for start in range(0, len(numbers), _GROUP_SIZE):
+                some = numbers[start : start + _GROUP_SIZE]
+                yield from _prepare((functools.partial(frame_of, stack, n) for n in some), image)
 
 
-def folder_of(data: str) -> Path:
-    """Returns the folder that ids are relative to."""
-    return real(data if Path(data).is_dir() else Path(data).parent)
+def _prepare(readers: Iterable[Callable[[], Frame]], image: ImageFormat) -> list[Record]:
+    """Returns a record for each function that reads a frame, resizing like images together."""
+    records: list[Record] = []
+    waiting: dict[tuple[object, ...], dict[int, np.ndarray]] = {}
+
+    def finish(alike: dict[int, np.ndarray]) -> None:
+        prepared = image.pack(conform(np.stack(list(alike.values())), image))
+        for index, pixels in zip(alike, prepared, strict=True):
+            records[index] = records[index]._replace(pixels=pixels.tobytes())
+
+    for index, read in enumerate(readers):
+        try:
+            with reading(index):
+                frame = read()
+                intensities = frame.intensities(image)
+        except UnreadableImage as error:
+            records.append(Record(fault=error.reason))
+            continue
+        records.append(Record(frame.form(image)))
+        intensities = intensities if image.bands else as_rgb(intensities, image)
+        if intensities.shape[0] * intensities.shape[1] > _MOST_WAITING_PIXELS:
+            finish({index: intensities})
+        else:
+            waiting.setdefault((intensities.shape, intensities.dtype), {})[index] = intensities
+    for alike in waiting.values():
+        finish(alike)
+    return records

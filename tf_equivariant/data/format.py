@@ -1,10 +1,11 @@
-"""What a model takes, and how files are read for it.
+"""`ImageFormat`: the shape of a model's input, and how a file's values are mapped to it.
 
-From a file's values to levels, which run from 0 to 255.
+Two terms run through this package. *Values* are what a file stores, in its own type and units.
+*Intensities* are what a model takes, from 0 to 255: uint8 for 8-bit data, and float32 for
+high-bit-depth data. An image is *prepared* once it has intensities at the model's shape.
 """
 
 import dataclasses
-from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, Self
 
@@ -13,37 +14,44 @@ import numpy as np
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.settings import Frames
 
+# The values of black and white, in a file's own units.
 IntensityRange = tuple[float, float] | None
 
-# The share of all pixels that may be darker than black, and brighter than white.
-_CLIPPED = 0.001
-_PIXELS_AN_IMAGE = 4_096
-_LARGEST_BEND = 1_000
+# High-bit-depth intensities are stored as uint16, with this many steps to one: 255 × 257 = 65,535.
+STEPS = 257
+# Resampled floats overshoot black and white. This many intensities are clipped without complaint.
+OVERSHOOT = 8
+# The pixels in a batch for inference. More is faster, and takes more memory.
+_BATCH_PIXELS = 2**17
 
 
 @dataclasses.dataclass(frozen=True)
 class Intensity:
-    """How deep values become levels. A field has an entry for each channel, or one for all."""
+    """A contrast stretch from high-bit-depth values to intensities.
+
+    It is linear, or the asinh stretch of astronomy (Lupton et al., 2004). Each tuple has an entry
+    for each channel, or one for all.
+    """
 
     black: tuple[float, ...]
     white: tuple[float, ...]
-    bend: tuple[float, ...] = ()  # k, where x in 0–1 becomes asinh(k x) / asinh(k); or no curve
-    no_data: float | None = None
+    bend: tuple[float, ...] = ()  # k, where x in 0–1 becomes asinh(k x) / asinh(k). Empty: linear.
+    no_data: float | None = None  # The value that marks a missing pixel.
 
     def apply(self, values: Any, missing: Any, ops: ModuleType = np) -> Any:
-        """Maps float32 [..., C] to float32 levels. NaN, infinity and no-data become `missing`.
+        """Maps float32 values [..., C] to intensities; NaN, infinity and no-data to `missing`.
 
-        `ops` is NumPy or TensorFlow, so that the cache and the export share one formula.
+        `ops` is NumPy or TensorFlow, so that the cache and the export fraction one formula.
         """
         black, white = np.array([self.black, self.white], np.float32)
         known = abs(values) < np.inf
         if self.no_data is not None:
             known &= values != np.float32(self.no_data)
-        share = (ops.minimum(ops.maximum(values, black), white) - black) / (white - black)
+        fraction = (ops.minimum(ops.maximum(values, black), white) - black) / (white - black)
         if self.bend:
             bend = np.array(self.bend, np.float32)
-            share = ops.asinh(share * bend) / np.asinh(bend)
-        return ops.where(known, share * np.float32(255), np.array(missing, np.float32))
+            fraction = ops.asinh(fraction * bend) / np.asinh(bend)
+        return ops.where(known, fraction * np.float32(255), np.array(missing, np.float32))
 
     levels = apply
 
@@ -51,98 +59,28 @@ class Intensity:
         return dataclasses.replace(self, black=(black,), white=(white,))
 
 
-class IntensityFit:
-    """Finds each channel's range over many images, and keeps only a little of each."""
-
-    def __init__(self, no_data: float | None) -> None:
-        self.no_data = no_data
-        self.pixels: list[np.ndarray] = []
-        self.peaks: list[np.ndarray] = []
-
-    def add(self, values: np.ndarray) -> None:
-        """Takes one image [H, W, C]."""
-        values = values.astype(np.float32)
-        values[~np.isfinite(values) | (values == np.float32(self.no_data))] = np.nan
-        flat = values.reshape(-1, values.shape[2])
-        chosen = np.random.RandomState(len(self.pixels)).randint(len(flat), size=_PIXELS_AN_IMAGE)
-        self.pixels.append(flat[chosen])
-        # The least of each 2×2, so that a hot pixel is no peak but a small source is.
-        for axis in (0, 1):
-            if values.shape[axis] > 1:
-                values = np.fmin(np.delete(values, 0, axis), np.delete(values, -1, axis))
-        self.peaks.append(np.fmax.reduce(values, (0, 1)))
-
-    def intensity(self, limits: IntensityRange, curve: bool) -> Intensity:
-        """Black and white are the given `limits`, or else fitted."""
-        found = []
-        for pixels, peaks in zip(np.vstack(self.pixels).T, np.vstack(self.peaks).T, strict=True):
-            pixels, peaks = (x[~np.isnan(x)].astype(float) for x in (pixels, peaks))
-            if not len(pixels):
-                pixels = peaks = np.zeros(1)
-            black, middle, white = np.quantile(pixels, [_CLIPPED, 0.5, 1 - _CLIPPED])
-            # A few bright pixels may be all that an image has to show.
-            white = max(white, np.median(peaks))
-            if white <= black:
-                white = max(*peaks, pixels.max())
-            black, white = limits or (black, white if white > black else black + max(abs(black), 1))
-            # The curve is straight up to about the usual level, which is the sky's.
-            bend = (white - black) / max(middle - black, (white - black) / _LARGEST_BEND)
-            found.append([black, white, max(bend, 1)])
-        black, white, bend = map(_stored, np.transpose(found))
-        return Intensity(black, white, bend if curve else (), self.no_data)
-
-
-def _stored(values: Sequence[float]) -> tuple[float, ...]:
-    """Rounds to float32, in the fewest digits."""
-    return tuple(float(str(np.float32(value))) for value in values)
-
-
-def is_mask(values: np.ndarray, intensity_range: IntensityRange) -> bool:
-    """Whether a data set's 8-bit values are counts that the range is meant for, such as 0 and 1."""
-    return intensity_range is not None and values.max() <= intensity_range[1] < 255
-
-
-def type_white(dtype: np.dtype) -> int:
-    return 255 if dtype == np.uint8 else 1 if dtype.kind == "f" else 65_535
-
-
-def eight_bits(values: np.ndarray, limits: IntensityRange, white: int) -> np.ndarray:
-    """Scales to uint8 with no fitting: from 0 to `white`, or between `limits`, which clip."""
-    black, top = limits or (0, white)
-    levels = (values.astype(np.float32) - np.float32(black)) * np.float32(255 / (top - black))
-    levels[~np.isfinite(levels)] = 0
-    # Resampled floats overshoot a little.
-    if limits is None and (levels.min() < -8 or levels.max() > 263):
-        raise UserError(
-            f"values run from {np.nanmin(values):g} to {np.nanmax(values):g}, "
-            f"not from 0 to {white}; give --intensity-range BLACK WHITE"
-        )
-    return levels.clip(0, 255).round().astype(np.uint8)
-
-
-# Deep levels are kept as uint16, in steps of this share of a level.
-STEPS = 257
-
-
 @dataclasses.dataclass(frozen=True)
 class ImageFormat:
-    """Runs, exports and features store it, so a new field's default is the old behaviour."""
+    """The shape of a model's input, and all that decides how an image is brought to it.
+
+    Runs, exports and feature files store these fields, and the repr is a key of the image cache.
+    """
 
     height: int
     width: int
     channels: int
-    intensity_range: IntensityRange = None  # as the user gave it
+    intensity_range: IntensityRange = None  # As the user gave it.
     centre_crop: bool = False
     pad: bool = False
     zoom: float = 1.0
-    scale: float | None = None  # the model's pixels to one of a file's, if sizes are kept
-    bands: int | None = None  # the channels of every file; None if any grey or RGB picture will do
-    picked: tuple[int, ...] = ()  # those of the bands that the model takes, if not all
-    colour: bool = True  # whether three channels are red, green and blue
-    frames: Frames | None = None
-    intensity: Intensity | None = None  # without one, deep values are rounded to 8 bits
-    background: tuple[float, ...] = ()  # each channel's level; black if unknown
-    no_data_8bit: int | None = None  # the level of a missing pixel in 8-bit data, as it was given
+    scale: float | None = None  # The model's pixels to one of a file's, with --keep-size.
+    bands: int | None = None  # The channels of every file; None if any grey or RGB picture fits.
+    picked: tuple[int, ...] = ()  # The bands that the model takes, if not all.
+    colour: bool = True  # Whether three channels are red, green and blue.
+    frames: Frames | None = None  # What stands for a file of several frames.
+    intensity: Intensity | None = None  # Without one, all values are rounded to 8 bits.
+    background: tuple[float, ...] = ()  # Each channel's intensity; black if empty.
+    no_data_8bit: int | None = None  # The value of a missing pixel in 8-bit data, as given.
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -150,14 +88,14 @@ class ImageFormat:
 
     @property
     def dtype(self) -> np.dtype:
-        """That of prepared images, which have this shape and hold levels from 0 to 255."""
+        """The type of prepared images."""
         return np.dtype(np.float32 if self.intensity else np.uint8)
 
     @property
     def batch_size(self) -> int:
-        """Images to encode at once, so that memory does not depend on their size."""
+        """The number of images to encode at once, so that memory does not depend on their size."""
         pixels = self.height * self.width * -(-self.channels // 16)
-        return int(np.clip(2**17 // pixels, 8, 512))
+        return int(np.clip(_BATCH_PIXELS // pixels, 8, 512))
 
     @property
     def is_rgb(self) -> bool:
@@ -169,22 +107,22 @@ class ImageFormat:
 
     @property
     def rescales(self) -> bool:
-        """Whether even an image of this shape is changed, so that none may be fitted twice."""
+        """Whether even an image of this shape is resized, so that none may be prepared twice."""
         return self.zoom != 1 or self.scale is not None
 
     def without_fitting(self) -> "ImageFormat":
-        """Returns the format for images that are cut, padded and zoomed already."""
+        """Returns the format for images that are already cropped, padded and zoomed."""
         return dataclasses.replace(self, centre_crop=False, pad=False, zoom=1.0, scale=None)
 
     def fill(self, channels: int | None = None) -> np.ndarray:
-        """Returns the background's levels, float32 [C]; or for a picture of other `channels`."""
-        levels = np.array(self.background or [0] * self.channels, np.float32)
-        return levels if channels in (None, self.channels) else levels.mean(keepdims=True)
+        """Returns the background intensity, float32 [C]; or its mean, for other `channels`."""
+        fill = np.array(self.background or [0] * self.channels, np.float32)
+        return fill if channels in (None, self.channels) else fill.mean(keepdims=True)
 
     def particulars(self) -> dict[str, Any]:
         """Returns the fields, beside the shape, that are not at their defaults."""
-        usual = dataclasses.asdict(ImageFormat(*self.shape))
-        return {k: v for k, v in dataclasses.asdict(self).items() if v != usual[k]}
+        defaults = dataclasses.asdict(ImageFormat(*self.shape))
+        return {k: v for k, v in dataclasses.asdict(self).items() if v != defaults[k]}
 
     def conform(self, images: np.ndarray) -> np.ndarray:
         """Prepares levels [N, H, W, C] of any size, uint8 or float32, as the export does."""
@@ -196,10 +134,28 @@ class ImageFormat:
         return traced_fit(self, images.shape[-1], images.dtype.name)(images).numpy()
 
     def pack(self, prepared: np.ndarray) -> np.ndarray:
-        """Returns prepared images in the integers that they are stored as."""
+        """Returns prepared images as the integers that are stored: uint8 or uint16."""
         if self.intensity:
             return (prepared * np.float32(STEPS)).round().astype(np.uint16)
         return prepared
 
     def unpack(self, stored: np.ndarray) -> np.ndarray:
         return stored / np.float32(STEPS) if self.intensity else stored
+
+
+def type_white(dtype: np.dtype) -> int:
+    """Returns the value that is white by convention: 255, 65,535, or 1 for floats."""
+    return 255 if dtype == np.uint8 else 1 if dtype.kind == "f" else 65_535
+
+
+def eight_bits(values: np.ndarray, limits: IntensityRange, white: int) -> np.ndarray:
+    """Scales values linearly to uint8: from 0 to `white`, or between `limits`, which clip."""
+    black, top = limits or (0, white)
+    scaled = (values.astype(np.float32) - np.float32(black)) * np.float32(255 / (top - black))
+    scaled[~np.isfinite(scaled)] = 0
+    if limits is None and (scaled.min() < -OVERSHOOT or scaled.max() > 255 + OVERSHOOT):
+        raise UserError(
+            f"values run from {np.nanmin(values):g} to {np.nanmax(values):g}, "
+            f"not from 0 to {white}; give --intensity-range BLACK WHITE"
+        )
+    return scaled.clip(0, 255).round().astype(np.uint8)

@@ -1,4 +1,7 @@
-"""Finds images by the names that people and annotation tools write for them."""
+"""Matching the names that people and annotation tools write to the ids of images.
+
+`IdIndex` does the matching. An id is a path below the data's folder, or `FILE#INDEX` for a frame.
+"""
 
 import os
 import posixpath
@@ -21,8 +24,8 @@ _IMAGE_ENDING = re.compile(
 _UPLOAD = re.compile(r"(?:^|/)upload/\d+/[0-9a-f]{8}-([^/]+)$")
 
 
-class Names:
-    """Takes any tail of an id's path, or a longer path, in any case, with or without its ending."""
+class IdIndex:
+    """Finds an id by any suffix of its path, or a longer path, ignoring case and file ending."""
 
     def __init__(self, ids: Collection[str]) -> None:
         stacks = defaultdict(list)
@@ -36,10 +39,10 @@ class Names:
             name.encode(errors="backslashreplace").decode(): row
             for row, name in enumerate(self.ids)
         }
-        self._whole: dict[str, list[int]] = defaultdict(list)
-        self._parts: dict[str, list[int]] = defaultdict(list)
-        self._stems: dict[str, list[int]] = defaultdict(list)
-        self._uploads: dict[str, list[int]] = defaultdict(list)
+        self._whole: dict[str, list[int]] = defaultdict(list)  # By the whole path.
+        self._parts: dict[str, list[int]] = defaultdict(list)  # By a suffix, or its stem.
+        self._stems: dict[str, list[int]] = defaultdict(list)  # By the path less its ending.
+        self._uploads: dict[str, list[int]] = defaultdict(list)  # By Label Studio's name.
         for row, name in enumerate(self.ids):
             whole, *tails = _tails(name)
             self._whole[whole].append(row)
@@ -82,16 +85,14 @@ class Names:
         paths = (posixpath.join(start, cell.strip().replace("\\", "/")) for cell in cells)
         relative = [self.match(posixpath.normpath(path)) for path in paths]
         # A file beside the table is the one that is meant, even if it is not among these images.
-        absent = {
-            cell for cell, (rows, _) in zip(cells, relative, strict=True) if inside and not rows
-        }
-        fitting = _count_images(relative) + sum(map(os.path.isfile, map(folder.joinpath, absent)))
-        rival = _count_images(as_written)
-        return relative if fitting > rival or (inside and fitting == rival > 0) else as_written
+        absent = {cell for cell, (rows, _) in zip(cells, relative, strict=True) if not rows}
+        beside = sum(map(os.path.isfile, map(folder.joinpath, absent))) if inside else 0
+        fitting, to_beat = _count_images(relative) + beside, _count_images(as_written)
+        return relative if fitting > to_beat or (inside and fitting == to_beat > 0) else as_written
 
 
 def file_and_frame(name: str) -> tuple[str, int | None]:
-    """Splits an id of the form FILE#INDEX. Any other is all file."""
+    """Splits an id of the form FILE#INDEX. For any other, the index is None."""
     found = re.fullmatch(r"(?s)(.+)#([0-9]+)", name)
     return (found[1], int(found[2])) if found else (name, None)
 
@@ -120,6 +121,7 @@ def _as_uploaded(name: str) -> str:
 
 
 def _tails(name: str) -> list[str]:
+    """Returns "a/b/c", "b/c" and "c" for "A/B/C"."""
     folded = unicodedata.normalize("NFC", name).casefold().replace("\\", "/")
     parts = [part.strip() for part in folded.split("/")]
     return ["/".join(parts[start:]) for start in range(len(parts))]

@@ -1,4 +1,8 @@
-"""Reading one file."""
+"""Reading single image files.
+
+`load_image` gives 8-bit RGB, `read_frames` the stored values, and `read_levels` the intensities
+that a model takes. `conform` then brings those to the model's shape.
+"""
 
 import logging
 from pathlib import Path
@@ -14,14 +18,15 @@ from tf_equivariant.data.io import UnreadableImage, open_stack, reading
 
 logger = logging.getLogger(__name__)
 
-BYTE_LIMIT = 2**32
+# The most that `read_frames` holds in memory.
+_BYTE_LIMIT = 2**32
 
 
 def load_image(path: PathLike, intensity_range: IntensityRange = None) -> np.ndarray:
     """Reads a grey or colour picture, by its content; returns uint8 [H, W, 3], upright.
 
-    Transparency is laid on white, and missing pixels are black. Of several frames or pages, the
-    first is read.
+    Transparency is composited on white, and missing pixels are black. Of several frames or pages,
+    the first is read.
 
     Args:
         path: The file. It may have up to 80 million pixels.
@@ -30,8 +35,15 @@ def load_image(path: PathLike, intensity_range: IntensityRange = None) -> np.nda
 
     Raises:
         UserError: If the file cannot be read, with the reason.
+
+    Example:
+        >>> from PIL import Image
+        >>> from tf_equivariant import load_image
+        >>> Image.new("L", (30, 20)).save("grey.png")
+        >>> load_image("grey.png").shape
+        (20, 30, 3)
     """
-    return read_picture(path, ImageFormat(0, 0, 3, intensity_range, frames="first"))
+    return composite(read_levels(path, ImageFormat(0, 0, 3, intensity_range, frames="first")))
 
 
 def read_frames(path: PathLike, channels: int | None = None) -> np.ndarray:
@@ -46,10 +58,19 @@ def read_frames(path: PathLike, channels: int | None = None) -> np.ndarray:
 
     Raises:
         UserError: If the file cannot be read, with the reason.
+
+    Example:
+        >>> import numpy as np
+        >>> from tf_equivariant import read_frames
+        >>> np.save("stack.npy", np.zeros((5, 20, 30), np.uint16))
+        >>> read_frames("stack.npy").shape
+        (5, 20, 30, 1)
+        >>> read_frames("stack.npy", channels=5).shape
+        (1, 20, 30, 5)
     """
     path = as_path(path, "the image")
     with open_stack(path, channels) as stack:
-        if stack.count * np.prod(stack.shape, dtype=float) * stack.dtype.itemsize > BYTE_LIMIT:
+        if stack.count * np.prod(stack.shape, dtype=float) * stack.dtype.itemsize > _BYTE_LIMIT:
             raise UnreadableImage(path, "it holds more than the limit of 4 GiB of values; split it")
         frames = np.empty((stack.count, *stack.shape), stack.dtype)
         for number in range(stack.count):
@@ -60,7 +81,7 @@ def read_frames(path: PathLike, channels: int | None = None) -> np.ndarray:
 
 
 def read_levels(name: PathLike, image: ImageFormat) -> np.ndarray:
-    """Reads a file, or `FILE#INDEX`, as a model does; returns levels [H, W, C] at its own size."""
+    """Reads a file, or `FILE#INDEX`, as a model does; returns intensities [H, W, C], unresized."""
     path, number = as_path(name, "the image"), None
     if not path.exists():
         file, number = file_and_frame(str(path))
@@ -72,20 +93,15 @@ def read_levels(name: PathLike, image: ImageFormat) -> np.ndarray:
             frame = frame_of(stack, number)
         else:
             raise UnreadableImage(name, f"it has only {stack.count} frames, which count from 0")
-        levels = frame.levels(image)
+        pixels = frame.intensities(image)
     if note := frame.form(image).note:
         logger.warning("%s: %s", path, note)
-    return levels if image.bands else as_rgb(levels, image)
+    return pixels if image.bands else as_rgb(pixels, image)
 
 
-def as_rgb(levels: np.ndarray, image: ImageFormat) -> np.ndarray:
-    """Gives an 8-bit grey picture three channels, as the export's decoders do: they round alike."""
-    return levels if image.intensity or levels.shape[2] == 3 else levels.repeat(3, 2)
-
-
-def read_picture(name: PathLike, image: ImageFormat) -> np.ndarray:
-    """Returns the same for people to look at, as uint8 [H, W, 3]."""
-    return composite(read_levels(name, image))
+def as_rgb(pixels: np.ndarray, image: ImageFormat) -> np.ndarray:
+    """Gives 8-bit grey three channels, as the export's decoders do, so that both round alike."""
+    return pixels if image.intensity or pixels.shape[2] == 3 else pixels.repeat(3, 2)
 
 
 def conform(images: np.ndarray, image: ImageFormat) -> np.ndarray:

@@ -1,4 +1,7 @@
-"""Labels and splits from a table. Its headings say which column is which."""
+"""Reading labels and splits from a table, whose headings say which column is which.
+
+`with_label_file` puts a table's labels in a catalog. `LabelTable` matches its rows to images.
+"""
 
 import dataclasses
 import logging
@@ -12,7 +15,7 @@ from tf_equivariant.core.errors import UserError, counted
 from tf_equivariant.core.paths import PathLike
 from tf_equivariant.data.csv_files import Table, read_table, read_text
 from tf_equivariant.data.dataset import SPLIT_NAMES, Catalog, encode_labels
-from tf_equivariant.data.id_matching import Names, has_image_ending, is_number
+from tf_equivariant.data.id_matching import IdIndex, has_image_ending, is_number
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +27,7 @@ _LABEL = "labels?|class|category|choice|object_annotation_category"
 _SOURCE = "source|object_annotation_status"
 _SPLIT = "split|set|subset|partition"
 _ROW_NUMBER = r"|unnamed: \d+|index|x|\.\.\.1|row|#|no\.?"
-# These mark our own tables of results, in which no other column stands in for the labels.
+# These mark this package's tables of results, in which no other column stands in for the labels.
 _RESULTS = ({"confidence"}, {"against"}, {"group", "keep"})
 
 
@@ -47,7 +50,7 @@ class LabelTable:
         label_column: str | None = None,
         root: PathLike | None = None,
     ) -> None:
-        self.names = names = Names(ids)
+        self.names = names = IdIndex(ids)
         asked = [re.escape(str(each)) for each in (id_column, label_column) if each]
         asked = [heading for heading in asked if not heading.isdecimal()]
         known = re.compile("|".join([_ID, _LABEL, *asked]), re.I)
@@ -82,7 +85,7 @@ class LabelTable:
             raise table.refusal("no column is headed 'label'", "--label-column")
         if len(columns) > 1:
             return _one_hot(table, columns)
-        cells = [*map(_plain, table.cells(columns[0]))]
+        cells = [*map(_normalised, table.cells(columns[0]))]
         # −1 beside 1 alone is the other of two classes.
         unknown = UNKNOWN_MARKS - ({"-1"} if set(cells) - UNKNOWN_MARKS - {""} == {"1"} else set())
         if marks := [cell for cell in cells if cell in unknown]:
@@ -92,11 +95,11 @@ class LabelTable:
 
     def given_labels(self) -> tuple[dict[int, str], dict[str, str]]:
         """Returns the labels that are not marked as predicted, in the form of `by_image`."""
-        path, given = self.table.path, _without_predictions(self, self.labels())
+        path, given = self.table.path, self._without_predictions(self.labels())
         spellings: dict[str, str] = {}
         for line, label in zip(self.table.lines, given, strict=True):
-            plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".\0")
-            if label and (usual := spellings.setdefault(plain, label)) != label:
+            folded = unicodedata.normalize("NFKC", label).casefold().rstrip(".\0")
+            if label and (usual := spellings.setdefault(folded, label)) != label:
                 raise UserError(
                     f"{path}, line {line}: {label!r} is {usual!r} elsewhere; spell a class one way"
                 )
@@ -108,8 +111,9 @@ class LabelTable:
 
     def by_image(self, values: list[str]) -> tuple[dict[int, str], dict[str, str]]:
         """Returns the non-empty values by index into `ids`; and by name, those of no image."""
-        table, outer_folders, unmatched = self.table, set(), {}
+        table, outer_folders = self.table, set()
         found: dict[int, str] = {}
+        unmatched: dict[str, str] = {}
         rows = zip(table.lines, table.cells(self.id), self.matches, values, strict=True)
         for line, name, (images, outer_folder), value in rows:
             where = f"{table.path}, line {line}"
@@ -129,6 +133,22 @@ class LabelTable:
                 if found.setdefault(image, value) != value:
                     raise UserError(f"{where}: {name!r} is labelled {found[image]!r} and {value!r}")
         return found, unmatched
+
+    def _without_predictions(self, labels: list[str]) -> list[str]:
+        """Blanks a model's predictions, so that they are not fitted or scored as ground truth."""
+        table, path = self.table, self.table.path
+        if self.label not in table.headed("label|object_annotation_category"):
+            return labels
+        for column in table.headed(_SOURCE):
+            predicted = [cell == "predicted" for cell in table.cells(column)]
+            if any(predicted):
+                count = counted(sum(predicted), "predicted label")
+                advice = f"to use one, change its {table.headings[column]!r} to 'given'"
+                logger.warning("%s: ignoring %s; %s", path, count, advice)
+                return ["" if skip else y for y, skip in zip(labels, predicted, strict=True)]
+        if table.headed("confidence") and not table.headed(_SOURCE) and any(labels):
+            logger.warning("%s has a 'confidence', but all its labels are taken as given", path)
+        return labels
 
     def _unassigned(self, *taken: int) -> list[int]:
         """Returns the columns that have content, and are not labels, splits or row numbers."""
@@ -151,9 +171,9 @@ class LabelTable:
         # File names that match nothing are still the names, whatever numbers stand beside them.
         files = [at for at in columns if any(map(has_image_ending, table.columns[at]))]
         named = {at: self.names.count_matches(table.columns[at]) for at in files or columns}
-        # A class may share its name with a file, so a column with far fewer matches is no rival.
-        rivals = {at for at, count in named.items() if 2 * count > max(named.values())}
-        candidates = {*files} & {*headed} or rivals or {*files, *headed}
+        # A class may share its name with a file, so a column with far fewer matches is ruled out.
+        best = {at for at, count in named.items() if 2 * count > max(named.values())}
+        candidates = {*files} & {*headed} or best or {*files, *headed}
         if not candidates and len(columns) == (2 if self.label is None else 1):
             # Of a pair the names come first. Numbers are names only if they alone never repeat.
             keys = [at for at in columns if _is_key(table.cells(at))]
@@ -165,6 +185,7 @@ class LabelTable:
 
 
 def may_have_splits(path: Path) -> bool:
+    """Returns whether a table could have a split column, without matching it to any images."""
     words = set(re.findall(r"\w+", read_text(path)[:2_000].casefold()))
     return not words.isdisjoint(_SPLIT.split("|")) and not words.isdisjoint(SPLIT_NAMES)
 
@@ -178,7 +199,7 @@ def with_label_file(
     splits: bool = True,
     root: PathLike | None = None,
 ) -> Catalog:
-    """Returns the catalog with a `LabelTable`'s labels in place of its own, and any `splits`."""
+    """Returns the catalog with the table's labels and, if `splits`, those of its split column."""
     source = LabelTable(path, catalog.ids, id_column, label_column, root)
     found, _ = source.given_labels()
     labels, class_names = encode_labels([found.get(row) for row in range(len(catalog))])
@@ -207,26 +228,11 @@ def _headed_labels(table: Table) -> int | None:
     return next(iter(columns or table.headed(_LABEL)), None)
 
 
-def _without_predictions(source: LabelTable, labels: list[str]) -> list[str]:
-    """Blanks the labels that a model made, so that they are not fitted or scored as the truth."""
-    table, path = source.table, source.table.path
-    if source.label not in table.headed("label|object_annotation_category"):
-        return labels
-    for column in table.headed(_SOURCE):
-        if count := (origins := table.cells(column)).count("predicted"):
-            advice = f"to use one, change its {table.headings[column]!r} to 'given'"
-            logger.warning("%s: ignoring %s; %s", path, counted(count, "predicted label"), advice)
-            return [y * (origin != "predicted") for y, origin in zip(labels, origins, strict=True)]
-    if table.headed("confidence") and not table.headed(_SOURCE) and any(labels):
-        logger.warning("%s has a 'confidence', but all its labels are taken as given", path)
-    return labels
-
-
 def _one_hot(table: Table, columns: list[int]) -> list[str]:
     """Returns, for each row, the heading of the column that is marked."""
     marks = {"1": True, "true": True, "0": False, "false": False, "": False}
     labels = [""] * len(table.lines)
-    cells = {at: [_plain(cell).casefold() for cell in table.cells(at)] for at in columns}
+    cells = {at: [_normalised(cell).casefold() for cell in table.cells(at)] for at in columns}
     if any(not table.headings[at] or set(cells[at]) - marks.keys() for at in columns):
         raise table.refusal("it needs one column of labels, headed 'label'", "--label-column")
     for column in columns:
@@ -245,6 +251,6 @@ def _is_key(cells: list[str]) -> bool:
     return all(map(str.isdecimal, cells)) and len(set(cells)) == len(cells)
 
 
-def _plain(cell: str) -> str:
+def _normalised(cell: str) -> str:
     # pandas writes whole numbers as 1.0 once a column has a gap.
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFC", cell))

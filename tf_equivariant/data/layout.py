@@ -1,6 +1,7 @@
-"""Which files in a folder are images, and what their places say of them.
+"""Listing a folder's images, and reading splits and classes from their paths.
 
-Finds the segmentation masks among a folder's files, by their names and then their pixels.
+`images_and_masks` finds the image files and sets segmentation masks apart, `image_files` does so
+with a warning, and `catalog_of` interprets a layout such as `SPLIT/CLASS/NAME.png`.
 """
 
 import logging
@@ -17,25 +18,121 @@ from tf_equivariant.core.paths import real
 from tf_equivariant.data.dataset import SPLIT_NAMES, Catalog, encode_labels, spread
 from tf_equivariant.data.io import UnreadableImage, is_image, open_stack
 
+logger = logging.getLogger(__name__)
+
+# Operating systems and file servers leave these among the images.
+_HIDDEN = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "Thumbs.db"}
+# Folders with these names hold images, and are not classes.
+_CONTAINERS = {"images", "image", "imgs", "img"}
+
 # What Cellpose, ilastik, MVTec AD, ISIC, VOC and others call a mask, or a folder of masks.
-_WORDS = (
+_MASK_WORDS = (
     r"(?:cp_|simple )?(?:masks?|labels?|seg|segmentations?(?:class|object)?|annotations?|trimaps?"
     r"|gt|ground[ _-]?truth)"
 )
-_SUFFIXED = re.compile(rf"(?P<stem>.+?)(?P<word>[ ._-]{_WORDS})(?:[ _-]?\d+)?", re.IGNORECASE)
-_PREFIXED = re.compile(rf"(?P<word>{_WORDS}[ ._-])(?P<stem>.+)", re.IGNORECASE)
-_FOLDER = re.compile(rf"(?:^|/)((?:[^/]*[ _-])?{_WORDS})/", re.IGNORECASE)
+_SUFFIXED = re.compile(rf"(?P<stem>.+?)(?P<word>[ ._-]{_MASK_WORDS})(?:[ _-]?\d+)?", re.IGNORECASE)
+_PREFIXED = re.compile(rf"(?P<word>{_MASK_WORDS}[ ._-])(?P<stem>.+)", re.IGNORECASE)
+_FOLDER = re.compile(rf"(?:^|/)((?:[^/]*[ _-])?{_MASK_WORDS})/", re.IGNORECASE)
 # Pairs such as 7_img.tif and 7_mask.tif name the image's role too.
 _IMAGE_WORD = re.compile(r"^(?:image|img|raw)[ ._-]|[ ._-](?:image|img|raw|sat)$", re.IGNORECASE)
 _ENDING = re.compile(r"(?:\.ome)?\.[^.]+$", re.IGNORECASE)
 # This many files of one naming pattern speak for the rest, if they agree.
-_SAMPLE = 16
-# A mask has a few classes, or else (instances, JPEG) this share of its pixels is in flat regions.
-_MOST_CLASSES = 8
-_LEAST_FLAT_SHARE = 0.7
+_SAMPLED_MASKS = 16
+# A semantic mask has up to this many values.
+_MOST_MASK_CLASSES = 8
+# An instance mask, or one saved as JPEG, has more, but this fraction of it is in flat regions.
+_LEAST_FLAT_FRACTION = 0.7
 
 
-def find_masks(root: Path, names: Sequence[str]) -> dict[str, str]:
+def image_files(root: Path) -> list[str]:
+    """Returns the relative paths of the images below a folder, in order, and warns of any masks."""
+    names, masks = images_and_masks(root)
+    if masks:
+        logger.warning("%s", describe_masks(masks))
+    return names
+
+
+def images_and_masks(root: Path, keep_masks: bool = False) -> tuple[list[str], dict[str, str]]:
+    """Returns the images' relative paths, in order; and each mask left out, with its image."""
+    names = _without_side_arrays(list(_walk(root, "", frozenset())))
+    masks = {} if keep_masks else _find_masks(root, names)
+    return [name for name in names if name not in masks], masks
+
+
+def describe_masks(masks: dict[str, str]) -> str:
+    """Returns a line about the masks that were left out, of which there must be some."""
+    mask, image = min(masks.items())
+    count = counted(len(masks), "segmentation mask")
+    return f"left out {count}, such as {mask}, which belongs to {image}"
+
+
+def catalog_of(ids: list[str]) -> Catalog:
+    """Takes splits from the top folders if they are named so, and classes from the next level."""
+    shared: dict[str, str] = {}  # One string for each folder, however many files it has.
+
+    def folder(name: str, depth: int) -> str:
+        parts = name.split("/")[:-1]
+        return shared.setdefault(parts[depth], parts[depth]) if depth < len(parts) else ""
+
+    tops = [folder(name, 0) for name in ids]
+    split_of = {top: SPLIT_NAMES.get(top.lower(), top or "other") for top in set(tops)}
+    named = [top for top in split_of if top.lower() in SPLIT_NAMES]
+    nested = {top for top, name in zip(tops, ids, strict=True) if folder(name, 1)}
+    # One such name among folders like it is a class: trains, beside cars and buses.
+    by_split = len(named) > 1 or (bool(named) and {*named} in (set(tops) - {""}, nested))
+    classes = [folder(name, 1) for name in ids] if by_split else tops
+    # A split's only folder may just hold its images, as in val/images beside train/CLASS.
+    pairs = set(zip(tops, classes, strict=True))
+    lone = {top for top, count in Counter(top for top, name in pairs if name).items() if count == 1}
+    containers = {
+        (top, name)
+        for top, name in pairs
+        if by_split and top in lone and name.lower() in _CONTAINERS
+    }
+    classes = ["" if pair in containers else pair[1] for pair in zip(tops, classes, strict=True)]
+    several = len(set(classes) - {""}) > 1
+    labels = encode_labels([name or None for name in classes] if several else [])
+    splits = np.array([split_of[top] for top in tops], object) if by_split else None
+    return Catalog(np.array(ids, object), *labels, splits)
+
+
+def _walk(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[str]:
+    """Yields images' relative paths, in order. It follows links, but not cycles."""
+    if (place := real(folder)) in ancestors:
+        return
+    with os.scandir(folder) as entries:
+        found = sorted(filter(None, map(_listed, entries)))
+    for name, is_folder in found:
+        if name.startswith(".") or name in _HIDDEN:
+            continue
+        if is_folder:
+            try:
+                yield from _walk(folder / name, f"{prefix}{name}/", ancestors | {place})
+            except PermissionError:
+                yield prefix + name  # It is reported as unreadable, as a file would be.
+        elif is_image(f"{folder}/{name}"):
+            yield prefix + name
+
+
+def _listed(entry: os.DirEntry[str]) -> tuple[str, bool] | None:
+    """Returns its name and whether it is a folder; or None for a pipe or device, which blocks."""
+    if entry.is_symlink() and not Path(entry).exists():
+        return entry.name, False  # It dangles or loops, and will be reported.
+    return (entry.name, entry.is_dir()) if entry.is_file() or entry.is_dir() else None
+
+
+def _without_side_arrays(names: list[str]) -> list[str]:
+    arrays = [name for name in names if name.lower().endswith(".npy")]
+    if not arrays or 2 * len(arrays) > len(names):
+        return names
+    # Beside pictures, these are labels, masks or features.
+    logger.info(
+        "%d .npy files, such as %s, lie among pictures and are not read.", len(arrays), arrays[0]
+    )
+    return [name for name in names if not name.lower().endswith(".npy")]
+
+
+def _find_masks(root: Path, names: Sequence[str]) -> dict[str, str]:
     """Returns, for each mask among these paths below `root`, the path of its image.
 
     A mask is named after an image, as `NAME_masks.tif` or `masks/NAME.png` is, and is piecewise
@@ -47,13 +144,6 @@ def find_masks(root: Path, names: Sequence[str]) -> dict[str, str]:
     return found
 
 
-def describe_masks(masks: dict[str, str]) -> str:
-    """Returns a line about the result of `find_masks`, which must not be empty."""
-    mask, image = min(masks.items())
-    count = counted(len(masks), "segmentation mask")
-    return f"left out {count}, such as {mask}, which belongs to {image}"
-
-
 def _confirmed(root: Path, pairs: dict[str, str], by_folder: bool) -> dict[str, str]:
     """Returns those pairs of one naming pattern whose pixels show a mask."""
 
@@ -61,7 +151,7 @@ def _confirmed(root: Path, pairs: dict[str, str], by_folder: bool) -> dict[str, 
         # Drawings are flat too, and "masks" may be one of their classes.
         return _is_flat(root / name) and not (by_folder and _is_flat(root / pairs[name]))
 
-    verdicts = set(map(is_mask, spread(np.array(list(pairs), object), _SAMPLE)))
+    verdicts = set(map(is_mask, spread(np.array(list(pairs), object), _SAMPLED_MASKS)))
     if len(verdicts) == 1:
         return pairs if verdicts.pop() else {}
     return {name: image for name, image in pairs.items() if is_mask(name)}
@@ -95,90 +185,5 @@ def _is_flat(path: Path) -> bool:
         return False  # It stays, so that it is reported.
     corner = values[:-1, :-1]
     flat = ((corner == values[1:, :-1]) & (corner == values[:-1, 1:])).all(2)
-    is_mostly_flat = np.count_nonzero(flat) >= _LEAST_FLAT_SHARE * flat.size
-    return bool(is_mostly_flat or len(np.unique(values)) <= _MOST_CLASSES)
-
-
-logger = logging.getLogger(__name__)
-
-_HIDDEN = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "Thumbs.db"}
-_HOLDERS = {"images", "image", "imgs", "img"}
-
-
-def image_files(root: Path) -> list[str]:
-    """Returns the relative paths of the images below a folder, in order, and warns of any masks."""
-    names, masks = images_and_masks(root)
-    if masks:
-        logger.warning("%s", describe_masks(masks))
-    return names
-
-
-def images_and_masks(root: Path, keep_masks: bool = False) -> tuple[list[str], dict[str, str]]:
-    """Returns the images' relative paths, in order; and each mask left out, with its image."""
-    names = _without_side_arrays(list(_walk(root, "", frozenset())))
-    masks = {} if keep_masks else find_masks(root, names)
-    return [name for name in names if name not in masks], masks
-
-
-def _without_side_arrays(names: list[str]) -> list[str]:
-    arrays = [name for name in names if name.lower().endswith(".npy")]
-    if not arrays or 2 * len(arrays) > len(names):
-        return names
-    # Beside pictures, these are labels, masks or features.
-    logger.info(
-        "%d .npy files, such as %s, lie among pictures and are not read.", len(arrays), arrays[0]
-    )
-    return [name for name in names if not name.lower().endswith(".npy")]
-
-
-def _walk(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[str]:
-    """Yields images' relative paths, in order. It follows links, but not round in circles."""
-    if (place := real(folder)) in ancestors:
-        return
-    with os.scandir(folder) as entries:
-        found = sorted(filter(None, map(_listed, entries)))
-    for name, is_folder in found:
-        if name.startswith(".") or name in _HIDDEN:
-            continue
-        if is_folder:
-            try:
-                yield from _walk(folder / name, f"{prefix}{name}/", ancestors | {place})
-            except PermissionError:
-                yield prefix + name  # To be named among the unusable, as a file would be.
-        elif is_image(f"{folder}/{name}"):
-            yield prefix + name
-
-
-def _listed(entry: os.DirEntry[str]) -> tuple[str, bool] | None:
-    """Returns its name and whether it is a folder; or None for a pipe or device, which blocks."""
-    if entry.is_symlink() and not Path(entry).exists():
-        return entry.name, False  # It dangles or loops, and will be reported.
-    return (entry.name, entry.is_dir()) if entry.is_file() or entry.is_dir() else None
-
-
-def catalog_of(ids: list[str]) -> Catalog:
-    """Takes splits from the top folders if they are named so, and classes from the next level."""
-    shared: dict[str, str] = {}
-
-    def folder(name: str, depth: int) -> str:
-        parts = name.split("/")[:-1]
-        return shared.setdefault(parts[depth], parts[depth]) if depth < len(parts) else ""
-
-    tops = [folder(name, 0) for name in ids]
-    split_of = {top: SPLIT_NAMES.get(top.lower(), top or "other") for top in set(tops)}
-    named = [top for top in split_of if top.lower() in SPLIT_NAMES]
-    nested = {top for top, name in zip(tops, ids, strict=True) if folder(name, 1)}
-    # One such name among folders like it is a class: trains, beside cars and buses.
-    by_split = len(named) > 1 or (bool(named) and {*named} in (set(tops) - {""}, nested))
-    classes = [folder(name, 1) for name in ids] if by_split else tops
-    # A split's only folder may just hold its images, as in val/images beside train/CLASS.
-    pairs = set(zip(tops, classes, strict=True))
-    lone = {top for top, count in Counter(top for top, name in pairs if name).items() if count == 1}
-    plain = {
-        (top, name) for top, name in pairs if by_split and top in lone and name.lower() in _HOLDERS
-    }
-    classes = ["" if pair in plain else pair[1] for pair in zip(tops, classes, strict=True)]
-    several = len(set(classes) - {""}) > 1
-    labels = encode_labels([name or None for name in classes] if several else [])
-    splits = np.array([split_of[top] for top in tops], object) if by_split else None
-    return Catalog(np.array(ids, object), *labels, splits)
+    is_mostly_flat = np.count_nonzero(flat) >= _LEAST_FLAT_FRACTION * flat.size
+    return bool(is_mostly_flat or len(np.unique(values)) <= _MOST_MASK_CLASSES)

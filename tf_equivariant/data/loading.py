@@ -1,8 +1,7 @@
-"""From `--data` to a data set.
+"""Loading the data that `--data`, or a Python caller, names.
 
-What a user should hear of the images that were read.
-
-What a Python caller gives as data: a path, or the images themselves.
+`load_dataset` does it all. `select` stops before the decoding, with the rows and the format
+chosen. `data_settings` makes their settings from a caller's path or array.
 """
 
 import dataclasses
@@ -25,38 +24,146 @@ from tf_equivariant.data.cache import cache_folder
 from tf_equivariant.data.dataset import Catalog, Dataset, Source
 from tf_equivariant.data.folder import ImageFolder
 from tf_equivariant.data.format import ImageFormat
-from tf_equivariant.data.format_selection import calibrated_like, choose_format, like
+from tf_equivariant.data.format_selection import (
+    choose_format,
+    inherit_calibration,
+    inherit_settings,
+)
 from tf_equivariant.data.label_tables import may_have_splits, with_label_file
 from tf_equivariant.data.layout import describe_masks
 from tf_equivariant.data.tfds import Tfds
 
 logger = logging.getLogger(__name__)
 
-_MOST_NAMED = 20
-_SAMPLE = 64
-# Just above the brightest level that 14-bit data reaches in a 16-bit file.
-_SLIVER = 65
-# An image is nearly blank if under this share of its pixels differ from its median by these levels.
-_LEAST_SHARE, _LEAST_CONTRAST = 0.005, 8
+Data = PathLike | np.ndarray | Sequence[np.ndarray]
+
+# The first that matches is used, so a folder wins over a TFDS name.
+SOURCES: tuple[type[Source], ...] = (Digits, IdxFolder, ImageFolder, NpzFile, Tfds)
+
+# The number of warnings of one kind, which keeps a bad folder from flooding the terminal.
+_MOST_WARNINGS = 20
+# The number of images that are checked for being nearly black or blank.
+_CHECKED_IMAGES = 64
+# Just above the highest intensity that 14-bit data reaches in a 16-bit file.
+_NEARLY_BLACK = 65
+# A pixel stands out if it differs from its image's median by more than this intensity.
+_LEAST_CONTRAST = 8
+# An image is nearly blank if under this fraction of its pixels stand out.
+_LEAST_VISIBLE_FRACTION = 0.005
 
 
-def report(dataset: Dataset, settings: DataSettings) -> None:
-    """Warns of what was skipped, left out or lost to sight."""
-    survey = dataset.survey
-    unusable = [f"{name}: {reason}" for name, reason in survey.unusable.items()]
-    if unusable and (settings.strict or not len(dataset)):
-        files = counted(len(unusable), "file")
-        raise UserError(f"cannot read {files} in {settings.data}; {unusable[0]}")
-    for line in unusable[:_MOST_NAMED]:
-        logger.warning("skipped %s", line)
-    if unusable:
-        total = len(unusable) + len(dataset)
-        more = "; `tf-equivariant inspect` names them all" if len(unusable) > _MOST_NAMED else ""
-        logger.warning("skipped %d of %d files%s", len(unusable), total, more)
-    for line in notes(dataset)[:_MOST_NAMED]:
-        logger.warning("%s", line)
-    if advice := faintness(dataset):
-        logger.warning("%s", advice)
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """One split of a source, and the format to read it in. Only a sample has been decoded."""
+
+    source: Source
+    rows: np.ndarray
+    format: ImageFormat
+    labelled: Catalog | None  # The source's catalog with the table's labels, if read already.
+
+    def shard(self, number: int, count: int) -> Self:
+        """Returns one of `count` contiguous parts, counted from 1."""
+        if count > len(self.rows):
+            raise UserError(f"there are only {len(self.rows):,} images; give fewer shards")
+        labelled, settings = self.labelled, self.source.settings
+        if settings.labels and labelled is None:
+            # The table is matched to every image, or other shards' rows would seem to name none.
+            labelled = _with_table(self.source.catalog.take(self.rows), settings, splits=False)
+        start, end = (len(self.rows) * k // count for k in (number - 1, number))
+        return dataclasses.replace(self, rows=self.rows[start:end], labelled=labelled)
+
+    def load(self) -> Dataset:
+        """Reads the images, and warns of what is amiss."""
+        settings, dataset = self.source.settings, self.source.load(self.rows, self.format)
+        _warn(dataset, settings)
+        catalog = dataset.catalog
+        if self.labelled is not None:
+            row_of = {name: row for row, name in enumerate(self.labelled.ids)}
+            catalog = self.labelled.take(np.array([row_of[name] for name in catalog.ids]))
+        elif settings.labels:
+            catalog = _with_table(catalog, settings, splits=False)
+        return dataclasses.replace(dataset, catalog=catalog)
+
+
+def load_dataset(settings: DataSettings, image_format: ImageFormat | None = None) -> Dataset:
+    """Reads the images, in the given format or in one that suits them."""
+    return select(settings, image_format).load()
+
+
+def select(
+    settings: DataSettings,
+    image_format: ImageFormat | None = None,
+    file_splits: bool = True,
+    precedent: ImageFormat | None = None,
+    usual_channels: int | None = None,
+) -> Selection:
+    """Finds the images, to be read in the given format or in one that suits them.
+
+    Args:
+        settings: Which images to read. Only `intensity_range` and `frames` override a format.
+        image_format: A trained model's format.
+        file_splits: Whether a split column in the label file overrides the data's own splits.
+        precedent: Another run's format, which decides what the settings leave open.
+        usual_channels: The preset's channels. They hold for pictures, but not for bands.
+    """
+    kind = source_kind(settings.data)
+    asked = None if settings.channels == usual_channels else settings.channels
+    if image_format:
+        image_format = _overridden(image_format, settings)
+        limits, frames = image_format.intensity_range, image_format.frames
+        settings = dataclasses.replace(settings, intensity_range=limits, frames=frames)
+        source = kind(settings, image_format.bands)
+    elif precedent:
+        source = kind(inherit_settings(settings, precedent), asked or precedent.bands)
+    else:
+        source = kind(settings, asked)
+    labelled = None
+    if file_splits and settings.labels and may_have_splits(Path(settings.labels)):
+        labelled = _with_table(source.catalog, settings, splits=True)
+    rows = (source.catalog if labelled is None else labelled).in_split(settings.split)
+    if image_format:
+        return Selection(source, rows, image_format, labelled)
+    chosen = choose_format(source, rows)
+    chosen = inherit_calibration(chosen, precedent, settings) if precedent else chosen
+    return Selection(source, rows, chosen, labelled)
+
+
+def source_kind(data: str) -> type[Source]:
+    for kind in SOURCES:
+        if data and kind.matches(data):
+            return kind
+    raise UserError(f"--data {data}: no such file or folder; check the path")
+
+
+def data_name(data: str) -> str:
+    """Returns a short name for the data, fit to be part of a folder's name."""
+    path = Path(data)
+    name = data if Tfds.matches(data) and not path.exists() else real(path).name
+    ending = r"\.(np[yz]|mrcs?|tiff?|fits)$" if path.is_file() else r"\.npz$"
+    return re.sub(r"[^\w.-]+", "_", re.sub(ending, "", name))
+
+
+def as_settings(data: Data, folder: Path | None = None, **settings: Any) -> dict[str, Any]:
+    """Returns `data` and other settings as flags would give them.
+
+    Images in memory become a file, named for its content, in `folder` or the cache. So a run on
+    them resumes, and a report finds them. Their `labels` may be in memory too.
+    """
+    if not isinstance(data, str | os.PathLike):
+        arrays = {"images": _as_batch(data)}
+        if not isinstance(settings.get("labels"), str | os.PathLike | None):
+            arrays["labels"] = np.array(np.asarray(settings.pop("labels")).tolist())
+        data = _save_arrays(arrays, folder or cache_folder())
+    if settings.get("labels") is not None:
+        as_path(settings["labels"], "labels")
+    # Not through `Path`, which would spoil gs://bucket.
+    given = {"data": data, **settings}
+    return {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in given.items()}
+
+
+def data_settings(data: Data, folder: Path | None = None, **settings: Any) -> DataSettings:
+    """Returns the settings of a job, which reads every split unless it is told otherwise."""
+    return checked(DataSettings, as_settings(data, folder, **{"split": "all", **settings}))
 
 
 def notes(dataset: Dataset) -> list[str]:
@@ -72,18 +179,18 @@ def notes(dataset: Dataset) -> list[str]:
 
 
 def faintness(dataset: Dataset) -> str | None:
-    """Says so, with advice, if the model would see next to nothing of most images."""
+    """Returns a warning with advice if most prepared images are nearly black or blank."""
     blank, brightest = [], 0.0
-    for images in dataset.sample(_SAMPLE).batches():
+    for images in dataset.sample(_CHECKED_IMAGES).batches():
         contrast = np.abs(images - np.median(images, (1, 2), keepdims=True)).max(3)
-        blank.extend((contrast > _LEAST_CONTRAST).mean((1, 2)) < _LEAST_SHARE)
+        blank.extend((contrast > _LEAST_CONTRAST).mean((1, 2)) < _LEAST_VISIBLE_FRACTION)
         brightest = max(brightest, images.max())
     forms, image = dataset.survey.forms, dataset.format
     # An 8-bit file is never scaled, but an array's mask is.
     scalable = any(form.dtype != "uint8" or form.axes == "YXC" for form in forms)
-    # Under a range that was fitted to them, it is the shrinking that dims small sources.
+    # With a fitted range the cause is not the range: downsampling dims small sources.
     fitted = image.intensity and not image.intensity_range
-    if brightest < _SLIVER and scalable and not fitted:
+    if brightest < _NEARLY_BLACK and scalable and not fitted:
         return (
             f"the brightest value is only {brightest / 255:.1%} of white, so the images come out "
             "nearly black; give --intensity-range, such as 0 4095 for 12 bits or 0 1 for masks"
@@ -98,78 +205,23 @@ def faintness(dataset: Dataset) -> str | None:
     return f"{np.mean(blank):.0%} of the images come out nearly blank; {advice}"
 
 
-# The first that matches is used, so a folder wins over a TFDS name.
-SOURCES: tuple[type[Source], ...] = (Digits, IdxFolder, ImageFolder, NpzFile, Tfds)
-
-
-@dataclasses.dataclass(frozen=True)
-class Selection:
-    """One split of a source, and the format to read it in. Only a sample has been decoded."""
-
-    source: Source
-    rows: np.ndarray
-    format: ImageFormat
-    labelled: Catalog | None  # the source's, if the label file had a say in the split
-
-    def shard(self, number: int, count: int) -> Self:
-        """Returns one of `count` runs of rows, counted from 1."""
-        if count > len(self.rows):
-            raise UserError(f"there are only {len(self.rows):,} images; give fewer shards")
-        labelled, settings = self.labelled, self.source.settings
-        if settings.labels and labelled is None:
-            # Against every image, or the other shards' rows would be taken for mistakes.
-            labelled = _with_table(self.source.catalog.take(self.rows), settings, splits=False)
-        start, end = (len(self.rows) * k // count for k in (number - 1, number))
-        return dataclasses.replace(self, rows=self.rows[start:end], labelled=labelled)
-
-    def load(self) -> Dataset:
-        """Reads the images, and warns of what is amiss."""
-        settings, dataset = self.source.settings, self.source.load(self.rows, self.format)
-        report(dataset, settings)
-        catalog = dataset.catalog
-        if self.labelled is not None:
-            row_of = {name: row for row, name in enumerate(self.labelled.ids)}
-            catalog = self.labelled.take(np.array([row_of[name] for name in catalog.ids]))
-        elif settings.labels:
-            catalog = _with_table(catalog, settings, splits=False)
-        return dataclasses.replace(dataset, catalog=catalog)
-
-
-def select(
-    settings: DataSettings,
-    image_format: ImageFormat | None = None,
-    file_splits: bool = True,
-    precedent: ImageFormat | None = None,
-    usual_channels: int | None = None,
-) -> Selection:
-    """Finds the images, to be read in the given format or in one that suits them.
-
-    Args:
-        settings: Which images. With a format, only its intensity range and frames say how.
-        image_format: A model's.
-        file_splits: Whether a split column in the label file overrides the data's own splits.
-        precedent: Another run's format, which decides what the settings leave open.
-        usual_channels: The preset's. They hold for pictures, and give way to the data's bands.
-    """
-    asked = None if settings.channels == usual_channels else settings.channels
-    if image_format:
-        image_format = _overridden(image_format, settings)
-        limits, frames = image_format.intensity_range, image_format.frames
-        settings = dataclasses.replace(settings, intensity_range=limits, frames=frames)
-        source = _open(settings, image_format.bands)
-    elif precedent:
-        source = _open(like(settings, precedent), asked or precedent.bands)
-    else:
-        source = _open(settings, asked)
-    labelled = None
-    if file_splits and settings.labels and may_have_splits(Path(settings.labels)):
-        labelled = _with_table(source.catalog, settings, splits=True)
-    rows = (source.catalog if labelled is None else labelled).in_split(settings.split)
-    if image_format:
-        return Selection(source, rows, image_format, labelled)
-    chosen = choose_format(source, rows)
-    chosen = calibrated_like(chosen, precedent, settings) if precedent else chosen
-    return Selection(source, rows, chosen, labelled)
+def _warn(dataset: Dataset, settings: DataSettings) -> None:
+    """Warns of what was skipped, left out or is barely visible; with `strict`, skipping fails."""
+    survey = dataset.survey
+    unusable = [f"{name}: {reason}" for name, reason in survey.unusable.items()]
+    if unusable and (settings.strict or not len(dataset)):
+        files = counted(len(unusable), "file")
+        raise UserError(f"cannot read {files} in {settings.data}; {unusable[0]}")
+    for line in unusable[:_MOST_WARNINGS]:
+        logger.warning("skipped %s", line)
+    if unusable:
+        total = len(unusable) + len(dataset)
+        more = "; `tf-equivariant inspect` names them all" if len(unusable) > _MOST_WARNINGS else ""
+        logger.warning("skipped %d of %d files%s", len(unusable), total, more)
+    for line in notes(dataset)[:_MOST_WARNINGS]:
+        logger.warning("%s", line)
+    if advice := faintness(dataset):
+        logger.warning("%s", advice)
 
 
 def _with_table(catalog: Catalog, settings: DataSettings, splits: bool) -> Catalog:
@@ -177,10 +229,6 @@ def _with_table(catalog: Catalog, settings: DataSettings, splits: bool) -> Catal
     path = Path(str(settings.labels))
     columns = settings.id_column, settings.label_column
     return with_label_file(catalog, path, *columns, splits=splits, root=settings.data)
-
-
-def _open(settings: DataSettings, channels: int | None) -> Source:
-    return source_kind(settings.data)(settings, channels)
 
 
 def _overridden(image: ImageFormat, settings: DataSettings) -> ImageFormat:
@@ -192,56 +240,7 @@ def _overridden(image: ImageFormat, settings: DataSettings) -> ImageFormat:
     return dataclasses.replace(image, frames=settings.frames or image.frames)
 
 
-def load_dataset(settings: DataSettings, image_format: ImageFormat | None = None) -> Dataset:
-    return select(settings, image_format).load()
-
-
-def source_kind(data: str) -> type[Source]:
-    for kind in SOURCES:
-        if data and kind.matches(data):
-            return kind
-    raise UserError(f"--data {data}: no such file or folder; check the path")
-
-
-def data_name(data: str) -> str:
-    """Returns a short name for the data, fit to be part of a folder's name."""
-    path = Path(data)
-    name = data if Tfds.matches(data) and not path.exists() else real(path).name
-    name = (
-        re.sub(r"\.(np[yz]|mrcs?|tiff?|fits)$", "", name)
-        if path.is_file()
-        else name.removesuffix(".npz")
-    )
-    return re.sub(r"[^\w.-]+", "_", name)
-
-
-Data = PathLike | np.ndarray | Sequence[np.ndarray]
-
-
-def as_settings(data: Data, folder: Path | None = None, **settings: Any) -> dict[str, Any]:
-    """Returns `data` and other settings as flags would give them.
-
-    Images in memory become a file, named for its content, in `folder` or the cache. So a run on
-    them resumes, and a report finds them. Their `labels` may be in memory too.
-    """
-    if not isinstance(data, str | os.PathLike):
-        arrays = {"images": _batch(data)}
-        if not isinstance(settings.get("labels"), str | os.PathLike | None):
-            arrays["labels"] = np.array(np.asarray(settings.pop("labels")).tolist())
-        data = _stored(arrays, folder or cache_folder())
-    if settings.get("labels") is not None:
-        as_path(settings["labels"], "labels")
-    # Not through `Path`, which would spoil gs://bucket.
-    given = {"data": data, **settings}
-    return {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in given.items()}
-
-
-def data_settings(data: Data, folder: Path | None = None, **settings: Any) -> DataSettings:
-    """Returns those of a job that reads every split, unless it is told otherwise."""
-    return checked(DataSettings, as_settings(data, folder, **{"split": "all", **settings}))
-
-
-def _batch(images: Any) -> np.ndarray:
+def _as_batch(images: Any) -> np.ndarray:
     if isinstance(images, list | tuple) and len({np.shape(image) for image in images}) > 1:
         raise UserError("images in memory must have one size; save others as files in a folder")
     batch = np.asarray(images)
@@ -251,7 +250,7 @@ def _batch(images: Any) -> np.ndarray:
     return batch
 
 
-def _stored(arrays: dict[str, np.ndarray], folder: Path) -> Path:
+def _save_arrays(arrays: dict[str, np.ndarray], folder: Path) -> Path:
     digest = hashlib.sha256()
     for array in arrays.values():
         if array.dtype == object:

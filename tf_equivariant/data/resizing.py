@@ -1,4 +1,8 @@
-"""Brings images to a model's shape. The cache and the export share it, so both see one thing."""
+"""Cropping, resizing and padding images to a model's shape, in TensorFlow.
+
+`fit` runs both when the cache is filled and inside the export, so that a model is served the same
+pixels that it was trained on. `images.conform` calls it on NumPy arrays.
+"""
 
 import functools
 from collections.abc import Callable
@@ -12,7 +16,7 @@ from tf_equivariant.geometry.warping import luma, resize, to_uint8
 
 
 def fit(images: tf.Tensor, image: ImageFormat) -> tf.Tensor:
-    """Brings levels [N, H, W, C], uint8 or float32, to [N, *image.shape] of `image.dtype`.
+    """Brings intensities [N, H, W, C], uint8 or float32, to [N, *image.shape] of `image.dtype`.
 
     C is the model's, or either of 1 and 3 for a model of grey or RGB pictures.
     """
@@ -21,38 +25,53 @@ def fit(images: tf.Tensor, image: ImageFormat) -> tf.Tensor:
         start, kept, offset, placed = _placement(tf.shape(images)[1:3], image)
         images = images[:, start[0] : start[0] + kept[0], start[1] : start[1] + kept[1]]
         inner = placed if image.pad else size
-    levels = resize(images, inner)
+    intensities = resize(images, inner)
     if images.shape[-1] != image.channels:
-        levels = luma(levels) if image.channels == 1 else tf.tile(levels, [1, 1, 1, 3])
+        intensities = (
+            luma(intensities) if image.channels == 1 else tf.tile(intensities, [1, 1, 1, 3])
+        )
     if image.pad:
         borders = tf.pad(tf.stack([offset, size - placed - offset], 1), [[1, 1], [0, 0]])
-        levels = tf.pad(levels - image.fill(), borders) + image.fill()
-    levels = tf.ensure_shape(levels, [None, *image.shape])
+        intensities = tf.pad(intensities - image.fill(), borders) + image.fill()
+    intensities = tf.ensure_shape(intensities, [None, *image.shape])
     if image.intensity:
-        return tf.round(tf.clip_by_value(levels, 0, 255) * STEPS) / STEPS
-    return to_uint8(levels)
+        return tf.round(tf.clip_by_value(intensities, 0, 255) * STEPS) / STEPS
+    return to_uint8(intensities)
+
+
+@functools.cache
+def traced_fit(image: ImageFormat, channels: int, dtype: str) -> Callable[[np.ndarray], tf.Tensor]:
+    """Returns `fit` on the CPU, traced once for images of any size."""
+    spec = tf.TensorSpec([None, None, None, channels], dtype)
+
+    @tf.function(input_signature=[spec], autograph=False)
+    def on_cpu(images: tf.Tensor) -> tf.Tensor:
+        with tf.device("CPU"):
+            return fit(images, image)
+
+    return on_cpu
 
 
 def value_levels(values: tf.Tensor, image: ImageFormat) -> tf.Tensor:
-    """Does to float32 [N, H, W, C], in the files' own units, what reading the files does."""
+    """Maps float32 values [N, H, W, C] to intensities, as `Frame.intensities` does a file's."""
     values = tf.gather(values, image.picked, axis=3) if image.picked else values
     if image.intensity:
-        return image.intensity.levels(values, image.fill(values.shape[3]), tf)
+        return image.intensity.apply(values, image.fill(values.shape[3]), tf)
     black, white = image.intensity_range or (0, 255)
-    levels = (values - black) * (255 / (white - black))
-    return fill_missing(to_uint8(tf.where(tf.math.is_finite(levels), levels, 0.0)), image)
+    intensities = (values - black) * (255 / (white - black))
+    return fill_missing(to_uint8(tf.where(tf.math.is_finite(intensities), intensities, 0.0)), image)
 
 
-def fill_missing(levels: tf.Tensor, image: ImageFormat) -> tf.Tensor:
-    """Sets the pixels of uint8 [..., C] that have the format's no-data level to the background."""
+def fill_missing(intensities: tf.Tensor, image: ImageFormat) -> tf.Tensor:
+    """Sets the pixels of uint8 [..., C] that have the no-data value to the background."""
     if image.no_data_8bit is None:
-        return levels
-    missing = tf.reduce_all(levels == image.no_data_8bit, -1, keepdims=True)
-    return tf.where(missing, image.fill().round().astype(np.uint8), levels)
+        return intensities
+    missing = tf.reduce_all(intensities == image.no_data_8bit, -1, keepdims=True)
+    return tf.where(missing, image.fill().round().astype(np.uint8), intensities)
 
 
 def fitting_matrix(given: tf.Tensor, image: ImageFormat) -> tf.Tensor:
-    """Returns float32 [3, 3], from the pixels of an image of (H, W) `given` to the fitted one's."""
+    """Returns what `fit` does to an image of size (H, W), as a float32 [3, 3] on pixels."""
     start, kept, offset, placed = (tf.cast(x, tf.float32) for x in _placement(given, image))
     scale = placed / kept
     shift = offset + scale * (0.5 - start) - 0.5
@@ -62,29 +81,17 @@ def fitting_matrix(given: tf.Tensor, image: ImageFormat) -> tf.Tensor:
 
 
 def _placement(given: tf.Tensor, image: ImageFormat) -> tuple[tf.Tensor, ...]:
-    """Returns the first pixel and the size of the part that is kept; and those of its new place."""
+    """Returns the corner and the size of the crop, then those of its place in the output."""
 
-    def whole(lengths: tf.Tensor) -> tf.Tensor:
+    def rounded(lengths: tf.Tensor) -> tf.Tensor:
         return tf.maximum(tf.cast(tf.round(lengths), tf.int32), 1)
 
     size = placed = tf.constant(image.shape[:2])
-    kept = whole(tf.cast(given, tf.float64) / image.zoom)
+    kept = rounded(tf.cast(given, tf.float64) / image.zoom)
     if image.centre_crop:
         kept = tf.maximum(tf.minimum(kept, kept[::-1] * size // size[::-1]), 1)
     if image.pad:
         # What would not fit at the set's scale is shrunk, so that nothing is cut off.
         scale = tf.minimum(tf.reduce_min(size / kept), np.float64(image.scale or np.inf))
-        placed = whole(tf.cast(kept, tf.float64) * scale)
+        placed = rounded(tf.cast(kept, tf.float64) * scale)
     return (given - kept) // 2, kept, (size - placed) // 2, placed
-
-
-@functools.cache
-def traced_fit(image: ImageFormat, channels: int, dtype: str) -> Callable[[np.ndarray], tf.Tensor]:
-    spec = tf.TensorSpec([None, None, None, channels], dtype)
-
-    @tf.function(input_signature=[spec], autograph=False)
-    def on_cpu(images: tf.Tensor) -> tf.Tensor:
-        with tf.device("CPU"):
-            return fit(images, image)
-
-    return on_cpu

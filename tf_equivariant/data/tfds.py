@@ -1,4 +1,7 @@
-"""Data sets of TensorFlow Datasets, by name."""
+"""`Tfds`: the source for a data set of TensorFlow Datasets, by name.
+
+TFDS is imported inside the functions, so that other data does not wait for it.
+"""
 
 import dataclasses
 import itertools
@@ -17,17 +20,22 @@ from tf_equivariant.core.paths import real
 from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.data.cache import ImageCache, Record
 from tf_equivariant.data.dataset import UNLABELLED, Catalog, Dataset, Source
-from tf_equivariant.data.format import ImageFormat, eight_bits, is_mask
+from tf_equivariant.data.format import ImageFormat, eight_bits
 from tf_equivariant.data.frames import Frame, array_frame
+from tf_equivariant.data.images import conform
 
 logger = logging.getLogger(__name__)
 
+# A TFDS name: NAME[/CONFIG][:VERSION].
 _NAME = re.compile(r"([a-z][a-z0-9_]*)(/[\w.\-]+)?(:[\d*]+\.[\d*]+\.[\d*]+)?")
+# How long an offline user waits to be told so.
 _PROBE_SECONDS = 5
+# This many images show whether the set holds masks.
+_SAMPLED_IMAGES = 32
 
 
 class Tfds(Source):
-    """Imports of TFDS are inside the methods, since other data should not wait for them."""
+    """A TFDS data set, which is downloaded if need be. An id is `SPLIT/INDEX`."""
 
     def __init__(self, settings: DataSettings, channels: int | None = None) -> None:
         import tensorflow_datasets as tfds
@@ -58,8 +66,10 @@ class Tfds(Source):
         ids = [f"{name}/{row}" for name, count in self.counts.items() for row in range(count)]
         names = tuple(kinds[self.label_key].names) if self.label_key else ()
         self.catalog = Catalog(np.array(ids, object), None, names, splits)
-        sample = [each[self.image_key].max() for each in self._examples(np.arange(len(ids))[:32])]
-        self.is_mask = is_mask(np.array(sample), settings.intensity_range)
+        sample, limits = np.arange(len(ids))[:_SAMPLED_IMAGES], settings.intensity_range
+        peaks = [each[self.image_key].max() for each in self._examples(sample)]
+        # A range that ends below 255 and fits the values is meant for counts, such as 0 and 1.
+        self.is_mask = limits is not None and np.max(peaks) <= limits[1] < 255
 
     @staticmethod
     def matches(data: str) -> bool:
@@ -76,12 +86,11 @@ class Tfds(Source):
             for example in self._examples(rows[indices]):
                 frame, label = self._frame(example), int(example.get(self.label_key, UNLABELLED))
                 try:
-                    prepared = image_format.conform(frame.levels(image_format)[None])
+                    prepared = conform(frame.intensities(image_format)[None], image_format)
                 except UserError as error:
                     raise UserError(f"{self.settings.data}: {error}") from error
-                yield Record(
-                    frame.form(image_format), label, None, image_format.pack(prepared).tobytes()
-                )
+                pixels = image_format.pack(prepared).tobytes()
+                yield Record(frame.form(image_format), label, pixels=pixels)
 
         def key(index: int) -> str:
             return f"{catalog.ids[index]} {stamp} {self.image_key} {self.label_key}"
@@ -92,7 +101,7 @@ class Tfds(Source):
         return dataclasses.replace(dataset, catalog=catalog)
 
     def _examples(self, rows: np.ndarray) -> Iterator[dict[str | None, np.ndarray]]:
-        """Yields the examples of some rows of the catalog, which rise."""
+        """Yields the examples of some rows of the catalog, which are in increasing order."""
         import tensorflow_datasets as tfds
 
         # One shard at a time, so that an id is the image's index in its split.
@@ -168,7 +177,7 @@ def _prepared(settings: DataSettings) -> Any:
 
 
 def _reachable(url: str) -> bool:
-    """One quick try, since TFDS retries for minutes. A thread bounds the name look-up too."""
+    """Tries once, since TFDS retries for minutes. A thread bounds the DNS look-up too."""
     answer: Future[bool] = Future()
 
     def ask() -> None:

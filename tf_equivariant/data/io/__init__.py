@@ -1,4 +1,17 @@
-"""The table of readers. A file is known by its content, or failing that by its name."""
+"""Image file formats. `open_stack` reads any of them, and `writing` and `tiff_writing` write.
+
+A file is recognised by its magic bytes, or failing that by its name. Pillow gets whatever no
+reader claims.
+
+To add a reader:
+
+1. Write a context manager `open_NAME(path, channels)` that yields a `stack.Stack`, and decodes
+   nothing until a frame is asked for. `stack.array_stack` makes one from an array's shape and
+   axes; `scientific.open_mrc` is a short example. Raise `stack.Refusal` with the reason for a bad
+   file, and import an optional library with `stack.from_extra`.
+2. Name it in `READERS`, with its file endings and magic bytes.
+3. Give it a writer in `tests/data/test_readers.py`, whose contract test runs over that table.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterator
@@ -12,6 +25,7 @@ from tf_equivariant.core.errors import UserError
 from tf_equivariant.data.io import dicom, pillow, scientific, tiff
 from tf_equivariant.data.io.stack import Stack
 
+# Enough to reach the last magic bytes, which are MRC's.
 _HEAD_BYTES = 212
 
 
@@ -24,8 +38,8 @@ class UnreadableImage(UserError):
 class Reader(NamedTuple):
     open: Callable[[Path, int | None], AbstractContextManager[Stack]]
     suffixes: tuple[str, ...]
-    marks: tuple[bytes, ...]
-    offset: int = 0  # of the mark
+    marks: tuple[bytes, ...]  # The magic bytes, in each of their variants.
+    offset: int = 0  # Their place in the file.
 
 
 READERS = {
@@ -35,7 +49,7 @@ READERS = {
     "MRC": Reader(scientific.open_mrc, (".mrc", ".mrcs"), (b"MAP ", b"MAP\0"), 208),
     "DICOM": Reader(dicom.open_dicom, (".dcm", ".dicom"), (b"DICM",), 128),
 }
-# These may lack their mark: one is packed, and old programs did not write the other's.
+# These may lack their magic bytes: gzip hides FITS's, and old programs did not write MRC's.
 _KNOWN_BY_NAME = {".fits.gz": "FITS", ".mrc": "MRC", ".mrcs": "MRC"}
 
 
@@ -45,8 +59,8 @@ def open_stack(path: Path, channels: int | None = None) -> Iterator[Stack]:
 
     Args:
         path: The file.
-        channels: How many are expected. Pages that do not say what they are, are channels if
-            there are this many, and otherwise frames.
+        channels: The number that is expected. Unnamed pages are channels if there are this many,
+            and otherwise frames.
     """
     with ExitStack() as files:
         with reading(path):
@@ -63,7 +77,7 @@ def open_stack(path: Path, channels: int | None = None) -> Iterator[Stack]:
 
 @contextmanager
 def reading(path: object) -> Iterator[None]:
-    """Puts the file's name on whatever goes wrong."""
+    """Turns any error in decoding into an `UnreadableImage` that names the file."""
     try:
         yield
     except (MemoryError, UnreadableImage):
@@ -74,7 +88,7 @@ def reading(path: object) -> Iterator[None]:
 
 
 def is_image(path: str) -> bool:
-    """Whether a file is meant as an image, by its name or else by its content."""
+    """Returns whether a file is meant as an image, by its name or else by its content."""
     name = path.lower()
     if name.endswith(pillow.suffixes()) or any(name.endswith(r.suffixes) for r in READERS.values()):
         return True

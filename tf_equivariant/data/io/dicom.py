@@ -1,4 +1,8 @@
-"""DICOM files, through pydicom."""
+"""The reader for DICOM files, through pydicom.
+
+This module is also a pydicom decoding plugin (`is_available` and `decode_frame`), which gives
+imagecodecs the kinds of JPEG that Pillow cannot decode.
+"""
 
 import functools
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""NumPy, FITS and MRC files, each through its field's library."""
+"""Readers for NumPy `.npy`, FITS (astronomy) and MRC (electron microscopy) files."""
 
 import dataclasses
 import warnings
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tf_equivariant.data.io.stack import Refusal, Stack, array_stack, from_extra, unnamed_axes
+from tf_equivariant.data.io.stack import Refusal, Stack, array_stack, from_extra
 
 # IMOD marks its MRC files with this number ("IMOD"), and its flags follow.
 _IMOD_STAMP = 1_146_047_817
@@ -19,7 +19,7 @@ _IMOD_STAMP_OFFSET = 152
 def mapped(
     path: Path, dtype: Any, offset: int, shape: tuple[int, ...], order: Any = "C"
 ) -> Callable[[tuple[Any, ...]], np.ndarray]:
-    """Maps the file anew for each read, so that what was read does not stay in memory."""
+    """Returns a function that memory-maps the file for each read, so that none stays resident."""
     if offset + np.dtype(dtype).itemsize * np.prod(shape, dtype=float) > path.stat().st_size:
         raise Refusal("the file is truncated")
     return lambda index: np.memmap(path, dtype, "r", offset, shape, order)[index]
@@ -34,7 +34,7 @@ def open_npy(path: Path, channels: int | None) -> Iterator[Stack]:
             raise Refusal("it holds pickled Python objects, which are never loaded") from error
         raise Refusal(f"it is damaged or truncated ({error})") from error
     read = mapped(path, array.dtype, array.offset, array.shape, "F" if array.flags.fnc else "C")
-    stack = array_stack(array.shape, array.dtype, unnamed_axes(array.ndim), read, channels)
+    stack = array_stack(array.shape, array.dtype, "Q" * (array.ndim - 2) + "YX", read, channels)
     yield dataclasses.replace(stack, rgb=stack.shape[2] == 3 and stack.dtype == np.uint8)
 
 

@@ -1,4 +1,7 @@
-"""TIFF in all its kinds (BigTIFF, OME, ImageJ, GeoTIFF), through tifffile."""
+"""The reader for TIFF in all its kinds (BigTIFF, OME, ImageJ, GeoTIFF), through tifffile.
+
+Colour spaces that tifffile does not convert, such as CMYK, are left to Pillow.
+"""
 
 import dataclasses
 import functools
@@ -18,21 +21,22 @@ from tf_equivariant.data.io.stack import Refusal, Stack, array_stack
 
 MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
-_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _YCBCR = 0, 1, 2, 3, 6
+# Values of the tags PhotometricInterpretation, Compression and ExtraSamples, in that order.
+_WHITE_IS_ZERO, _RGB, _PALETTE, _YCBCR = 0, 2, 3, 6
 _CAMERA_RAW = (32803, 34892)
 _OLD_JPEG, _JPEG = 6, 7
 _PREMULTIPLIED, _ALPHA = 1, 2
-_ORIENTATION, _NO_DATA = 274, 42113
+# The codes of the tags Orientation and GDAL_NODATA.
+_ORIENTATION_TAG, NO_DATA_TAG = 274, 42113
 
 # tifffile logs damage and reads on, so its log is where a lost page shows.
-_complaints: ContextVar[list[str] | None] = ContextVar("complaints", default=None)
+_logged_errors: ContextVar[list[str] | None] = ContextVar("logged_errors", default=None)
 
 
 def _collect(record: logging.LogRecord) -> bool:
-    if (found := _complaints.get()) is not None and record.levelno >= logging.ERROR:
-        found[:] = [
-            f"it is damaged, and pages may be missing ({record.getMessage().split('> ')[-1]})"
-        ]
+    if (found := _logged_errors.get()) is not None and record.levelno >= logging.ERROR:
+        reason = record.getMessage().split("> ")[-1]
+        found[:] = [f"it is damaged, and pages may be missing ({reason})"]
     return found is None
 
 
@@ -45,7 +49,7 @@ def open_tiff(path: Path, channels: int | None) -> Iterator[Stack]:
 
     notes: list[str] = []
     with ExitStack() as files:
-        files.callback(_complaints.reset, _complaints.set(notes))
+        files.callback(_logged_errors.reset, _logged_errors.set(notes))
         file = files.enter_context(tifffile.TiffFile(path))
         series = own_series(file) if file.is_ome or file.is_mmstack else file.series
         if not series and (file.is_ome or file.is_mmstack):
@@ -59,11 +63,8 @@ def open_tiff(path: Path, channels: int | None) -> Iterator[Stack]:
             raise Refusal("it is a camera's raw file; develop it to TIFF or JPEG first")
         whole = [each for each in series if not each.keyframe.is_reduced] or series
         page = whole[0].keyframe
-        plain = page.photometric <= _PALETTE or (page.photometric, page.compression) == (
-            _YCBCR,
-            _JPEG,
-        )
-        if plain and page.compression != _OLD_JPEG:
+        is_colour_jpeg = page.photometric == _YCBCR and page.compression == _JPEG
+        if (page.photometric <= _PALETTE or is_colour_jpeg) and page.compression != _OLD_JPEG:
             yield _stack(path, file, whole, channels, notes)
             return
         try:
@@ -116,11 +117,10 @@ def _stack(
     axes = ("R" if file.is_ome else "I") * several + first.axes
     if "Y" not in axes or "X" not in axes:
         raise Refusal(f"an array of shape {list(shape)} is not an image")
-    orientation = int(page.tags.valueof(_ORIENTATION) or 1)
-    stack = array_stack(
-        shape, first.dtype, axes, read, channels, orientation if orientation < 9 else 1
-    )
-    return dataclasses.replace(stack, notes=notes, **_meaning(page, stack))
+    orientation = int(page.tags.valueof(_ORIENTATION_TAG) or 1)
+    orientation = orientation if orientation < 9 else 1
+    stack = array_stack(shape, first.dtype, axes, read, channels, orientation)
+    return dataclasses.replace(stack, notes=notes, **_interpretation(page, stack))
 
 
 def _form(series: Any) -> tuple[Any, ...]:
@@ -153,18 +153,18 @@ def _decode_pages(file: Any, series: Any, numbers: list[int]) -> np.ndarray:
         ends = list(map(sum, zip(page.dataoffsets, page.databytecounts, strict=False)))
         if len(ends) < segments or max(ends) > file.filehandle.size:
             raise Refusal("the file is truncated")
-    token = _complaints.set(errors := list[str]())
+    token = _logged_errors.set(errors := list[str]())
     try:
         values = file.asarray(numbers, series=series, maxworkers=1)
     finally:
-        _complaints.reset(token)
+        _logged_errors.reset(token)
     if errors:
         raise Refusal(errors[0])
     return values
 
 
-def _meaning(page: Any, stack: Stack) -> dict[str, Any]:
-    """Returns what the tags say of the values."""
+def _interpretation(page: Any, stack: Stack) -> dict[str, Any]:
+    """Returns the fields of a stack that say what its values mean, from the tags."""
     samples, depth, kind = page.samplesperpixel, stack.shape[2], page.photometric
     last = page.extrasamples[-1] if page.extrasamples and samples == depth else None
     alpha, rgb = last in (_PREMULTIPLIED, _ALPHA), kind in (_RGB, _YCBCR)
@@ -176,21 +176,21 @@ def _meaning(page: Any, stack: Stack) -> dict[str, Any]:
     white = 1 if stack.dtype.kind == "f" else 2**bits - 1
 
     def shown(values: np.ndarray, number: int) -> np.ndarray:
+        # Adding 0 makes numbers of the booleans of a 1-bit file.
         if palette:
             table = page.colormap.T >> (8 if page.colormap.max() > 255 else 0)
-            return np.dstack([table.astype(np.uint8)[values[..., 0] + 0], values[..., 1:]]).astype(
-                np.uint8
-            )
-        levels, opacity = np.split(values + np.uint8(0), [depth - alpha], 2)
+            colour = table.astype(np.uint8)[values[..., 0] + 0]
+            return np.dstack([colour, values[..., 1:]]).astype(np.uint8)
+        colour, opacity = np.split(values + np.uint8(0), [depth - alpha], 2)
         if kind == _WHITE_IS_ZERO:
-            levels = ~levels if stack.dtype.kind == "i" else white - levels
+            colour = ~colour if stack.dtype.kind == "i" else white - colour
         if last == _PREMULTIPLIED:
-            levels = np.minimum(levels * (white / np.where(opacity, opacity, white)), white)
-        values = np.dstack([levels.astype(opacity.dtype), opacity])
+            colour = np.minimum(colour * (white / np.where(opacity, opacity, white)), white)
+        values = np.dstack([colour.astype(opacity.dtype), opacity])
         return values * np.uint8(255 // white) if bits < 8 else values
 
     unusual = palette or kind == _WHITE_IS_ZERO or last == _PREMULTIPLIED or bits < 8
-    no_data = page.tags.valueof(_NO_DATA)
+    no_data = page.tags.valueof(NO_DATA_TAG)
     return {
         "shown": shown if unusual else None,
         "colours": 3 if palette else colours,

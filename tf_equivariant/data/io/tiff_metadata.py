@@ -1,4 +1,8 @@
-"""What a TIFF file says of itself, and which of that is still true once its frames are moved."""
+"""Carrying a TIFF file's metadata over to its resampled frames.
+
+`kept_options` keeps what is still true of ImageJ's and OME's calibration, palettes and GeoTIFF's
+georeferencing, as options for tifffile's writer. `tiff_writing.write_stack` uses it.
+"""
 
 import dataclasses
 import logging
@@ -12,7 +16,7 @@ import tifffile
 
 from tf_equivariant.data.io import READERS
 from tf_equivariant.data.io.stack import Stack
-from tf_equivariant.data.io.tiff import own_series
+from tf_equivariant.data.io.tiff import NO_DATA_TAG, own_series
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +26,6 @@ _IMAGEJ_STALE = {"ImageJ", "images", "channels", "slices", "frames", "ROI", "Ove
 _OME_KEPT = ("PhysicalSize", "TimeIncrement", "SignificantBits")
 _OME_CHANNEL = ("Name", "Color", "EmissionWavelength", "ExcitationWavelength")
 _OME_PLANE = ("DeltaT", "DeltaTUnit", "ExposureTime", "ExposureTimeUnit")
-_NO_DATA = 42113
 _PIXEL_SCALE, _TIEPOINTS, _TRANSFORMATION = 33550, 33922, 34264
 # GeoTIFF's tags: those three place the pixels, and the others name the coordinate system.
 _GEO_TAGS = (_PIXEL_SCALE, _TIEPOINTS, _TRANSFORMATION, 34735, 34736, 34737)
@@ -35,7 +38,7 @@ _MICROMETRES = {
 _TIFF_UNITS = {tifffile.RESUNIT.INCH: "inch", tifffile.RESUNIT.CENTIMETER: "cm"}
 # Picture editors write this many dots per inch when they know no size.
 _DEFAULT_DPI = 72
-# A palette is a colour scale if no two neighbouring entries differ by more than this share.
+# A palette is a colour scale if no two neighbouring entries differ by more than this fraction.
 _SMOOTH_PALETTE = 1 / 16
 
 # Keyword arguments of `tifffile.TiffWriter.write`, and the writer's own "imagej" and "ome".
@@ -46,10 +49,10 @@ Options = dict[str, Any]
 class Grid:
     """The pixels onto which frames are resampled."""
 
-    area: tuple[int, int, int, int]  # its left, top, width and height in the reference
-    separate: bool = False  # whether the reference is a picture of its own, and not a frame
-    reference: Path | None = None  # that picture's file, if it has one
-    zoom: float = 1.0  # its pixels to one of the frames', along a side
+    area: tuple[int, int, int, int]  # Its left, top, width and height in the reference.
+    separate: bool = False  # Whether the reference is a picture of its own, and not a frame.
+    reference: Path | None = None  # That picture's file, if it has one.
+    zoom: float = 1.0  # Its pixels to one of the frames', along a side.
 
 
 class _PixelSize(NamedTuple):
@@ -86,21 +89,23 @@ def kept_options(
     Args:
         source: The file that the frames came from, or the first of them.
         stack: The frames.
-        axes: The output's, in tifffile's letters.
+        axes: The output's axes, in tifffile's letters.
         interval: The seconds between the frames of a video.
         grid: Where the frames were moved to.
     """
     fits_imagej = not stack.roles and stack.dtype.name in _IMAGEJ_TYPES
     fits_imagej &= "S" not in axes or (stack.rgb and not stack.alpha and stack.dtype == np.uint8)
-    plain: Options = {
+    defaults: Options = {
         "imagej": fits_imagej,
         "metadata": {"finterval": interval} if interval else {},
     }
     with _opened(source) as file, _opened(grid.reference) as reference:
-        images = [plain] if file is None else [plain | x for x in _described(file, stack, axes)]
+        images = (
+            [defaults] if file is None else [defaults | x for x in _described(file, stack, axes)]
+        )
         tags = _georeferencing(file, reference if grid.separate else file, grid.area)
-        if file and stack.no_data is not None and (tag := file.pages.first.tags.get(_NO_DATA)):
-            tags.append((_NO_DATA, "s", 0, tag.value, True))
+        if file and stack.no_data is not None and (tag := file.pages.first.tags.get(NO_DATA_TAG)):
+            tags.append((NO_DATA_TAG, "s", 0, tag.value, True))
         wanted = _pixel_size(_described(reference, stack, "YX")[0]) if reference else None
     if grid.separate:
         images = [_resized(options, wanted, grid.zoom) for options in images]
@@ -140,17 +145,17 @@ def _described(file: tifffile.TiffFile, stack: Stack, axes: str) -> list[Options
         return [
             of_page(series.keyframe)
             | {"imagej": False, "ome": True}
-            | {"metadata": _ome_facts(images[file.series.index(series)], stack, axes)}
+            | {"metadata": _ome_metadata(images[file.series.index(series)], stack, axes)}
             for series in (alike if axes[0] == "R" else alike[:1])
         ]
     options = of_page(file.pages.first)
     if file.is_imagej and set(axes) <= set("TZCYXS"):
-        facts = {k: v for k, v in (file.imagej_metadata or {}).items() if k not in _IMAGEJ_STALE}
-        options |= {"imagej": stack.dtype.name in _IMAGEJ_TYPES, "metadata": facts}
+        metadata = {k: v for k, v in (file.imagej_metadata or {}).items() if k not in _IMAGEJ_STALE}
+        options |= {"imagej": stack.dtype.name in _IMAGEJ_TYPES, "metadata": metadata}
     return [options]
 
 
-def _ome_facts(image: dict[str, Any], stack: Stack, axes: str) -> dict[str, Any]:
+def _ome_metadata(image: dict[str, Any], stack: Stack, axes: str) -> dict[str, Any]:
     """Returns an OME image's name, calibration, channels and times, as tifffile writes them."""
 
     def columns(rows: list[dict[str, Any]], names: tuple[str, ...]) -> dict[str, list[str]]:
@@ -158,9 +163,9 @@ def _ome_facts(image: dict[str, Any], stack: Stack, axes: str) -> dict[str, Any]
         return {name: [str(row[name]) for row in rows] for name in shared}
 
     pixels = image["Pixels"]
-    facts = {name: value for name, value in pixels.items() if name.startswith(_OME_KEPT)}
+    metadata = {name: value for name, value in pixels.items() if name.startswith(_OME_KEPT)}
     if "Name" in image:
-        facts["Name"] = str(image["Name"])
+        metadata["Name"] = str(image["Name"])
     sides = dict(zip(stack.axes, stack.sides, strict=False)) or {
         "T": stack.count,
         "C": stack.shape[2],
@@ -168,13 +173,13 @@ def _ome_facts(image: dict[str, Any], stack: Stack, axes: str) -> dict[str, Any]
     counts = {axis: sides.get(axis, 1) if axis in axes else 1 for axis in "TZC"}
     # One file of a folder describes only its own channels and planes.
     if len(channels := _listed(pixels.get("Channel", []))) == counts["C"]:
-        facts["Channel"] = columns(channels, _OME_CHANNEL)
+        metadata["Channel"] = columns(channels, _OME_CHANNEL)
     planes = _listed(pixels.get("Plane", []))
     # Micro-Manager's positions lie inside the times, and are written as one image of more planes.
     if len(planes) == np.prod(list(counts.values())) and "R" not in axes[1:]:
         planes.sort(key=lambda plane: [plane.get(f"The{axis}", 0) for axis in axes])
-        facts["Plane"] = columns(planes, _OME_PLANE)
-    return facts
+        metadata["Plane"] = columns(planes, _OME_PLANE)
+    return metadata
 
 
 def _listed(value: Any) -> list[Any]:
@@ -183,11 +188,14 @@ def _listed(value: Any) -> list[Any]:
 
 def _pixel_size(options: Options) -> _PixelSize | None:
     """Returns the size of a pixel that the options state, if it is in a known unit."""
-    facts, resolution = options.get("metadata", {}), options.get("resolution", (0, 0))
-    unit = facts.get("unit") or _TIFF_UNITS.get(options.get("resolutionunit", 0))
-    if "PhysicalSizeX" in facts:
-        lengths = [facts["PhysicalSizeX"], facts.get("PhysicalSizeY", facts["PhysicalSizeX"])]
-        unit = facts.get("PhysicalSizeXUnit", "µm")
+    metadata, resolution = options.get("metadata", {}), options.get("resolution", (0, 0))
+    unit = metadata.get("unit") or _TIFF_UNITS.get(options.get("resolutionunit", 0))
+    if "PhysicalSizeX" in metadata:
+        lengths = [
+            metadata["PhysicalSizeX"],
+            metadata.get("PhysicalSizeY", metadata["PhysicalSizeX"]),
+        ]
+        unit = metadata.get("PhysicalSizeXUnit", "µm")
     elif all(resolution) and (unit, resolution[0]) != ("inch", _DEFAULT_DPI):
         lengths = [1 / each for each in resolution]
     else:
@@ -198,15 +206,17 @@ def _pixel_size(options: Options) -> _PixelSize | None:
 def _resized(options: Options, wanted: _PixelSize | None, zoom: float) -> Options:
     """Returns the options with the reference's pixel size, or else with their own over the zoom."""
     own, options = _pixel_size(options), {**options, "metadata": {**options["metadata"]}}
-    facts = options["metadata"]
+    metadata = options["metadata"]
     if wanted is None:
         # A resolution with no unit, as tifffile's default of 1, is not a size.
-        if own or "unit" in facts:
+        if own or "unit" in metadata:
             options["resolution"] = tuple(zoom * each for each in options["resolution"])
-        facts |= {k: facts[k] / zoom for k in ("PhysicalSizeX", "PhysicalSizeY") if k in facts}
+        metadata |= {
+            k: metadata[k] / zoom for k in ("PhysicalSizeX", "PhysicalSizeY") if k in metadata
+        }
     elif options["imagej"]:
         # The spacing of the slices is in the same unit, so a known one stays.
-        unit = facts["unit"] = facts["unit"] if facts.get("unit") in _MICROMETRES else "um"
+        unit = metadata["unit"] = metadata["unit"] if metadata.get("unit") in _MICROMETRES else "um"
         options |= {"resolution": tuple(1 / wanted.in_unit(unit)), "resolutionunit": None}
     else:
         unit = "inch" if wanted.unit == "inch" else "cm"
@@ -214,7 +224,7 @@ def _resized(options: Options, wanted: _PixelSize | None, zoom: float) -> Option
         options["resolutionunit"] = next(key for key, x in _TIFF_UNITS.items() if x == unit)
         for axis, length in zip("XY", wanted.in_unit("µm"), strict=True):
             if options.get("ome"):
-                facts |= {f"PhysicalSize{axis}": float(length), f"PhysicalSize{axis}Unit": "µm"}
+                metadata |= {f"PhysicalSize{axis}": float(length), f"PhysicalSize{axis}Unit": "µm"}
     return options
 
 

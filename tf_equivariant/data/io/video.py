@@ -1,4 +1,4 @@
-"""A video as a stack, through PyAV."""
+"""The reader for video, through PyAV. Only `register` takes a video, so it is not in `READERS`."""
 
 import functools
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _ONLY_VIDEO = {"format_whitelist": "asf,avi,matroska,webm,mov,mp4,mpeg,mpegts,mp
 
 @contextmanager
 def open_video(path: Path) -> Iterator[tuple[Stack, float | None]]:
-    """Yields its frames, upright, and the seconds between them. Reading in order is fastest."""
+    """Yields a video's frames and the seconds between them. Reading in order is fastest."""
     with ExitStack() as files:
 
         def rewound() -> Any:
@@ -59,7 +59,6 @@ def open_video(path: Path) -> Iterator[tuple[Stack, float | None]]:
                 return np.rot90(pixels, round(latest.rotation / 90))
 
         first = frame(0)
-        height, width, colours = first.shape
-        facts = (height, width, colours), first.dtype, "TYX" if grey else "TYXS"
-        stack = Stack(count, *facts, frame, colours=colours, rgb=not grey)
+        shape, axes = (first.shape[0], first.shape[1], first.shape[2]), "TYX" if grey else "TYXS"
+        stack = Stack(count, shape, first.dtype, axes, frame, colours=shape[2], rgb=not grey)
         yield stack, float(1 / rate) if rate else None
