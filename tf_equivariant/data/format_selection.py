@@ -81,7 +81,7 @@ def choose_format(source: Source, rows: np.ndarray) -> ImageFormat:
         channels = 3 if any(each.has_colour for each in seen) or source.has_colour(rows) else 1
     if settings.colour and channels != 3:
         raise UserError(f"--colour needs three channels, not {channels}; see --pick-channels")
-    fit = settings.fit or ("pad" if settings.keep_size else "crop" if settings.centre_crop else "")
+    fit = settings.fit or ("pad" if settings.keep_size else "")
     image = ImageFormat(
         *_size([each.size for each in seen], settings, fit == "pad"),
         channels,
@@ -112,7 +112,7 @@ def inherit_settings(settings: DataSettings, image: ImageFormat) -> DataSettings
         channels=settings.channels or (None if image.bands else image.channels),
         pick_channels=settings.pick_channels or image.picked or None,
         intensity_range=settings.intensity_range or image.intensity_range,
-        fit=settings.fit or (None if settings.centre_crop or settings.keep_size else fit),
+        fit=settings.fit or (None if settings.keep_size else fit),
         zoom=image.zoom if settings.zoom == 1 else settings.zoom,
     )
 

@@ -93,7 +93,7 @@ def _stack(path: Path, image: ImageFile.ImageFile) -> Stack:
     if stored := None if mode in ("P", "PA", "CMYK") else _stored_values(path, image.format):
         dtype, depth = stored.dtype, 16
     count = 1 if image.format in _NOT_STACKS else getattr(image, "n_frames", 1)
-    # Pillow rotates a TIFF itself. `exif_transpose` would write the tags back, and fail on odd ones.
+    # Pillow rotates a TIFF itself. `exif_transpose` would write the tags back, and fail on some.
     orientation = 1 if image.format == "TIFF" else image.getexif().get(ExifTags.Base.Orientation)
 
     def frame(number: int) -> np.ndarray:
