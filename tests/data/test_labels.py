@@ -180,6 +180,21 @@ def test_a_split_column_decides_the_splits():
     assert len(select(DataSettings("photos", labels="l.csv"), file_splits=False).load()) == 4
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "file,label," + "measurement," * 200 + "split\n0.png,a," + "1," * 200 + "test\n",
+        "file,label,split\n" + "1.png,b,\n" * 300 + "0.png,a,test\n",
+    ],
+    ids=["wide", "late"],
+)
+def test_a_split_column_is_found_far_into_the_file(text):
+    for n, image in enumerate(pictures(2, 8, 8)):
+        save(f"photos/{n}.png", image)
+    Path("l.csv").write_text(text)
+    assert list(load_dataset(DataSettings("photos", labels="l.csv")).catalog.ids) == ["1.png"]
+
+
 def test_the_reported_files():
     folder = shared("samples/reported/labels")
     for path in folder.glob("*.*"):

@@ -29,6 +29,9 @@ _SPLIT = "split|set|subset|partition"
 _ROW_NUMBER = r"|unnamed: \d+|index|x|\.\.\.1|row|#|no\.?"
 # These mark this package's tables of results, in which no other column stands in for the labels.
 _RESULTS = ({"confidence"}, {"against"}, {"group", "keep"})
+# Headings may follow titles, so they are sought in the longer of these two openings.
+_OPENING_LINES = 10
+_OPENING_CHARACTERS = 2_000
 
 
 class LabelTable:
@@ -186,8 +189,11 @@ class LabelTable:
 
 def may_have_splits(path: Path) -> bool:
     """Returns whether a table could have a split column, without matching it to any images."""
-    words = set(re.findall(r"\w+", read_text(path)[:2_000].casefold()))
-    return not words.isdisjoint(_SPLIT.split("|")) and not words.isdisjoint(SPLIT_NAMES)
+    text = read_text(path).casefold()
+    first_lines = "\n".join(text.split("\n", _OPENING_LINES)[:_OPENING_LINES])
+    opening = max(text[:_OPENING_CHARACTERS], first_lines, key=len)
+    is_headed = re.search(rf"\b({_SPLIT})\b", opening)
+    return bool(is_headed and re.search(rf"\b({'|'.join(SPLIT_NAMES)})\b", text))
 
 
 def with_label_file(
