@@ -153,13 +153,11 @@ class ImageCache:
 
 
 def cache_folder() -> Path:
-    return Path(
-        os.environ.get("TF_EQUIVARIANT_CACHE") or platformdirs.user_cache_dir("tf-equivariant")
-    )
+    chosen = os.environ.get("TF_EQUIVARIANT_CACHE")
+    return Path(chosen or platformdirs.user_cache_dir("tf-equivariant"))
 
 
 def as_images(pixels: bytes, image: ImageFormat) -> np.ndarray:
     """Returns records' pixels as packed images [n, H, W, C]."""
-    return np.frombuffer(pixels, np.uint16 if image.intensity else np.uint8).reshape(
-        -1, *image.shape
-    )
+    dtype = np.uint16 if image.intensity else np.uint8
+    return np.frombuffer(pixels, dtype).reshape(-1, *image.shape)

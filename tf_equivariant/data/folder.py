@@ -25,7 +25,7 @@ from tf_equivariant.data.images import as_rgb, conform
 from tf_equivariant.data.io import UnreadableImage, is_image, may_have_colour, open_stack, reading
 from tf_equivariant.data.layout import catalog_of, images_and_masks
 
-# The number of decoding threads. Each holds a full-size image in memory.
+# The most decoding threads. Each holds a full-size image in memory.
 _MOST_THREADS = 8
 # Images are decoded in groups of this many, so that small ones share one call of the resizer.
 _GROUP_SIZE = 32

@@ -64,7 +64,7 @@ def open_stack(path: Path, channels: int | None = None) -> Iterator[Stack]:
     """
     with ExitStack() as files:
         with reading(path):
-            reader = _reader(path)
+            reader = reader_of(path)
             opened = reader.open(path, channels) if reader else pillow.open_picture(path)
             stack = files.enter_context(opened)
 
@@ -93,7 +93,7 @@ def is_image(path: str) -> bool:
     if name.endswith(pillow.suffixes()) or any(name.endswith(r.suffixes) for r in READERS.values()):
         return True
     try:
-        return bool(_reader(Path(path))) or pillow.recognises(Path(path))
+        return bool(reader_of(Path(path))) or pillow.recognises(Path(path))
     except OSError:
         return False
 
@@ -101,10 +101,11 @@ def is_image(path: str) -> bool:
 def may_have_colour(path: Path) -> bool:
     """Returns False for a picture whose header says that it is grey. It decodes nothing."""
     with reading(path):
-        return bool(_reader(path)) or not pillow.is_grey(path)
+        return bool(reader_of(path)) or not pillow.is_grey(path)
 
 
-def _reader(path: Path) -> Reader | None:
+def reader_of(path: Path) -> Reader | None:
+    """Returns the reader that claims a file, or None if it is left to Pillow."""
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
     # From the last, since a DICOM file may begin as a TIFF file does.

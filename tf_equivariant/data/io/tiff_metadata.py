@@ -6,15 +6,14 @@ georeferencing, as options for tifffile's writer. `tiff_writing.write_stack` use
 
 import dataclasses
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import tifffile
 
-from tf_equivariant.data.io import READERS
+from tf_equivariant.data.io import READERS, reader_of
 from tf_equivariant.data.io.stack import Stack
 from tf_equivariant.data.io.tiff import NO_DATA_TAG, own_series
 
@@ -112,18 +111,9 @@ def kept_options(
     return [options | {"extratags": tags} for options in images]
 
 
-@contextmanager
-def _opened(path: Path | None) -> Iterator[tifffile.TiffFile | None]:
-    """Opens a TIFF file, and yields None for any other. A DICOM file may begin as one does."""
-    dicom, head = READERS["DICOM"], b""
-    if path:
-        with path.open("rb") as handle:
-            head = handle.read(dicom.offset + len(dicom.marks[0]))
-    if not path or not head.startswith(READERS["TIFF"].marks) or head.endswith(dicom.marks):
-        yield None
-        return
-    with tifffile.TiffFile(path) as file:
-        yield file
+def _opened(path: Path | None) -> AbstractContextManager[tifffile.TiffFile | None]:
+    """Opens a TIFF file, and gives None for any other."""
+    return tifffile.TiffFile(path) if path and reader_of(path) is READERS["TIFF"] else nullcontext()
 
 
 def _described(file: tifffile.TiffFile, stack: Stack, axes: str) -> list[Options]:
