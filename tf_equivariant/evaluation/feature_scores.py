@@ -1,8 +1,8 @@
-"""The protocols that score a feature file against its labels.
+"""The standard protocols for scoring frozen features against labels. Use `evaluate`.
 
-Classifiers on frozen features. Each standardises by its training rows.
-
-Clustering of features, and its scores.
+A kNN classifier, a linear probe (logistic regression) and an RBF SVM are scored by test accuracy.
+k-means and spectral clustering (Shi and Malik, 2000) are scored by ACC and by normalised mutual
+information (NMI). Each classifier standardises the features by its own training rows.
 """
 
 from collections.abc import Callable, Iterator
@@ -28,105 +28,13 @@ from tf_equivariant.core.paths import PathLike
 from tf_equivariant.data.dataset import Catalog, count_classes
 from tf_equivariant.features.files import Features, read_features
 
-NEIGHBOURS = 10
+_KNN_NEIGHBOURS = 10  # as in the AET papers
+_GRAPH_NEIGHBOURS = 10  # scikit-learn's default for spectral clustering, counting the point itself
+# The linear probe's inverse L2 penalty. It is fixed, so that scores are quick and comparable.
+_LINEAR_C = 0.05
 _SVM_PENALTIES = [2.0**power for power in range(10)]
 # An SVM's cost grows faster than its rows, and the search fits thirty of them.
 _SVM_SEARCH_ROWS = 6_000
-
-
-def fit_knn(features: np.ndarray, labels: np.ndarray) -> Pipeline:
-    """A vote of the 10 nearest rows, by cosine."""
-    vote = KNeighborsClassifier(min(NEIGHBOURS, len(labels)), metric="cosine")
-    return make_pipeline(StandardScaler(), vote).fit(features, labels)
-
-
-def fit_linear(features: np.ndarray, labels: np.ndarray) -> Pipeline:
-    """Logistic regression with C = 0.05."""
-    regression = LogisticRegression(C=0.05, max_iter=1_000)
-    return make_pipeline(StandardScaler(), regression).fit(features, labels)
-
-
-def fit_svm(features: np.ndarray, labels: np.ndarray) -> Pipeline:
-    """An RBF SVM, with C chosen from 2⁰…2⁹ by three-fold cross-validation on these rows."""
-    model = make_pipeline(StandardScaler(), SVC(cache_size=1_000))
-    rows = np.random.default_rng(0).permutation(len(labels))[:_SVM_SEARCH_ROWS]
-    # Dealt out class by class: stratified, but a class may have fewer rows than there are folds.
-    fold = np.argsort(np.argsort(labels[rows], kind="stable")) % 3
-    search = GridSearchCV(model, {"svc__C": _SVM_PENALTIES}, cv=PredefinedSplit(fold), refit=False)
-    search.fit(features[rows], labels[rows])
-    return model.set_params(**search.best_params_).fit(features, labels)
-
-
-CLASSIFIERS = {"knn": fit_knn, "linear": fit_linear, "svm": fit_svm}
-
-
-_NEIGHBOURS = 10
-
-
-def spectral_embedding(points: np.ndarray, dimensions: int) -> np.ndarray:
-    """Returns the leading eigenvectors [N, dimensions] of a walk on the 10-neighbour graph.
-
-    This is scikit-learn's embedding. Its solver factorises the Laplacian, though, which takes
-    many minutes and gigabytes for 70,000 points; Lanczos on the sparse graph takes seconds.
-    """
-    finder = NearestNeighbors(n_neighbors=min(_NEIGHBOURS, len(points)) - 1, algorithm="brute")
-    graph = finder.fit(points).kneighbors_graph()
-    return graph_embedding((graph + graph.T) / 2, dimensions)
-
-
-def graph_embedding(graph: sparse.sparray, dimensions: int) -> np.ndarray:
-    """The same, for symmetric links [N, N]."""
-    count, graph = graph.shape[0], graph.astype(float)
-    root_degree = np.sqrt(np.asarray(graph.sum(1)).ravel())
-    walk = sparse.diags(1 / root_degree) @ graph @ sparse.diags(1 / root_degree)
-
-    # Each separate piece has eigenvalue 1. Lanczos can miss repeats, so those are written down.
-    _, piece = connected_components(graph, directed=False)
-    largest = np.argsort(-np.bincount(piece), kind="stable")[:dimensions]
-    vectors = known = (piece[:, None] == largest) * root_degree[:, None]
-    known /= np.linalg.norm(known, axis=0)
-    if rest := dimensions - len(largest):
-        deflated = LinearOperator(walk.shape, lambda v: walk @ v - 3 * known @ (known.T @ v))
-        start = np.random.default_rng(0).normal(size=count)
-        _, found = eigsh(
-            deflated, rest, which="LA", v0=start, ncv=min(2 * rest + 40, count), tol=1e-7
-        )
-        vectors = np.hstack([known, found[:, ::-1]])
-    return vectors / root_degree[:, None]
-
-
-# Each method is k-means in a space of its own, made from the features and the number of clusters.
-SPACES: dict[str, Callable[[np.ndarray, int], np.ndarray]] = {
-    "kmeans": lambda points, clusters: points,
-    "spectral": spectral_embedding,
-}
-
-
-def k_means(points: np.ndarray, clusters: int, seed: int) -> np.ndarray:
-    """Returns each point's cluster [N], from the tightest of ten starts."""
-    return KMeans(clusters, n_init=10, random_state=seed).fit_predict(points)
-
-
-def check_clusterable(points: np.ndarray, clusters: int) -> None:
-    if clusters < 2:
-        raise UserError(f"--clusters must be at least 2, not {clusters}")
-    distinct: set[bytes] = set()
-    for point in points:
-        distinct.add(point.tobytes())
-        if len(distinct) >= clusters:
-            return
-    if len(distinct) == 1:
-        raise UserError("all the images have the same features, and clusters need different rows")
-    raise UserError(
-        f"{clusters} clusters need at least as many different rows, and there are "
-        f"{len(distinct)}; give fewer --clusters"
-    )
-
-
-def clustering_accuracy(labels: np.ndarray, clusters: np.ndarray) -> float:
-    """Returns ACC: the share of rows that are right under the best one-to-one matching."""
-    counts = contingency_matrix(labels, clusters)
-    return float(counts[linear_sum_assignment(counts, maximize=True)].sum() / len(labels))
 
 
 def evaluate(
@@ -139,20 +47,25 @@ def evaluate(
     resplit: bool = False,
     seed: int = 0,
 ) -> dict[str, Any]:
-    """Scores features.
+    """Scores features against their labels, by classification or by clustering.
 
     Args:
         protocol: "knn", "linear" or "svm", which fit on the train rows and score the test rows;
             or "kmeans" or "spectral", which cluster every row.
-        features: A feature file.
+        features: What `embed` returned, or the path of a feature file.
         dimensions: Use only this many leading dimensions.
-        repeats: Seeds to average over: by default 5 for clustering, and 1 for classifiers.
-        clusters: By default, the number of classes.
-        resplit: Whether classifiers use a random 6:1 split, as they do where there is no other.
+        repeats: How many seeds to average over: by default 5 for clustering, and 1 otherwise.
+        clusters: How many to find; by default, the number of classes.
+        resplit: Whether classifiers use a random 6:1 split even if the data has its own.
         seed: The first seed.
 
     Returns:
         "accuracy" and "accuracy_std", in [0, 1]; for clustering also "nmi" and "nmi_std".
+
+    Example:
+        >>> scores = evaluate("knn", "features.npz")
+        >>> scores["split"], scores["train_rows"], scores["test_rows"]
+        ('random 6:1', 52, 8)
     """
     choose({**CLASSIFIERS, **SPACES}, protocol, "protocol")
     features = read_features(features)
@@ -185,7 +98,9 @@ def evaluate(
         for split, train, test in splits(catalog, resplit, range(seed, seed + (repeats or 1))):
             count_classes(labels[train], "the training rows")
             if len(train) < 6 or not len(test):
-                raise UserError(f"{len(labelled)} labelled rows are too few to fit and to score")
+                raise UserError(
+                    f"{len(labelled)} labelled rows are too few to fit and to score; label more"
+                )
             classifier = CLASSIFIERS[protocol](values[train], labels[train])
             scores["accuracy"].append(classifier.score(values[test], labels[test]))
             report |= {"split": split, "train_rows": len(train), "test_rows": len(test)}
@@ -197,7 +112,7 @@ def evaluate(
 def splits(
     catalog: Catalog, resplit: bool, seeds: range
 ) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-    """Yields a split's description and its train and test rows; a random one for each seed."""
+    """Yields a description, train rows and test rows: the data's split, or one for each seed."""
     rows = catalog.labelled()
     if catalog.splits is not None and not resplit:
         train = rows[catalog.splits[rows] == "train"]
@@ -208,3 +123,97 @@ def splits(
     for seed in seeds:
         test, train = np.split(np.random.default_rng(seed).permutation(rows), [len(rows) // 7])
         yield "random 6:1", train, test
+
+
+def fit_knn(features: np.ndarray, labels: np.ndarray) -> Pipeline:
+    """Fits a kNN classifier, with cosine distance, to features [N, D] and labels [N]."""
+    knn = KNeighborsClassifier(min(_KNN_NEIGHBOURS, len(labels)), metric="cosine")
+    return make_pipeline(StandardScaler(), knn).fit(features, labels)
+
+
+def fit_linear(features: np.ndarray, labels: np.ndarray) -> Pipeline:
+    """Fits a linear probe: multinomial logistic regression."""
+    regression = LogisticRegression(C=_LINEAR_C, max_iter=1_000)
+    return make_pipeline(StandardScaler(), regression).fit(features, labels)
+
+
+def fit_svm(features: np.ndarray, labels: np.ndarray) -> Pipeline:
+    """Fits an RBF SVM, with C chosen from 2⁰…2⁹ by three-fold cross-validation on these rows."""
+    model = make_pipeline(StandardScaler(), SVC(cache_size=1_000))
+    rows = np.random.default_rng(0).permutation(len(labels))[:_SVM_SEARCH_ROWS]
+    # The folds are stratified by hand, since `StratifiedKFold` objects to classes of under 3 rows.
+    fold = np.argsort(np.argsort(labels[rows], kind="stable")) % 3
+    search = GridSearchCV(model, {"svc__C": _SVM_PENALTIES}, cv=PredefinedSplit(fold), refit=False)
+    search.fit(features[rows], labels[rows])
+    return model.set_params(**search.best_params_).fit(features, labels)
+
+
+CLASSIFIERS = {"knn": fit_knn, "linear": fit_linear, "svm": fit_svm}
+
+
+def spectral_embedding(points: np.ndarray, dimensions: int) -> np.ndarray:
+    """Returns the Laplacian eigenmap [N, dimensions] of the kNN graph of points [N, D].
+
+    The result is scikit-learn's, but its solver factorises the Laplacian, which takes many minutes
+    and gigabytes for 70,000 points. Lanczos iteration on the sparse graph takes seconds.
+    """
+    index = NearestNeighbors(n_neighbors=min(_GRAPH_NEIGHBOURS, len(points)) - 1, algorithm="brute")
+    graph = index.fit(points).kneighbors_graph()
+    return graph_embedding((graph + graph.T) / 2, dimensions)
+
+
+def graph_embedding(graph: sparse.sparray, dimensions: int) -> np.ndarray:
+    """Returns the leading random-walk eigenvectors [N, dimensions] of a symmetric graph [N, N]."""
+    count, graph = graph.shape[0], graph.astype(float)
+    root_degree = np.sqrt(np.asarray(graph.sum(1)).ravel())
+    walk = sparse.diags(1 / root_degree) @ graph @ sparse.diags(1 / root_degree)
+
+    # Each connected component has an eigenvalue of 1. Lanczos can miss repeated eigenvalues, so
+    # those eigenvectors are built directly, and deflated.
+    _, component = connected_components(graph, directed=False)
+    largest = np.argsort(-np.bincount(component), kind="stable")[:dimensions]
+    vectors = known = (component[:, None] == largest) * root_degree[:, None]
+    known /= np.linalg.norm(known, axis=0)
+    if rest := dimensions - len(largest):
+        deflated = LinearOperator(walk.shape, lambda v: walk @ v - 3 * known @ (known.T @ v))
+        start = np.random.default_rng(0).normal(size=count)
+        _, found = eigsh(
+            deflated, rest, which="LA", v0=start, ncv=min(2 * rest + 40, count), tol=1e-7
+        )
+        vectors = np.hstack([known, found[:, ::-1]])
+    return vectors / root_degree[:, None]
+
+
+# Each method is k-means in a space of its own, made from the features and the number of clusters.
+SPACES: dict[str, Callable[[np.ndarray, int], np.ndarray]] = {
+    "kmeans": lambda points, clusters: points,
+    "spectral": spectral_embedding,
+}
+
+
+def k_means(points: np.ndarray, clusters: int, seed: int) -> np.ndarray:
+    """Returns each point's cluster [N], from the best of ten k-means++ starts."""
+    return KMeans(clusters, n_init=10, random_state=seed).fit_predict(points)
+
+
+def check_clusterable(points: np.ndarray, clusters: int) -> None:
+    """Raises `UserError` unless `points` [N, D] can be split into that many clusters."""
+    if clusters < 2:
+        raise UserError(f"--clusters must be at least 2, not {clusters}")
+    distinct: set[bytes] = set()
+    for point in points:
+        distinct.add(point.tobytes())
+        if len(distinct) >= clusters:
+            return
+    if len(distinct) == 1:
+        raise UserError("all the images have the same features, and clusters need different rows")
+    raise UserError(
+        f"{clusters} clusters need at least as many different rows, and there are "
+        f"{len(distinct)}; give fewer --clusters"
+    )
+
+
+def clustering_accuracy(labels: np.ndarray, clusters: np.ndarray) -> float:
+    """Returns ACC: the accuracy once clusters are matched to classes by the Hungarian method."""
+    counts = contingency_matrix(labels, clusters)
+    return float(counts[linear_sum_assignment(counts, maximize=True)].sum() / len(labels))

@@ -1,4 +1,7 @@
-"""How each of the AET papers' probes is trained. The settings are those of AETv1's code."""
+"""How each of the AET papers' probes is trained, following AETv1's code.
+
+This is apart from `probes` so that the command line can list the flags without TensorFlow.
+"""
 
 import dataclasses
 from typing import Annotated, Literal
@@ -14,30 +17,36 @@ class ProbeSettings:
 
     protocol: Literal["linear", "nonlinear", "classifiers"] = option(
         "linear",
-        "linear: on each pooled layer; nonlinear: the rest of the backbone, anew; "
+        "linear: on each pooled layer; nonlinear: retrain the backbone's later blocks; "
         "classifiers: kNN, 1-, 2- and 3-FC and conv",
     )
-    layers: tuple[str, ...] | None = option(None, "by default the paper's", min_length=1)
+    layers: tuple[str, ...] | None = option(
+        None, "layers to probe; by default the paper's", min_length=1
+    )
     epochs: float | None = option(None, "by default the paper's 65, 50 or 200", gt=0)
     batch_size: PositiveInt | None = option(None, "by default the paper's 192 or 128")
-    crops: Annotated[Literal[1, 10], BeforeValidator(int)] = option(1, "1 or 10, at test")
+    crops: Annotated[Literal[1, 10], BeforeValidator(int)] = option(
+        1, "crops per test image: 1 or 10"
+    )
     stored: bool = option(False, "encode each image once, with no augmentation: much quicker")
     seed: int = option(0, "decides the initial weights, the order and the crops", ge=0, lt=2**31)
 
 
 @dataclasses.dataclass(frozen=True)
 class ProbeRecipe:
+    """One protocol's classifier heads, and their training schedule."""
+
     heads: tuple[str, ...]
     batch_size: int
-    rates: dict[int, float]  # by the epoch up to which each holds
-    knn: bool = False
+    rates: dict[int, float]  # learning rates, by the epoch at which each ends
+    knn: bool = False  # whether a kNN classifier is scored too
 
     @property
     def epochs(self) -> int:
         return max(self.rates)
 
     def rate(self, progress: float) -> float:
-        """Returns the rate when the share `progress` of the epochs, in [0, 1), is spent."""
+        """Returns the learning rate after the fraction `progress` of the epochs, in [0, 1)."""
         return next(rate for end, rate in self.rates.items() if progress * self.epochs < end)
 
 

@@ -1,4 +1,4 @@
-"""A score of features that needs no labels."""
+"""Instance retrieval between augmented views: a score of features that needs no labels."""
 
 from collections.abc import Callable
 
@@ -12,19 +12,22 @@ from tf_equivariant.geometry.homography import draw_crops
 from tf_equivariant.geometry.warping import to_uint8
 from tf_equivariant.layers.augmentation import jitter_bands, jitter_colour
 
+# Stronger colour jitter would favour models that ignore colour, whether or not they see shapes.
+_JITTER = 0.2
+
 
 def retrieval_score(
     encode: Callable[[np.ndarray], np.ndarray], images: np.ndarray, colour: bool = True
 ) -> float:
-    """Returns the mean reciprocal rank at which one view of an image finds another, in (0, 1].
+    """Returns the mean reciprocal rank, in (0, 1], at which one view of an image finds the other.
 
-    The views are crops, mirrored at random and recoloured, and are the same for every model. Ties
-    count as losses, so a collapsed model scores 1 / N.
+    The views are random crops with flips and colour jitter, and are the same for every model. Ties
+    are ranked last, so a collapsed model scores 1 / N.
 
     Args:
-        encode: From uint8 images to features [N, D].
-        images: Levels [N, H, W, C] that the model did not train on.
-        colour: Whether they are pictures, and not stains or bands.
+        encode: Maps uint8 images to features [N, D].
+        images: Images [N, H, W, C] in 0–255 that the model did not train on.
+        colour: Whether the channels are colours, and not stains or spectral bands.
     """
     draws, size = Draws(len(images)), images.shape[1:3]
     jitter = jitter_colour if colour else jitter_bands
@@ -32,8 +35,7 @@ def retrieval_score(
     def view() -> np.ndarray:
         crops = to_pixels(draw_crops(draws, size, areas=(0.4, 1.0), shift=0.0, flip=True), size)
         cropped = warp(tf.cast(images, tf.float32), crops, fill="reflect")
-        # Stronger changes favour models that ignore colour, whether or not they see shapes.
-        return encode(to_uint8(jitter(cropped, draws, 0.2)).numpy())
+        return encode(to_uint8(jitter(cropped, draws, _JITTER)).numpy())
 
     features = StandardScaler().fit_transform(np.concatenate([view(), view()]).astype(float))
     first, second = np.split(normalize(features), 2)
