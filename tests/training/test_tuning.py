@@ -9,7 +9,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.helpers import cli, pictures, refusal, result
 from tf_equivariant.recipes import preset_config
 from tf_equivariant.training import tuning
-from tf_equivariant.training import tuning as trials
 
 SEARCH = ["trainers.tune", "ae", "--hidden-sizes", 16, "--batch-size", 16, "--out", "search"]
 
@@ -22,13 +21,13 @@ def scored_at_once(monkeypatch):
         rate = float(terms["settings"].get("learning_rate", 1e-3))
         return {"failure": "diverged"} if rate > 0.01 else {"retrieval": 1 - rate, "knn": 1 - rate}
 
-    monkeypatch.setattr(trials.Trials, "_run", run)
+    monkeypatch.setattr(tuning.Trials, "_run", run)
 
 
 def test_a_search_resumes_survives_failures_and_feeds_the_trainer(monkeypatch):
     flags = [*SEARCH, "--algorithm", "random", "--trials", 4, "--steps", 3, "--optimizer", "sgd"]
     flags += ["--vary", "learning-rate=1e30,1e-2", "--vary", "code_size=4,8"]
-    train, calls = trials.train, []
+    train, calls = tuning.train, []
 
     def interrupted_once(config):
         calls.append(config.run.run_dir)
@@ -36,7 +35,7 @@ def test_a_search_resumes_survives_failures_and_feeds_the_trainer(monkeypatch):
             raise KeyboardInterrupt
         return train(config)
 
-    monkeypatch.setattr(trials, "train", interrupted_once)
+    monkeypatch.setattr(tuning, "train", interrupted_once)
     assert cli(*flags)[0] == 130
     found = result(*flags)
     assert (len(found["trials"]), found["failed"], len(calls)) == (2, 2, 5)
@@ -76,14 +75,28 @@ def test_a_small_space_gets_the_whole_budget(scored_at_once):
     assert [row["budget_share"] for row in found["trials"]] == [1] * 4
 
 
-def test_a_diverged_trial_cancels_no_round_and_no_record_of_the_oracles_is_read(scored_at_once):
+def test_a_diverged_trial_cancels_no_rung_and_a_search_resumes_from_its_stored_scores(
+    scored_at_once,
+):
     flags = [*SEARCH[:-1], "search[1]", "--steps", 9, "--vary", "learning-rate=1e-4:3e-2"]
     found = result(*flags)
     assert found["failed"] > 1 and len(found["trials"]) + found["failed"] >= 21
     assert sum(row["budget_share"] == 1 for row in found["trials"]) >= 4
-    Path("search[1]/oracle").mkdir()
-    Path("search[1]/oracle/oracle.json").write_text('{"trunc')
     assert result(*flags) == found
+
+    best = found["trials"][0]
+    record = Path(f"search[1]/trial-{best['trial']}/scores.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"knn": 1.0}))
+    assert best["knn"] < 1 and result(*flags)["trials"][0] == best | {"knn": 1.0}
+
+
+@pytest.mark.parametrize("name", ["search.json", "trial-00/scores.json"])
+def test_a_truncated_record_stops_a_resumed_search_with_one_line(name, scored_at_once):
+    flags = [*SEARCH, "--algorithm", "random", "--trials", 1, "--steps", 1]
+    flags += ["--vary", "learning-rate=1e-4:1e-3"]
+    result(*flags)
+    Path("search", name).write_text('{"trunc')
+    assert name in refusal(*flags)
 
 
 @pytest.mark.parametrize("method", ["aetv2", "aeae"])
@@ -95,7 +108,7 @@ def test_the_temperature_is_searched_only_if_it_is_used(method):
 def test_a_full_disk_stops_the_search_and_fails_no_trial(monkeypatch):
     flags = [*SEARCH, "--algorithm", "random", "--trials", 1, "--steps", 1]
     with monkeypatch.context() as patch:
-        patch.setattr(trials, "train", lambda _: Path("/dev/full").write_text("x"))
+        patch.setattr(tuning, "train", lambda _: Path("/dev/full").write_text("x"))
         assert "disk is full" in refusal(*flags)
     assert result(*flags)["failed"] == 0
 

@@ -1,4 +1,4 @@
-"""A look at the data before training."""
+"""The `inspect` verb: statistics of a data set, and a picture of what training would see."""
 
 import dataclasses
 from collections import Counter
@@ -12,25 +12,29 @@ from tf_equivariant.core.draws import Draws
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.pictures import grid
 from tf_equivariant.core.settings import Config
-from tf_equivariant.core.storage import write_picture
+from tf_equivariant.data.io.writing import write_picture
 from tf_equivariant.data.loading import Selection, faintness, notes, select
 from tf_equivariant.recipes import find_preset
 from tf_equivariant.training.building import build_model, fit_to_labels
 
-_PICTURED, _RANGED, _MOST_CHANNELS_SHOWN = 10, 64, 16
+# These bound the size of the picture.
+_IMAGES_SHOWN = 10
+_MAX_CHANNELS_SHOWN = 16
+# Intensity ranges come from this many images, since each must be decoded again.
+_RANGE_SAMPLE = 64
 
 
 def inspect_data(config: Config, picture: Path) -> dict[str, Any]:
-    """Returns counts, and draws some images above the preset's views of them, and their bands."""
+    """Returns the statistics, and draws some images above their augmented views and channels."""
     usual = find_preset(config.method, config.preset).data.channels
     selection = select(config.data, usual_channels=usual)
     dataset = selection.load()
     catalog, survey, image = dataset.catalog, dataset.survey, dataset.format
-    images = tf.cast(dataset.sample(_PICTURED).read(slice(None)), tf.float32)
+    images = tf.cast(dataset.sample(_IMAGES_SHOWN).read(slice(None)), tf.float32)
     config = fit_to_labels(config, dataset)[0]
     views = build_model(config, image).pictures(images, Draws(len(images), config.training.seed))
-    apart = not image.is_rgb and image.channels > 1
-    bands = tf.split(images, image.channels, 3)[:_MOST_CHANNELS_SHOWN] if apart else []
+    multispectral = not image.is_rgb and image.channels > 1
+    bands = tf.split(images, image.channels, 3)[:_MAX_CHANNELS_SHOWN] if multispectral else []
     write_picture(picture, grid([images, *views["views"], *bands], least_side=96))
 
     columns = catalog.columns()
@@ -55,9 +59,9 @@ def inspect_data(config: Config, picture: Path) -> dict[str, Any]:
 
 
 def _ranges(selection: Selection) -> list[list[float]]:
-    """Returns the least and the greatest value of each channel that is read, over a sample."""
+    """Returns the minimum and maximum raw intensity of each channel read, over a sample."""
     image, found = selection.format, []
-    for frame in selection.source.specimens(selection.rows, _RANGED):
+    for frame in selection.source.specimens(selection.rows, _RANGE_SAMPLE):
         try:
             values = np.ma.masked_invalid(frame.chosen(image.bands, image.picked).astype(float))
         except UserError:

@@ -1,4 +1,8 @@
-"""What `--pretrained` does to a run: nothing until the export, which then holds that encoder."""
+"""`--pretrained`: feature fusion of a frozen pretrained encoder with the trained model.
+
+The encoder plays no part in training. At export, `joined_model` fits a `Joining` layer to a sample
+of the run's images; after a run of no steps, `frozen_model` gives the encoder alone.
+"""
 
 import dataclasses
 import logging
@@ -19,12 +23,14 @@ from tf_equivariant.training.building import model_class
 
 logger = logging.getLogger(__name__)
 
+# The number of images to which the fusion is fitted. More cost more passes of a slow encoder.
 _SAMPLE = 192
-# The most images that joining passes through the encoder.
+# The most images that fitting passes through the encoder: the sample, and a rotated copy.
 JOINING_PASSES = 2 * _SAMPLE
 
 
 def load_encoder(config: Config) -> Pretrained:
+    """Loads the `--pretrained` encoder. In a run of no steps, `--image-size` sets its size."""
     settings, size = config.training, config.training.pretrained_size
     preset = find_preset(config.method, config.preset)
     if settings.trains_nothing and config.data.image_size != preset.data.image_size:
@@ -33,7 +39,7 @@ def load_encoder(config: Config) -> Pretrained:
 
 
 def check_encoder(config: Config) -> None:
-    """Downloads and reads it before the training, so that no fault shows only afterwards."""
+    """Downloads and loads the encoder, so that any fault shows before the training."""
     if not model_class(config).joins_pretrained:
         raise UserError(
             f"{config.method} makes no use of --pretrained; give it to trainers.aetv2 or "
@@ -42,14 +48,16 @@ def check_encoder(config: Config) -> None:
     load_encoder(config)
 
 
-def alone(encoder: Pretrained, image: ImageFormat) -> Frozen:
-    """Returns the encoder as it is. `image` says how files are read, but not at which size."""
+def frozen_model(encoder: Pretrained, image: ImageFormat) -> Frozen:
+    """Returns the encoder alone. It reads files as `image` says, but at its own size."""
     return Frozen(encoder, _at_size(image, *encoder.size))
 
 
-def beside(encoder: Pretrained, model: Method, config: Config, image: ImageFormat) -> Joined:
-    """Returns both encoders, joined as suits a sample of the run's images."""
-    logger.info("Joining it with %s.", config.training.pretrained)
+def joined_model(encoder: Pretrained, model: Method, config: Config, image: ImageFormat) -> Joined:
+    """Returns both encoders, with their fusion fitted to a sample of the run's images."""
+    logger.info(
+        "Joining the trained model's features with those of %s.", config.training.pretrained
+    )
     selection = select(config.data, image)
     rows = np.sort(np.random.default_rng(0).permutation(selection.rows)[:_SAMPLE])
     survey = selection.source.load(rows, image).survey
@@ -64,28 +72,28 @@ def beside(encoder: Pretrained, model: Method, config: Config, image: ImageForma
 
     posed = None
     if traits.transformations and traits.transformations.kind == "isometry":
-        posed = encode(_reposed(images, traits.mirrored))["frozen"]
+        posed = encode(_rotated(images, traits.mirrored))["frozen"]
     found = encode(images)
     joined.joining.adapt(found["frozen"], found["trained"], config.training.pretrained_share, posed)
     return joined
 
 
-def _reposed(images: np.ndarray, mirror: bool) -> np.ndarray:
-    """Turns and mirrors [N, H, W, C] only in ways that neither blur them nor need a fill."""
-    turns = (1, 2, 3) if images.shape[1] == images.shape[2] else (2,)
+def _rotated(images: np.ndarray, mirror: bool) -> np.ndarray:
+    """Rotates images [N, H, W, C] by multiples of 90° and mirrors some, with no blur or fill."""
+    steps = (1, 2, 3) if images.shape[1] == images.shape[2] else (2,)
     return np.stack(
         [
-            np.rot90(image[:, ::-1] if mirror and number % 2 else image, turns[number % len(turns)])
+            np.rot90(image[:, ::-1] if mirror and number % 2 else image, steps[number % len(steps)])
             for number, image in enumerate(images)
         ]
     )
 
 
-def _detailed_size(image: ImageFormat, survey: Survey, most: tuple[int, int]) -> tuple[int, int]:
-    """Enlarges the trained model's size until it holds the detail that the encoder can use."""
+def _detailed_size(image: ImageFormat, survey: Survey, limit: tuple[int, int]) -> tuple[int, int]:
+    """Enlarges the trained model's input size, up to that of the files or of the encoder."""
     sides = survey.tally(lambda form: max(form.height, form.width))
-    own = np.quantile(np.repeat([*sides], [*sides.values()]), 0.9) / image.zoom
-    factor = max(min(own, max(most)) / max(image.height, image.width), 1)
+    native = np.quantile(np.repeat([*sides], [*sides.values()]), 0.9) / image.zoom
+    factor = max(min(native, max(limit)) / max(image.height, image.width), 1)
     return round(image.height * factor), round(image.width * factor)
 
 

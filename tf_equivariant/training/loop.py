@@ -1,6 +1,7 @@
-"""The one training loop.
+"""The training loop that every method shares, on one device or on many.
 
-Spends a run's budget, with checkpoints on the way and at the end.
+`fit` spends a run's budget and saves checkpoints; `run_loop` takes the steps. Training is
+synchronous and data-parallel, through `tf.distribute`. SIGINT and SIGTERM stop it after a step.
 """
 
 import dataclasses
@@ -25,11 +26,45 @@ from tf_equivariant.training.monitor import Monitor
 from tf_equivariant.training.run import Run
 from tf_equivariant.training.step import learning_rate
 
-_WARM_UP_STEPS = 3
+logger = logging.getLogger(__name__)
+
+# The first steps trace and compile the graph, so the reported speed leaves them out.
+_UNTIMED_STEPS = 3
+
+
+class Interrupted(Exception):
+    """A signal stopped the run, after a checkpoint."""
+
+    def __init__(self, signal: int, step: int) -> None:
+        super().__init__(f"Stopped and saved at step {step:,}. The same command resumes.")
+        self.signal = signal
+
+
+def fit(run: Run, monitor: Monitor | None = None) -> None:
+    """Trains until the budget is spent, and leaves a checkpoint. A signal raises `Interrupted`."""
+    chief, position, stopped = run.workers.is_chief, run.position, 0
+    saved_at = time.monotonic()
+
+    def after_step(metrics: dict[str, float]) -> None:
+        nonlocal saved_at
+        if chief and time.monotonic() - saved_at >= run.config.run.checkpoint_seconds:
+            run.save()
+            saved_at = time.monotonic()
+        if monitor:
+            monitor.after_step(position, metrics)
+
+    if run.plan.progress(position) < 1:
+        _announce(run)
+        with doing("training"), monitor.watching(position) if monitor else nullcontext():
+            stopped = run_loop(run, after_step)
+    if chief and not 0 < position.step == run.resumed_from_step:
+        run.save()
+    if stopped:
+        raise Interrupted(stopped, position.step)
 
 
 def run_loop(run: Run, after_step: Callable[[dict[str, float]], None]) -> int:
-    """Advances the run's position, and hands each step's figures to `after_step`.
+    """Takes steps from the run's position, and passes each one's metrics to `after_step`.
 
     Returns:
         0 when the budget is spent, or the number of the signal that stopped it sooner.
@@ -38,7 +73,7 @@ def run_loop(run: Run, after_step: Callable[[dict[str, float]], None]) -> int:
     strategy = workers.strategy
 
     def on_replica(batch: Any, clock: tf.Tensor, stop: tf.Tensor) -> Tensors:
-        # Workers must decide alike, so each goes by the chief's clock and by anyone's signal.
+        # All workers must stop at the same step, so they share the chief's clock and any signal.
         context = tf.distribute.get_replica_context()
         chief = tf.cast(tf.equal(context.replica_id_in_sync_group, 0), tf.float64)
         agreed = context.all_reduce("SUM", tf.stack([clock * chief, stop]))
@@ -55,34 +90,34 @@ def run_loop(run: Run, after_step: Callable[[dict[str, float]], None]) -> int:
         return (images, np.asarray(labels)[indices]) if run.model.uses_labels else images
 
     def read(number: int) -> Any:
-        shares = np.split(plan.batch(number), workers.replicas)
-        return workers.per_replica(lambda replica: examples(shares[replica]))
+        shards = np.split(plan.batch(number), workers.replicas)
+        return workers.per_replica(lambda replica: examples(shards[replica]))
 
     first, began = position.step, time.monotonic() - position.seconds
-    agreed, warm = dataclasses.replace(position), time.monotonic()
+    agreed, timed_from = dataclasses.replace(position), time.monotonic()
     with _caught_signals() as caught, ThreadPoolExecutor(1) as reader:
-        coming = reader.submit(read, first)
+        prefetched = reader.submit(read, first)
         while plan.progress(agreed) < 1:
-            batch, coming = coming.result(), reader.submit(read, position.step + 1)
-            # At the middle of the step, so that neither the first rate nor the last is zero.
+            batch, prefetched = prefetched.result(), reader.submit(read, position.step + 1)
+            # The rate is taken at mid-step, so that neither the first nor the last is zero.
             middle = plan.progress(agreed) + (0.5 / plan.steps if plan.steps else 0)
             rate = learning_rate(run.config.training, middle)
             clock = np.float64(time.monotonic() - began)
             with workers.together():
                 results = step(batch, np.float32(rate), clock, np.float64(bool(caught)))
-                figures = {name: float(value) for name, value in results.items()}
-            if not all(map(math.isfinite, figures.values())):
+                metrics = {name: float(value) for name, value in results.items()}
+            if not all(map(math.isfinite, metrics.values())):
                 raise diverged(position.step + 1)
 
             now = time.monotonic()
             position.step, position.seconds = position.step + 1, now - began
-            agreed = Position(position.step, figures.pop("clock"))
-            if (timed := position.step - first - _WARM_UP_STEPS) > 0:
-                position.examples_per_second = timed * plan.batch_size / (now - warm)
+            agreed = Position(position.step, metrics.pop("clock"))
+            if (timed := position.step - first - _UNTIMED_STEPS) > 0:
+                position.examples_per_second = timed * plan.batch_size / (now - timed_from)
             else:
-                warm = now
-            stop = figures.pop("stop")
-            after_step({**figures, "learning_rate": rate})
+                timed_from = now
+            stop = metrics.pop("stop")
+            after_step({**metrics, "learning_rate": rate})
             if stop:
                 return caught[0] if caught else signal.SIGTERM
     return 0
@@ -90,56 +125,22 @@ def run_loop(run: Run, after_step: Callable[[dict[str, float]], None]) -> int:
 
 @contextmanager
 def _caught_signals() -> Iterator[list[int]]:
-    """Notes the first SIGINT or SIGTERM, so that the step can end. A second acts at once."""
+    """Records the first SIGINT or SIGTERM, so that the step can finish. A second acts at once."""
     caught: list[int] = []
     in_main = threading.current_thread() is threading.main_thread()
-    usual = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if in_main}
+    handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if in_main}
 
-    def note(number: int, _: Any) -> None:
+    def record(number: int, _: Any) -> None:
         caught.append(number)
-        signal.signal(number, usual[signal.Signals(number)])
+        signal.signal(number, handlers[signal.Signals(number)])
 
-    for number in usual:
-        signal.signal(number, note)
+    for number in handlers:
+        signal.signal(number, record)
     try:
         yield caught
     finally:
-        for number, handler in usual.items():
+        for number, handler in handlers.items():
             signal.signal(number, handler)
-
-
-logger = logging.getLogger(__name__)
-
-
-class Interrupted(Exception):
-    """A signal stopped the run, after a checkpoint."""
-
-    def __init__(self, signal: int, step: int) -> None:
-        super().__init__(f"Stopped and saved at step {step:,}. The same command resumes.")
-        self.signal = signal
-
-
-def fit(run: Run, monitor: Monitor | None = None) -> None:
-    """Trains until the budget is spent, and leaves a checkpoint."""
-    chief, position, stopped = run.workers.is_chief, run.position, 0
-    saved_at = time.monotonic()
-
-    def after_step(figures: dict[str, float]) -> None:
-        nonlocal saved_at
-        if chief and time.monotonic() - saved_at >= run.config.run.checkpoint_seconds:
-            run.save()
-            saved_at = time.monotonic()
-        if monitor:
-            monitor.after_step(position, figures)
-
-    if run.plan.progress(position) < 1:
-        _announce(run)
-        with doing("training"), monitor.watching(position) if monitor else nullcontext():
-            stopped = run_loop(run, after_step)
-    if chief and not 0 < position.step == run.resumed_from_step:
-        run.save()
-    if stopped:
-        raise Interrupted(stopped, position.step)
 
 
 def _announce(run: Run) -> None:

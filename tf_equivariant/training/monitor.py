@@ -1,6 +1,7 @@
-"""What the chief shows while it trains: the progress bar, TensorBoard and warnings.
+"""Monitoring of a run: the progress bar, TensorBoard summaries and online evaluation.
 
-The model in training as float32, outside any strategy, to measure and to export.
+From time to time `Monitor` scores a `Snapshot` of the model on held-out images, with the method's
+own diagnostics and a kNN probe, and warns of representation collapse. Only the chief has one.
 """
 
 import logging
@@ -23,71 +24,82 @@ from tf_equivariant.training.building import build_model
 from tf_equivariant.training.checkpoints import Position
 from tf_equivariant.training.run import Run
 
+logger = logging.getLogger(__name__)
+
+# The most images to evaluate on, and in the kNN reference set. More cost time, and reduce noise.
+_EVALUATION_IMAGES = 500
+_REFERENCE_IMAGES = 2_000
+_IMAGES_SHOWN = 12
+# A model has collapsed if any spread, such as `_spread` of its features, is below this.
+_COLLAPSED_SPREAD = 0.02
+# An untrained decoder also gives one output for all inputs, so collapse is judged from this step.
+_SETTLED_STEP = 300
+
 
 class Snapshot:
-    """It is a copy only if the run's own model is not such a one."""
+    """The model in float32 and outside any strategy, for evaluation and export.
+
+    It is a separate copy only if the run uses mixed precision or several replicas.
+    """
 
     def __init__(self, run: Run) -> None:
         self._live, self._untrained = run.model, run.untrained
-        plain = run.workers.replicas == 1 and run.model.compute_dtype == "float32"
-        self.model = run.model if plain else build_model(run.config, run.record.image)
+        usable = run.workers.replicas == 1 and run.model.compute_dtype == "float32"
+        self.model = run.model if usable else build_model(run.config, run.record.image)
         self.images = tf.TensorSpec([None, *run.record.image.shape], run.record.image.dtype)
         self._encode = tf.function(self.model.call, input_signature=[self.images], autograph=False)
 
     def take(self) -> None:
-        """Copies the weights as they are now."""
+        """Copies the current weights from the model in training."""
         if self.model is not self._live:
-            for ours, theirs in zip(self.model.weights, self._live.weights, strict=True):
-                ours.assign(theirs.numpy())
+            for copy, live in zip(self.model.weights, self._live.weights, strict=True):
+                copy.assign(live.numpy())
 
     def rewind(self) -> None:
-        """Goes back to the weights that the seed gives. The run cannot go on after this."""
+        """Restores the initial weights. The run cannot continue after this."""
         self.model.set_weights(self._untrained)
 
     def encode(self, dataset: Dataset) -> np.ndarray:
         """Returns features [N, D]."""
         return np.concatenate([self._encode(batch) for batch in dataset.batches()])
 
-    def knn(self, voters: Dataset, queries: Dataset) -> float:
-        """Returns the kNN accuracy; every image needs a label."""
-        classifier = fit_knn(self.encode(voters), np.asarray(voters.catalog.labels))
+    def knn(self, references: Dataset, queries: Dataset) -> float:
+        """Returns the kNN accuracy on `queries`. Every image of both sets needs a label."""
+        classifier = fit_knn(self.encode(references), np.asarray(references.catalog.labels))
         return float(classifier.score(self.encode(queries), queries.catalog.labels))
 
 
-logger = logging.getLogger(__name__)
-
-_WATCHED, _VOTERS, _PICTURED = 500, 2_000, 12
-_COLLAPSED_SPREAD = 0.02
-# An untrained decoder draws one picture too, so collapse is judged only after some steps.
-_SETTLED_STEP = 300
-
-
 class Monitor:
+    """Reports a run's progress. `metrics` holds the latest value of each scalar."""
+
     def __init__(self, run: Run, snapshot: Snapshot) -> None:
         config, self.plan, self.snapshot = run.config, run.plan, snapshot
         self.writer = tf.summary.create_file_writer(str(run.folder.path), flush_millis=10_000)
         settings = {"method": config.method, "preset": config.preset, **config.flat()}
         with self.writer.as_default():
-            plain = (bool, int, float, str)
+            scalar = (bool, int, float, str)
             hparams.hparams(
-                {k: v if isinstance(v, plain) else ascii(v) for k, v in settings.items()}
+                {k: v if isinstance(v, scalar) else ascii(v) for k, v in settings.items()}
             )
 
         self.section = "held_out" if len(run.plan.held_out) else "training_sample"
         watched, others = run.plan.watched()
-        self.watched, self.voters = watched.sample(_WATCHED), others.labelled_sample(_VOTERS)
+        self.watched, self.references = (
+            watched.sample(_EVALUATION_IMAGES),
+            others.labelled_sample(_REFERENCE_IMAGES),
+        )
         spec = [snapshot.images, tf.TensorSpec([], tf.int64)]
-        self._measure = tf.function(self._measures, input_signature=spec, autograph=False)
+        self._diagnose = tf.function(self._diagnostics, input_signature=spec, autograph=False)
         self.metrics: dict[str, float] = {}
         self.collapsed = False
         self._pending: list[dict[str, float]] = []
-        self._logged_at = self._next_look = time.monotonic()
+        self._logged_at = self._next_evaluation = time.monotonic()
         self._bar: tqdm | None = None
 
     @contextmanager
     def watching(self, position: Position) -> Iterator[None]:
-        """Surrounds the steps, which advance `position`."""
-        self.look(position.step)
+        """Shows the progress bar while the enclosed steps advance `position`."""
+        self.evaluate(position.step)
         self._bar = tqdm(
             total=1_000,
             initial=int(1_000 * self.plan.progress(position)),
@@ -104,30 +116,30 @@ class Monitor:
             self._bar.close()
             self.writer.flush()
 
-    def after_step(self, position: Position, figures: dict[str, float]) -> None:
-        self._pending.append(figures)
+    def after_step(self, position: Position, metrics: dict[str, float]) -> None:
+        self._pending.append(metrics)
         if time.monotonic() - self._logged_at > 1:
             self._log(position)
-        if time.monotonic() > self._next_look:
-            self.look(position.step)
+        if time.monotonic() > self._next_evaluation:
+            self.evaluate(position.step)
 
     def close(self) -> None:
         self.writer.close()
 
-    def look(self, step: int) -> None:
-        """Measures and pictures the model as it is now."""
+    def evaluate(self, step: int) -> None:
+        """Scores the current model, and writes the scores and its pictures to TensorBoard."""
         began = time.monotonic()
         snapshot, watched = self.snapshot, self.watched
         snapshot.take()
         batches = list(watched.batches())
-        parts = [self._measure(batch, number) for number, batch in enumerate(batches)]
+        parts = [self._diagnose(batch, number) for number, batch in enumerate(batches)]
         sizes = [len(batch) for batch in batches]
         found = {k: float(np.average([part[k] for part in parts], weights=sizes)) for k in parts[0]}
         found["feature_spread"] = _spread(snapshot.encode(watched))
-        if len(queries := watched.labelled_sample(_WATCHED)) and len(self.voters):
-            found["knn"] = snapshot.knn(self.voters, queries)
+        if len(queries := watched.labelled_sample(_EVALUATION_IMAGES)) and len(self.references):
+            found["knn"] = snapshot.knn(self.references, queries)
 
-        images = tf.cast(watched.read(slice(_PICTURED)), tf.float32)
+        images = tf.cast(watched.read(slice(_IMAGES_SHOWN)), tf.float32)
         with self.writer.as_default(step):
             for name, value in found.items():
                 tf.summary.scalar(f"{self.section}/{name}", value)
@@ -144,10 +156,11 @@ class Monitor:
                 *(step, flat[0], found[flat[0]]),
             )
         self.collapsed = collapsed
-        # Looking takes about 2% of the time, whatever the model.
-        self._next_look = time.monotonic() + min(max(50 * (time.monotonic() - began), 10), 1_800)
+        # Evaluation takes about 2% of the time, at intervals of 10 seconds to 30 minutes.
+        interval = min(max(50 * (time.monotonic() - began), 10), 1_800)
+        self._next_evaluation = time.monotonic() + interval
 
-    def _measures(self, images: tf.Tensor, number: tf.Tensor) -> Tensors:
+    def _diagnostics(self, images: tf.Tensor, number: tf.Tensor) -> Tensors:
         draws = Draws(tf.shape(images)[0], step=number)
         return self.snapshot.model.diagnostics(tf.cast(images, tf.float32), draws)
 
@@ -170,5 +183,5 @@ class Monitor:
 
 
 def _spread(features: np.ndarray) -> float:
-    """The features' deviation over their size: 1 if they are centred, 0 if all are the same."""
+    """Returns the features' standard deviation over their RMS: 1 if centred, 0 if all equal."""
     return float(np.sqrt(features.var(0).sum() / max(np.square(features).mean(0).sum(), 1e-30)))

@@ -1,6 +1,8 @@
-"""A search over a method's settings, with keras-tuner.
+"""Hyperparameter search with keras-tuner. Use `tune`.
 
-A search's trials: each is a run in a folder of its own, and is scored once.
+The algorithms are Hyperband (Li et al., 2018), Bayesian optimisation and random search. Each trial
+is an ordinary run in a folder of its own, scored by kNN accuracy or by retrieval on held-out
+images. A search resumes from `search.json` and from each trial's `scores.json`.
 """
 
 import dataclasses
@@ -37,89 +39,22 @@ from tf_equivariant.training.workers import Workers
 
 logger = logging.getLogger(__name__)
 
-
-class Trials:
-    """`base` has a full trial's budget, and `held_out` is the images [N, H, W, C] to score on."""
-
-    def __init__(self, out: Path, base: Config, held_out: np.ndarray) -> None:
-        self.out, self.base, self.held_out = out, base, held_out
-
-    def score(self, chosen: dict[str, Any], share: float) -> dict[str, Any] | None:
-        """Returns the scores of some settings at a share of the budget, or None if they fail."""
-        terms = {"budget_share": share, "settings": chosen}
-        folder = self._folder(terms)
-        record = folder / "scores.json"
-        if not record.exists():
-            write_json(record, {**self._run(folder, terms), **terms})
-        row = {"trial": folder.name.removeprefix("trial-"), **read_json(record)}
-        return None if "failure" in row else row
-
-    def _folder(self, terms: dict[str, Any]) -> Path:
-        """Returns the folder that has scored or begun this trial, or else a new one."""
-        folders = sorted(path for path in self.out.iterdir() if path.name.startswith("trial-"))
-        scored = [folder for folder in folders if (folder / "scores.json").exists()]
-        for folder in scored:
-            if read_json(folder / "scores.json").items() >= terms.items():
-                return folder
-        for folder in (folder for folder in folders if folder not in scored):
-            with suppress(UserError):
-                RunFolder(folder).check_settings(self._config(folder, terms))
-                return folder
-        numbered = (self.out / f"trial-{number:02d}" for number in itertools.count(len(folders)))
-        return next(folder for folder in numbered if folder not in folders)
-
-    def _config(self, folder: Path, terms: dict[str, Any]) -> Config:
-        # A promoted trial starts afresh: its schedule fitted itself to the shorter budget.
-        kind = next(name for name in BUDGETS if getattr(self.base.training, name) is not None)
-        amount = getattr(self.base.training, kind) * terms["budget_share"]
-        budget = {kind: math.ceil(amount) if kind == "steps" else amount}
-        places = {"run_dir": str(folder), "export_dir": str(folder / "export")}
-        return self.base.replace(**terms["settings"], **budget, **places)
-
-    def _retrieval(self, model: Model) -> float:
-        image = model.manifest.image
-        # A trial may have a size of its own.
-        stretch = ImageFormat(*image.shape).conform
-        return retrieval_score(
-            lambda x: model.encode_prepared(stretch(x)), self.held_out, image.colour
-        )
-
-    def _run(self, folder: Path, terms: dict[str, Any]) -> dict[str, Any]:
-        name = folder.name.removeprefix("trial-")
-        try:
-            summary = train(self._config(folder, terms)) or {}
-            scores = {"retrieval": self._retrieval(load(summary["export"]))}
-        except (UserError, tf.errors.OpError) as error:
-            if is_disk_full(error):
-                raise
-            logger.warning("trial %s failed: %s", name, error)
-            return {"failure": str(error)}
-        finally:
-            keras.backend.clear_session()
-        scores |= {k: v for k, v in summary["metrics"].items() if k in ("knn", "knn_untrained")}
-        writer = tf.summary.create_file_writer(str(folder), filename_suffix=".scores")
-        with writer.as_default(summary["steps"]):
-            for key, score in scores.items():
-                tf.summary.scalar(f"objective/{key}", score)
-        writer.close()
-        logger.info("Trial %s: %s", name, {k: round(v, 4) for k, v in scores.items()})
-        return scores
-
-
-# Hyperband's rounds get 1, 3 and 9 ninths of the budget.
-_ROUND_UNITS = 9
-# Its brackets start with 9, 5 and 3 trials, which must all differ.
-_FIRST_ROUNDS = 17
-_DEFAULT_MINUTES = 2
+# Hyperband's rungs get 1, 3 and 9 of these units, of which a full trial has 9.
+_BUDGET_UNITS = 9
+# Its three brackets start with 9, 5 and 3 trials, which must all differ.
+_INITIAL_TRIALS = 17
+_DEFAULT_MINUTES = 2  # for a full trial, if no budget is given
+# Images held out by default, and the most that retrieval ranks. Its cost grows with their square.
+_HELD_OUT = 1_000
 
 
 def default_space(config: Config) -> dict[str, str]:
-    """Returns the ranges of the main settings that the method has, and that have an effect."""
+    """Returns the default search space: the main settings that have an effect in `config`."""
     return {"learning_rate": "1e-4:2e-2", **config.model.search_space()}
 
 
 def as_searched(config: Config, out: Path) -> Config:
-    """Keeps what a search in `out` took from an earlier form of the preset."""
+    """Returns `config` with the preset's values as they were when the search in `out` began."""
     terms = read_json(out / "search.json") if (out / "search.json").is_file() else {}
     former = find_preset(config.method, config.preset).former
     return as_begun(config, {k: v for k, v in former.items() if terms.get(k) == json.dumps(v)})
@@ -138,15 +73,15 @@ def tune(
     Args:
         config: The settings that are not varied. Its budget is one full trial's.
         out: The search's folder.
-        space: "LOW:HIGH" or "A,B,C" by setting.
+        space: The values to try for each setting, as "LOW:HIGH" or "A,B,C".
         algorithm: "hyperband", "bayesian" or "random".
-        trials: How many, at most.
+        trials: The most trials to run.
         objective: "knn" or "retrieval"; by default kNN if there are labels.
     """
-    base = config.replace(holdout=config.training.holdout or 1_000)
+    base = config.replace(holdout=config.training.holdout or _HELD_OUT)
     if all(getattr(base.training, name) is None for name in BUDGETS):
         base = base.replace(minutes=_DEFAULT_MINUTES)
-    hyperparameters = _declare(space, base)
+    hyperparameters = _parse_space(space, base)
     if (workers := Workers(base.run)).count > 1:
         raise UserError("a search runs on one machine; unset TF_CONFIG")
     plan = make_plan(base, load_dataset(base.data), workers.replicas)
@@ -162,11 +97,13 @@ def tune(
     guard.chosen(out / "best.json")
     with RunFolder(out).locked():
         terms = {"space": space, "algorithm": algorithm, "objective": objective}
-        _bind(out, {**terms, **binding_settings(base), "data": plan.training.fingerprint()})
-        if algorithm == "hyperband" and (few := _few_choices(hyperparameters)):
-            algorithm, hyperparameters = "grid", few
+        _record_search(
+            out, {**terms, **binding_settings(base), "data": plan.training.fingerprint()}
+        )
+        if algorithm == "hyperband" and (grid := _small_grid(hyperparameters)):
+            algorithm, hyperparameters = "grid", grid
         oracle = _oracle(algorithm, objective, hyperparameters, base.training.seed)
-        scorer = Trials(out, base, plan.held_out.sample(1_000).read(slice(None)))
+        scorer = Trials(out, base, plan.held_out.sample(_HELD_OUT).read(slice(None)))
         with tempfile.TemporaryDirectory() as scratch:
             search = _Search(oracle, scorer, trials, scratch)
             search.search(verbose=0)
@@ -198,37 +135,114 @@ def tune(
     }
 
 
-class _Search(keras_tuner.Tuner):
-    """Asks the oracle for trials. It starts anew each time, and is told again what was scored.
+class Trials:
+    """Trains and scores each trial once, and remembers its scores in its folder.
 
-    keras-tuner's own record is written in place, so a kill could leave it unreadable.
+    Args:
+        out: The search's folder.
+        base: The settings that are not varied, with a full trial's budget.
+        held_out: The images [N, H, W, C] on which retrieval is scored.
     """
 
-    def __init__(self, oracle: Any, trials: Trials, most: int, scratch: str) -> None:
+    def __init__(self, out: Path, base: Config, held_out: np.ndarray) -> None:
+        self.out, self.base, self.held_out = out, base, held_out
+
+    def score(self, chosen: dict[str, Any], share: float) -> dict[str, Any] | None:
+        """Returns the scores of `chosen` at a fraction of the budget, or None if it fails."""
+        terms = {"budget_share": share, "settings": chosen}
+        folder = self._folder(terms)
+        record = folder / "scores.json"
+        if not record.exists():
+            write_json(record, {**self._run(folder, terms), **terms})
+        row = {"trial": folder.name.removeprefix("trial-"), **read_json(record)}
+        return None if "failure" in row else row
+
+    def _folder(self, terms: dict[str, Any]) -> Path:
+        """Returns the folder that has scored or begun this trial, or else a new one."""
+        folders = sorted(path for path in self.out.iterdir() if path.name.startswith("trial-"))
+        scored = [folder for folder in folders if (folder / "scores.json").exists()]
+        for folder in scored:
+            if read_json(folder / "scores.json").items() >= terms.items():
+                return folder
+        for folder in (folder for folder in folders if folder not in scored):
+            with suppress(UserError):
+                RunFolder(folder).check_settings(self._config(folder, terms))
+                return folder
+        numbered = (self.out / f"trial-{number:02d}" for number in itertools.count(len(folders)))
+        return next(folder for folder in numbered if folder not in folders)
+
+    def _config(self, folder: Path, terms: dict[str, Any]) -> Config:
+        # A promoted trial starts afresh: its learning rate has decayed over the shorter budget.
+        kind = next(name for name in BUDGETS if getattr(self.base.training, name) is not None)
+        amount = getattr(self.base.training, kind) * terms["budget_share"]
+        budget = {kind: math.ceil(amount) if kind == "steps" else amount}
+        folders = {"run_dir": str(folder), "export_dir": str(folder / "export")}
+        return self.base.replace(**terms["settings"], **budget, **folders)
+
+    def _retrieval(self, model: Model) -> float:
+        image = model.manifest.image
+        # A trial may have a size of its own.
+        stretch = ImageFormat(*image.shape).conform
+        return retrieval_score(
+            lambda x: model.encode_prepared(stretch(x)), self.held_out, image.colour
+        )
+
+    def _run(self, folder: Path, terms: dict[str, Any]) -> dict[str, Any]:
+        name = folder.name.removeprefix("trial-")
+        try:
+            summary = train(self._config(folder, terms)) or {}
+            scores = {"retrieval": self._retrieval(load(summary["export"]))}
+        except (UserError, tf.errors.OpError) as error:
+            if is_disk_full(error):
+                raise
+            logger.warning("trial %s failed: %s", name, error)
+            return {"failure": str(error)}
+        finally:
+            keras.backend.clear_session()
+        scores |= {k: v for k, v in summary["metrics"].items() if k in ("knn", "knn_untrained")}
+        writer = tf.summary.create_file_writer(str(folder), filename_suffix=".scores")
+        with writer.as_default(summary["steps"]):
+            for key, score in scores.items():
+                tf.summary.scalar(f"objective/{key}", score)
+        writer.close()
+        logger.info("Trial %s: %s", name, {k: round(v, 4) for k, v in scores.items()})
+        return scores
+
+
+class _Search(keras_tuner.Tuner):
+    """Runs the trials that a keras-tuner oracle proposes.
+
+    keras-tuner writes its state in place, so a killed process could leave that unreadable. The
+    oracle therefore always starts afresh from its seed, and `Trials` replays the stored scores.
+    """
+
+    def __init__(self, oracle: Any, trials: Trials, max_trials: int, scratch: str) -> None:
         super().__init__(oracle, directory=scratch, project_name="oracle")
         self.trials, self.rows, self.failed = trials, list[dict[str, Any]](), 0
-        # Set here, since Hyperband's constructor has no such argument.
-        oracle.max_trials = most
+        # It is set here, since Hyperband's constructor has no such argument.
+        oracle.max_trials = max_trials
 
     def run_trial(self, trial: Any, **_: Any) -> dict[str, float]:
         values = trial.hyperparameters.values
         chosen = {k: v for k, v in values.items() if not k.startswith("tuner/")}
         chosen = {k: float(f"{v:.3g}") if isinstance(v, float) else v for k, v in chosen.items()}
         try:
-            row = self.trials.score(chosen, values.get("tuner/epochs", _ROUND_UNITS) / _ROUND_UNITS)
+            row = self.trials.score(
+                chosen, values.get("tuner/epochs", _BUDGET_UNITS) / _BUDGET_UNITS
+            )
         except Interrupted as stop:
             raise KeyboardInterrupt from stop
         except Exception as error:
-            # No fault of the settings. keras-tuner would print any other type, and go on.
+            # The settings are not to blame. keras-tuner would print any other error, and go on.
             raise keras_tuner.errors.FatalError(str(error)) from error
         self.rows += [row] if row and row not in self.rows else []
         self.failed += row is None
-        # The worst score, and not a failure: Hyperband would wait for that trial for good.
+        # A failed trial gets the worst score, since Hyperband would otherwise wait for it forever.
         return {name: (row or {}).get(name, 0.0) for name in ("knn", "retrieval")}
 
 
-def _declare(space: Mapping[str, str], base: Config) -> Any:
-    """Declares the space before the search: else Hyperband silently runs no trial."""
+def _parse_space(space: Mapping[str, str], base: Config) -> Any:
+    """Parses the search space. Unless it is declared in advance, Hyperband runs no trial."""
     fixed = {
         *BUDGETS,
         "holdout",
@@ -252,8 +266,8 @@ def _declare(space: Mapping[str, str], base: Config) -> Any:
     return hyperparameters
 
 
-def _few_choices(hyperparameters: Any) -> Any:
-    """Returns the space as choices, if it is too small to fill Hyperband's first rounds."""
+def _small_grid(hyperparameters: Any) -> Any:
+    """Returns the space as a grid if it is too small to start Hyperband, and otherwise None."""
     kinds, choices = keras_tuner.HyperParameters(), []
     for each in hyperparameters.space:
         config = each.get_config()
@@ -261,7 +275,7 @@ def _few_choices(hyperparameters: Any) -> Any:
             return None
         values = config.get("values") or range(config["min_value"], config["max_value"] + 1)
         choices.append((each.name, values))
-    if math.prod(len(values) for _, values in choices) >= _FIRST_ROUNDS:
+    if math.prod(len(values) for _, values in choices) >= _INITIAL_TRIALS:
         return None
     for name, values in choices:
         kinds.Choice(name, list(values))
@@ -271,7 +285,7 @@ def _few_choices(hyperparameters: Any) -> Any:
 def _oracle(algorithm: str, objective: str, hyperparameters: Any, seed: int) -> Any:
     oracles = keras_tuner.oracles
     kinds = {
-        "hyperband": (oracles.HyperbandOracle, {"max_epochs": _ROUND_UNITS, "factor": 3}),
+        "hyperband": (oracles.HyperbandOracle, {"max_epochs": _BUDGET_UNITS, "factor": 3}),
         "bayesian": (oracles.BayesianOptimizationOracle, {"num_initial_points": 5}),
         "random": (oracles.RandomSearchOracle, {}),
         "grid": (oracles.GridSearchOracle, {}),
@@ -285,8 +299,8 @@ def _oracle(algorithm: str, objective: str, hyperparameters: Any, seed: int) -> 
     )
 
 
-def _bind(out: Path, terms: dict[str, Any]) -> None:
-    """Records what the search is, and refuses to resume it as something else."""
+def _record_search(out: Path, terms: dict[str, Any]) -> None:
+    """Records the search's definition in `search.json`, and refuses to resume a different one."""
     path = out / "search.json"
     old = read_json(path) if path.exists() else terms
     if changed := [name for name in old if old[name] != terms.get(name)]:

@@ -1,4 +1,8 @@
-"""The devices and machines that share a run."""
+"""Synchronous data parallelism: chooses the `tf.distribute` strategy, and detects lost workers.
+
+A worker is one process named in `TF_CONFIG`, a replica is one device, and the chief is the worker
+that writes the files.
+"""
 
 import functools
 import logging
@@ -21,17 +25,17 @@ _ADVICE = "start the same command on every worker to resume"
 
 
 class Workers:
-    """This process's place in the run. Make it before any TensorFlow op has run."""
+    """This process's role in a run. It must be created before any TensorFlow op runs."""
 
     def __init__(self, settings: RunSettings) -> None:
         self.timeout = settings.worker_timeout
-        self.count, self.is_chief = _place()
+        self.count, self.is_chief = _role()
         self._deadline: float | None = None
-        devices = _devices(settings.replicas)
+        devices = _set_up_devices(settings.replicas)
         if settings.deterministic:
             tf.config.experimental.enable_op_determinism()
         if self.count > 1:
-            threading.Thread(target=self._watch, daemon=True).start()
+            threading.Thread(target=self._watchdog, daemon=True).start()
             with self.together():
                 self.strategy = tf.distribute.MultiWorkerMirroredStrategy()
         elif devices > 1:
@@ -49,22 +53,23 @@ class Workers:
         )
 
     def from_chief(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Returns the chief's arrays on every worker, so that only the chief needs the files."""
+        """Broadcasts the chief's arrays to every worker, so that only the chief needs files."""
         shared = []
         with self.together():
             for array in arrays:
-                mine = self.per_replica(lambda r, a=array: np.zeros_like(a) if r else a)  # type: ignore[misc]
-                shared.append(self.strategy.reduce("SUM", mine, axis=None).numpy())
+                values = self.per_replica(lambda r, a=array: np.zeros_like(a) if r else a)  # type: ignore[misc]
+                shared.append(self.strategy.reduce("SUM", values, axis=None).numpy())
         return shared
 
     def text_from_chief(self, text: str) -> str:
-        own = np.frombuffer(text.encode(), np.uint8).astype(np.int64)
-        (length,) = self.from_chief([np.array([len(own)])])
-        return self.from_chief([np.resize(own, length)])[0].astype(np.uint8).tobytes().decode()
+        """Broadcasts the chief's string to every worker."""
+        codes = np.frombuffer(text.encode(), np.uint8).astype(np.int64)
+        (length,) = self.from_chief([np.array([len(codes)])])
+        return self.from_chief([np.resize(codes, length)])[0].astype(np.uint8).tobytes().decode()
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Surrounds work that needs every worker, so that a lost one cannot hang the rest."""
+        """Puts a timeout on collective operations, so that a lost worker cannot hang the rest."""
         self._deadline = time.monotonic() + self.timeout
         try:
             yield
@@ -82,7 +87,7 @@ class Workers:
         finally:
             self._deadline = None
 
-    def _watch(self) -> None:
+    def _watchdog(self) -> None:
         while (deadline := self._deadline) is None or time.monotonic() < deadline:
             time.sleep(0.5)
         logger.error("another worker has not answered for %g s; %s", self.timeout, _ADVICE)
@@ -92,12 +97,12 @@ class Workers:
 
 @functools.cache
 def _mirrored(devices: int) -> tf.distribute.Strategy:
-    """One for the process: a second would reuse the first one's collective keys, and fail."""
+    """Returns the process's one strategy: a second would reuse its collective keys, and fail."""
     kind = "GPU" if tf.config.get_visible_devices("GPU") else "CPU"
     return tf.distribute.MirroredStrategy([f"{kind}:{index}" for index in range(devices)])
 
 
-def _place() -> tuple[int, bool]:
+def _role() -> tuple[int, bool]:
     """Returns the number of workers in TF_CONFIG, and whether this one is the chief."""
     if not os.environ.get("TF_CONFIG"):
         return 1, True
@@ -115,12 +120,14 @@ def _place() -> tuple[int, bool]:
         ) from error
 
 
-def _devices(replicas: int | None) -> int:
+def _set_up_devices(replicas: int | None) -> int:
     """Sets up this machine's devices; returns their number."""
     gpus = tf.config.list_physical_devices("GPU")
     if gpus and replicas:
         if replicas > len(gpus):
-            raise UserError(f"--replicas {replicas} is more than this machine's {len(gpus)} GPUs")
+            raise UserError(
+                f"--replicas {replicas} is more than this machine's {len(gpus)} GPUs; give fewer"
+            )
         tf.config.set_visible_devices(gpus[:replicas], "GPU")
     elif replicas and replicas > 1:
         cpu = tf.config.list_physical_devices("CPU")[0]
