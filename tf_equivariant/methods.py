@@ -1,4 +1,7 @@
-"""The methods as Keras models. Importing this lets `keras.saving.load_model` find them."""
+"""The self-supervised methods, and their supervised baseline, as Keras models.
+
+Import this module before `keras.saving.load_model`, so that it can find them.
+"""
 
 from tf_equivariant.core.description import Traits, Transformations
 from tf_equivariant.core.draws import Draws

@@ -42,9 +42,9 @@ def test_crops_come_image_by_image_with_the_matrices_between_them():
     assert np.abs(views[::3] - views[1::3]).mean() > 10
 
 
-def test_a_turned_view_is_turned_as_its_label_says():
+def test_a_rotated_view_is_rotated_as_its_label_says():
     downward = tf.broadcast_to(tf.range(32.0)[:, None, None], (40, 32, 32, 1))
-    views, turns = fast((32, 32, 1), colour_jitter=0)._task.turned(downward, Draws(40))
+    views, turns = fast((32, 32, 1), colour_jitter=0)._task.rotated(downward, Draws(40))
     back = np.stack([np.rot90(view, turn) for view, turn in zip(views, turns, strict=True)])
     assert set(turns.numpy()) == {0, 1, 2, 3} and (np.diff(back, axis=1) > 0).all()
 
@@ -54,10 +54,10 @@ def test_right_matches_cost_nothing_and_wrong_ones_do(mirror):
     source = tf.reshape(tf.eye(24), [1, 4, 6, 24])
     target, true = source[:, :, ::mirror], tf.constant([np.diag([mirror, 1, 1])], tf.float32)
     right = Matcher(1, 0.05).compare(source, target, true)
-    np.testing.assert_allclose(right.starts, pixel_grid(4, 6))
-    assert right.entropy() < 1e-3 and right.error(geodesic_loss, [45]) < 1e-6
+    np.testing.assert_allclose(right.queries, pixel_grid(4, 6))
+    assert right.cross_entropy() < 1e-3 and right.homography_loss(geodesic_loss, [45]) < 1e-6
     wrong = Matcher(1, 0.05).compare(source, tf.roll(target, 1, 2), true)
-    assert wrong.entropy() > 10 and wrong.error(geodesic_loss, [45]) > 0.01
+    assert wrong.cross_entropy() > 10 and wrong.homography_loss(geodesic_loss, [45]) > 0.01
 
 
 @pytest.mark.parametrize("loss", ["geodesic", "corners", "matrix"])
@@ -82,7 +82,7 @@ def test_the_contrastive_term_alone_spends_nothing_on_the_decoder(tmp_path):
     assert "nothing to learn" in refusal("trainers.aetv2", *weights)
 
 
-def test_the_export_decodes_every_quarter_turn_and_doubts_strangers(export):
+def test_the_export_decodes_every_rotation_and_doubts_unrelated_images(export):
     scenes = np.stack([texture(96, 96, seed) for seed in range(24)])
     true, turns = draw_homographies(Draws(24), 0.2, 0.125)
     middle = np.diag(np.float32([2, 2, 1]))

@@ -6,16 +6,16 @@ from tf_equivariant.core.draws import Draws
 from tf_equivariant.recipes.memory_bank import NeighbourMemory
 
 IMAGES = tf.constant(pictures(30, 4, 4), tf.float32)
-DESCRIPTIONS, GROUPS = blobs(30, 20)
+FEATURES, GROUPS = blobs(30, 20)
 NUMBERS = np.arange(1, 31, dtype=np.float32)[:, None]
 
 
 def exchange(memory, contents, training=True, step=0):
     draws = Draws(30, step=step)
-    return memory.exchange(IMAGES, DESCRIPTIONS, contents, draws, training).numpy()
+    return memory.exchange(IMAGES, FEATURES, contents, draws, training).numpy()
 
 
-def test_an_image_gets_the_stored_content_of_a_like_one():
+def test_an_image_gets_the_stored_content_of_a_similar_one():
     memory = NeighbourMemory(1, neighbours=5)
     np.testing.assert_array_equal(exchange(memory, NUMBERS), NUMBERS)
     found = exchange(memory, -NUMBERS)[:, 0].astype(int) - 1

@@ -12,12 +12,12 @@ from tf_equivariant import load, upright
 from tf_equivariant.geometry import Isometry, transform_points, warp
 from tf_equivariant.methods import PoseFree
 from tf_equivariant.recipes import preset_config
-from tf_equivariant.recipes.posefree.localisation import Finder
+from tf_equivariant.recipes.posefree.localisation import ObjectLocaliser
 from tf_equivariant.recipes.posefree.polar import ANGLES, harmonics
 from tf_equivariant.recipes.posefree.pose import pose_loss, read_pose
 from tf_equivariant.training.trainer import train
 
-# Strokes within ±1. The first two have no symmetry, and the bar looks the same after a half turn.
+# Strokes within ±1. The first two have no symmetry, and the bar looks the same rotated by 180°.
 STROKES = {
     "F": [(-0.4, 0.9), (-0.4, 0), (0.3, 0), (-0.4, 0), (-0.4, -0.8), (0.7, -0.8)],
     "L": [(-0.3, -0.9), (-0.3, 0.6), (0.6, 0.6)],
@@ -59,11 +59,11 @@ def model(folder):
 
 
 @pytest.mark.parametrize("flip", [True, False])
-def test_even_untrained_it_is_exact_under_quarter_turns_shifts_and_mirrors(flip):
+def test_even_untrained_it_is_exact_under_right_angles_shifts_and_reflections(flip):
     model, (image, _) = PoseFree((32, 32, 1), {"flip": flip}), drawn(["F"], size=(32, 32))
     image = PAPER - np.float32(image)
-    turned, mirrored = np.rot90(image, 1, (1, 2)), image[:, :, ::-1]
-    images = np.concatenate([image, turned, np.roll(image, 1, 2), mirrored])
+    rotated, mirrored = np.rot90(image, 1, (1, 2)), image[:, :, ::-1]
+    images = np.concatenate([image, rotated, np.roll(image, 1, 2), mirrored])
     features, (poses, _) = model(images).numpy(), model.pose(images)
     changes = np.linalg.norm(features - features[0], axis=1) / np.linalg.norm(features[0])
     assert (changes < 1e-3).tolist() == [True, True, True, flip]
@@ -73,37 +73,37 @@ def test_even_untrained_it_is_exact_under_quarter_turns_shifts_and_mirrors(flip)
     assert (Isometry.of(0, True, [31, 0]).compose(first).distance(last) < 0.01) == flip
 
 
-def test_the_finder_takes_the_bold_thing_among_clutter_and_hides_only_cropped_sizes():
+def test_localisation_takes_the_bold_object_among_clutter_and_hides_only_cropped_sizes():
     y, x = np.mgrid[:64, :64]
     clutter = 30 * np.random.default_rng(0).random((20, 64, 64, 1), np.float32)
     images = tf.constant(clutter + np.float32(150 * (np.hypot(x - 40, y - 25) < 8))[..., None])
-    finder = Finder((64, 64), True)
-    finder.adapt(images)
-    centres, radii = finder.find(images)
+    localiser = ObjectLocaliser((64, 64), True)
+    localiser.adapt(images)
+    centres, radii = localiser.find(images)
     np.testing.assert_allclose(centres, [[40, 25]] * 20, atol=0.5)
-    assert 8 < finder.radius.numpy() == radii[0] < 12
+    assert 8 < localiser.radius.numpy() == radii[0] < 12
 
     discs = np.float32(np.hypot(x - 31.5, y - 31.5) < [[[32]], [[24]]])[..., None]
-    finder.adapt(tf.constant(200 * discs))
-    large, small = finder.find(tf.constant(200 * discs)).radius
+    localiser.adapt(tf.constant(200 * discs))
+    large, small = localiser.find(tf.constant(200 * discs)).radius
     assert float(small / large) == pytest.approx(0.75, abs=0.02)
 
 
-def test_a_pose_is_read_between_spokes_across_the_wrap_and_a_rival_ends_the_confidence():
+def test_a_pose_is_read_between_bins_across_the_wrap_and_a_second_mode_ends_the_confidence():
     def peak(angle):
         return np.exp(-np.square(np.radians((ANGLES - angle + 180) % 360 - 180) / 0.2) / 2)
 
-    chances = np.full((3, len(ANGLES), 2), 1e-9, np.float32)
-    chances[0, :, 1] += peak(-2)
-    chances[1, :, 0] += peak(40) + peak(220)
-    poses, confidence = read_pose(tf.math.log(chances))
+    probabilities = np.full((3, len(ANGLES), 2), 1e-9, np.float32)
+    probabilities[0, :, 1] += peak(-2)
+    probabilities[1, :, 0] += peak(40) + peak(220)
+    poses, confidence = read_pose(tf.math.log(probabilities))
     assert float(poses.angle[0]) == pytest.approx(-2, abs=0.1) and poses.mirrored[0]
     assert confidence[0] > 0.9 and max(confidence[1:]) < 0.01
-    losses = pose_loss(tf.math.log(chances[[0] * 3]), Isometry.of([358, 10, 358], [1, 1, 0]))
+    losses = pose_loss(tf.math.log(probabilities[[0] * 3]), Isometry.of([358, 10, 358], [1, 1, 0]))
     assert losses[0] < losses[1] < losses[2]
 
 
-def test_like_things_have_like_features_and_come_out_the_same_way_up(model):
+def test_similar_objects_have_similar_features_and_come_out_the_same_way_up(model):
     images, true = drawn(["F", "L"] * 20, seed=1)
     features, found = model.encode(images), model.run("pose", images=images)
     distances = np.linalg.norm(features[:, None] - features, axis=2) + 1e9 * np.eye(40)
@@ -115,7 +115,7 @@ def test_like_things_have_like_features_and_come_out_the_same_way_up(model):
         assert len(set(ups.mirrored[kind::2].numpy())) == 1
 
 
-def test_symmetric_things_get_a_low_confidence(model):
+def test_symmetric_objects_get_a_low_confidence(model):
     images, _ = drawn(["F", "bar", "ring"] * 8, seed=2, wobble=0)
     confidence = model.run("pose", images=images)["confidence"].reshape(8, 3)
     assert confidence[:, 0].min() > 0.5 and confidence[:, 1:].max() < 0.2
@@ -158,7 +158,7 @@ def test_the_upright_verb_writes_what_the_signatures_give_and_replaces_only_its_
     assert files(".") == before
 
 
-def test_deep_bands_come_out_upright_in_their_own_units(tmp_path):
+def test_high_bit_depth_bands_come_out_upright_in_their_own_units(tmp_path):
     ink = PAPER - drawn(["F"] * 8, size=(32, 32))[0].astype(np.uint16)
     np.savez("bands.npz", images=1_000 + ink * np.uint16([50, 100]))
     train(tiny("posefree", tmp_path, data="bands.npz", steps=0))
@@ -181,7 +181,7 @@ def test_equivariance_measures_and_draws_it(folder):
     assert all(Image.open(f"equivariance/{name}.png").width > 500 for name in ("curves", "sweeps"))
 
 
-def test_harmonics_ignore_turn_gain_and_mirror_and_name_the_waves():
+def test_harmonics_ignore_rotation_gain_and_reflection_and_peak_at_the_frequency():
     waves = [100 + 50 * np.cos(np.radians(n * (ANGLES - turn))) for n, turn in [(3, 0), (3, 17)]]
     views = np.float32([waves[0], 2 * waves[1][::-1]])[..., None, None] * np.ones((16, 1), "f4")
     first, second = harmonics(views).numpy().reshape(2, 12, 8)

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_equivariant.backbones.base import Backbone, centred
+from tf_equivariant.backbones.base import Backbone, normalise_input
 from tf_equivariant.core.errors import choose
 
 APPLICATIONS = {
@@ -16,21 +16,27 @@ APPLICATIONS = {
     if "include_top" in inspect.signature(make).parameters
 }
 _STRIDES = {"block1": 4, "block2": 8, "block3": 16, "block4": 32}
-# Their first layers have no padding.
-_LEAST_SIDES = {"InceptionV3": 75, "InceptionResNetV2": 75, "Xception": 71}
-_SURVEY_SIDE = 1_024
+# In pixels. These models need larger images, since their first layers have no padding.
+_MIN_SIDES = {"InceptionV3": 75, "InceptionResNetV2": 75, "Xception": 71}
+_PROBE_SIDE = 1_024  # pixels; large enough that a map's stride can be read from its size
 
 
 @keras.saving.register_keras_serializable("tf_equivariant")
 class Application(Backbone):
-    """`block1` to `block4` are the model's last maps at strides of 4, 8, 16 and 32.
+    """A `keras.applications` model, with random weights and its own preprocessing.
 
-    It starts from random weights, and has the model's own preprocessing.
+    `block1` to `block4` are its last feature maps at strides of 4, 8, 16 and 32.
 
     Args:
         application: A name in `keras.applications`, such as "ResNet50".
         sync_batch_norm: Whether statistics cover the global batch, not each replica's share.
-        channels: The images'. Grey counts as three; other numbers get a stem of their own.
+        channels: The images' channels. Grey is repeated as RGB; other counts get their own stem.
+
+    Example:
+        >>> import keras
+        >>> from tf_equivariant.backbones import Application
+        >>> Application("MobileNet")(keras.Input((64, 64, 3)))["block4"].shape
+        (None, 2, 2, 1024)
     """
 
     def __init__(
@@ -38,32 +44,31 @@ class Application(Backbone):
     ) -> None:
         super().__init__(sync_batch_norm, **kwargs)
         self.application = application
-        self.least_side = _LEAST_SIDES.get(application, 32)
+        self.least_side = _MIN_SIDES.get(application, 32)
         make = choose(APPLICATIONS, application, "application")
         self._preprocess = inspect.getmodule(make).preprocess_input  # type: ignore[union-attr]
         self.channels, options = 3 if channels == 1 else channels, {}
         if self.channels != 3:
             # Their own preprocessing holds the means of three colours.
-            self._preprocess = centred
-            options = dict.fromkeys(
-                {"include_preprocessing"} & {*inspect.signature(make).parameters}, False
-            )
+            self._preprocess = normalise_input
+            if "include_preprocessing" in inspect.signature(make).parameters:
+                options["include_preprocessing"] = False
 
         # These models take no dtype argument.
-        usual = keras.config.dtype_policy()
+        previous_policy = keras.config.dtype_policy()
         keras.config.set_dtype_policy(self.dtype_policy)
         try:
             whole = make(
                 include_top=False, weights=None, input_shape=(None, None, self.channels), **options
             )
         finally:
-            keras.config.set_dtype_policy(usual)
+            keras.config.set_dtype_policy(previous_policy)
         for layer in whole.layers:
             if isinstance(layer, keras.layers.BatchNormalization):
                 # Their momenta, of up to 0.999, would leave a short run's statistics stale.
                 layer.momentum, layer.synchronized = 0.9, sync_batch_norm
             if isinstance(layer, keras.layers.Dropout):
-                # Its draws would repeat on every replica, and start again on resuming.
+                # Its random masks would repeat on every replica, and start again on resuming.
                 layer.rate = 0.0
         self.network = keras.Model(whole.input, _last_map_at_each_stride(whole))
         self.built = True
@@ -83,8 +88,8 @@ def _last_map_at_each_stride(model: keras.Model) -> list[keras.KerasTensor]:
     maps = [each.output for each in model.layers[1:] if not isinstance(each, borders)]
     maps = [each for each in maps if len(each.shape) == 4]
     sized = keras.Model(model.input, maps)(
-        keras.Input((_SURVEY_SIDE, _SURVEY_SIDE, model.input.shape[3]))
+        keras.Input((_PROBE_SIDE, _PROBE_SIDE, model.input.shape[3]))
     )
-    strides = (2 ** round(math.log2(_SURVEY_SIDE / each.shape[1])) for each in sized)
+    strides = (2 ** round(math.log2(_PROBE_SIDE / each.shape[1])) for each in sized)
     last = dict(zip(strides, maps, strict=True))
     return [last[stride] for stride in _STRIDES.values()]

@@ -1,11 +1,5 @@
-"""What every backbone states.
+"""The base classes of backbones, and batch-normalisation folding for their exports."""
 
-What our own backbones share.
-
-Inference with each normalisation multiplied into the convolution before it.
-"""
-
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -19,14 +13,22 @@ from tf_equivariant.layers import FusedBatchNormalization
 from tf_equivariant.layers.convolution import Conv2D
 from tf_equivariant.layers.whitening import WhitenedConv2D
 
+Step = Callable[[tf.Tensor], tf.Tensor]
+
 
 class Backbone(keras.Model):
-    """Takes images [N, H, W, C] in 0–255, and returns each block's map [N, h, w, c] by name.
+    """Maps images [N, H, W, C] in 0–255 to each block's feature map [N, h, w, c], by name.
 
-    Its `call` takes `images` and `training`. `least_side` is the smallest image that it can take.
+    A subclass writes `call`, and sets `least_side` if it needs images of at least so many pixels.
 
     Args:
         sync_batch_norm: Whether statistics cover the global batch, not each replica's share.
+
+    Example:
+        >>> from tf_equivariant.backbones import Backbone
+        >>> class Pixels(Backbone):
+        ...     def call(self, images, training=False):
+        ...         return {"block1": images / 255}
     """
 
     least_side = 1
@@ -43,56 +45,27 @@ class Backbone(keras.Model):
             )
 
     def adapt(self, images: tf.Tensor) -> None:
-        """Fits to a sample of training views whatever must be set before the first step."""
+        """Does any data-dependent initialisation, from a sample of training views."""
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "sync_batch_norm": self.sync_batch_norm}
 
 
-Step = Callable[[tf.Tensor], tf.Tensor]
-
-
-def fold(layers: Sequence[keras.Layer]) -> list[Step]:
-    """Returns float32 steps that give what the layers give today.
-
-    oneDNN runs a constant kernel, its bias and a ReLU as one op, and reorders the kernel just once.
-    """
-    steps: list[Step] = []
-    for before, layer in zip([None, *layers], layers, strict=False):
-        if type(layer) is FusedBatchNormalization and _is_plain(before, layer):
-            steps[-1] = _folded(before, layer)
-        else:
-            steps.append(layer)
-    return steps
-
-
-def _is_plain(convolution: keras.Layer, norm: FusedBatchNormalization) -> bool:
-    return (
-        type(convolution) in (Conv2D, WhitenedConv2D)
-        and convolution.activation is keras.activations.linear
-        and {*convolution.dilation_rate, convolution.groups} == {1}
-        and norm.axis in (-1, 3)
-        and len(norm.weights) == 4
-    )
-
-
-def _folded(convolution: keras.layers.Conv2D, norm: FusedBatchNormalization) -> Step:
-    gamma, beta, mean, variance = norm.get_weights()
-    scale, kernel = gamma / np.sqrt(variance + norm.epsilon), convolution.kernel.value
-    if isinstance(convolution, WhitenedConv2D):
-        kernel = convolution.on_patches(kernel)
-    # Tensors, not arrays: an export then stores each once, however many functions use it.
-    kernel, bias = kernel * scale, tf.constant(beta - mean * scale)
-    strides, padding = convolution.strides, convolution.padding.upper()
-    return lambda maps: tf.nn.bias_add(tf.nn.conv2d(maps, kernel, strides, padding), bias)
-
-
 class ConvolutionalBackbone(Backbone):
-    """A chain of named blocks. A subclass says what they are, in `define_blocks`.
+    """A sequence of named blocks, which a subclass lists in `define_blocks`.
 
     Args:
         sync_batch_norm: Whether statistics cover the global batch, not each replica's share.
-        last_block: The chain ends with this one; by default it is whole.
+        last_block: The block at which to truncate the network; by default it is whole.
+
+    Example:
+        >>> import keras
+        >>> from tf_equivariant.backbones import ConvolutionalBackbone
+        >>> class OneBlock(ConvolutionalBackbone):
+        ...     def define_blocks(self):
+        ...         return {"block1": [*self.unit("block1", 8, 3), self.halving()]}
+        >>> OneBlock()(keras.Input((32, 32, 3)))["block1"].shape
+        (None, 16, 16, 8)
     """
 
     def __init__(
@@ -148,13 +121,15 @@ class ConvolutionalBackbone(Backbone):
                 input_shape = layer.compute_output_shape(input_shape)
 
     def call(self, images: tf.Tensor, training: bool = False) -> dict[str, tf.Tensor]:
-        x = tf.cast(centred(images), self.compute_dtype)
+        x = tf.cast(normalise_input(images), self.compute_dtype)
         maps = {}
         for name, block in self.blocks.items():
             if self._folded and not training:
-                x = functools.reduce(lambda x, step: step(x), self._folded(name), x)
+                for step in self._folded(name):
+                    x = step(x)
             else:
-                x = functools.reduce(lambda x, layer: layer(x, training=training), block, x)
+                for layer in block:
+                    x = layer(x, training=training)
             maps[name] = x
         return maps
 
@@ -164,18 +139,54 @@ class ConvolutionalBackbone(Backbone):
 
 @contextmanager
 def folded(backbone: object) -> Iterator[None]:
-    """Surrounds the tracing of an export, in which one of ours takes its weights for constants."""
+    """Folds a `ConvolutionalBackbone`'s batch normalisations into its convolutions, for an export.
+
+    Its weights become float32 constants meanwhile. oneDNN runs a constant kernel, its bias and a
+    ReLU as one op, and reorders the kernel only once.
+    """
     if not isinstance(backbone, ConvolutionalBackbone):
         yield
         return
-    # Behind a function, where Keras does not look for layers.
-    backbone._folded = {name: fold(block) for name, block in backbone.blocks.items()}.__getitem__
+    steps = {name: _fold_block(block) for name, block in backbone.blocks.items()}
+    # Keras would track the layers in a dictionary, but does not look behind a function.
+    backbone._folded = steps.__getitem__
     try:
         yield
     finally:
         backbone._folded = None
 
 
-def centred(images: tf.Tensor) -> tf.Tensor:
-    """Takes levels in 0–255 to float32 in about ±2, which is what the first layer sees."""
+def normalise_input(images: tf.Tensor) -> tf.Tensor:
+    """Maps intensities in 0–255 to float32 in about ±2, which is what the first layer sees."""
     return (tf.cast(images, tf.float32) - 127.5) / 64
+
+
+def _fold_block(layers: Sequence[keras.Layer]) -> list[Step]:
+    steps: list[Step] = []
+    for before, layer in zip([None, *layers], layers, strict=False):
+        if type(layer) is FusedBatchNormalization and _can_fold(before, layer):
+            steps[-1] = _fold_norm(before, layer)
+        else:
+            steps.append(layer)
+    return steps
+
+
+def _can_fold(convolution: keras.Layer, norm: FusedBatchNormalization) -> bool:
+    return (
+        type(convolution) in (Conv2D, WhitenedConv2D)
+        and convolution.activation is keras.activations.linear
+        and {*convolution.dilation_rate, convolution.groups} == {1}
+        and norm.axis in (-1, 3)
+        and len(norm.weights) == 4
+    )
+
+
+def _fold_norm(convolution: keras.layers.Conv2D, norm: FusedBatchNormalization) -> Step:
+    gamma, beta, mean, variance = norm.get_weights()
+    scale, kernel = gamma / np.sqrt(variance + norm.epsilon), convolution.kernel.value
+    if isinstance(convolution, WhitenedConv2D):
+        kernel = convolution.on_patches(kernel)
+    # An export stores a tensor once, but an array again in each function that uses it.
+    kernel, bias = kernel * scale, tf.constant(beta - mean * scale)
+    strides, padding = convolution.strides, convolution.padding.upper()
+    return lambda maps: tf.nn.bias_add(tf.nn.conv2d(maps, kernel, strides, padding), bias)

@@ -1,29 +1,29 @@
-"""A backbone that learns in minutes on a processor.
-
-`small`, set up to learn the most from its first few thousand steps.
-
-A backbone narrow enough for large inputs on a processor.
-
-A backbone for digits, glyphs and other small pictures of one thing.
-"""
+"""Small convolutional networks that train in minutes on a CPU."""
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_equivariant.backbones.base import ConvolutionalBackbone, centred
+from tf_equivariant.backbones.base import ConvolutionalBackbone, normalise_input
 from tf_equivariant.layers.convolution import Conv2D
 from tf_equivariant.layers.whitening import WhitenedConv2D
 
 
 @keras.saving.register_keras_serializable("tf_equivariant")
 class SmallConvNet(ConvolutionalBackbone):
-    """Six convolutions. At 32 px, its blocks are 16×16×64, 8×8×128, 4×4×256 and 4×4×256."""
+    """A VGG-style network of six convolutions, in four blocks of 64, 128, 256 and 256 channels.
+
+    Example:
+        >>> import keras
+        >>> from tf_equivariant.backbones import SmallConvNet
+        >>> SmallConvNet()(keras.Input((32, 32, 3)))["block4"].shape
+        (None, 4, 4, 256)
+    """
 
     def define_blocks(self) -> dict[str, list[keras.Layer]]:
         pool = self.halving
         return {
-            # A strided stem: full-size maps cost much memory traffic and add little.
+            # The stem is strided, since full-size maps cost much memory traffic and add little.
             "block1": self.unit("block1_1", 64, 4, stride=2) + self.unit("block1_2", 64, 3),
             "block2": [pool(), *self.unit("block2_1", 128, 3), *self.unit("block2_2", 128, 3)],
             "block3": [pool(), *self.unit("block3_1", 256, 3)],
@@ -33,7 +33,11 @@ class SmallConvNet(ConvolutionalBackbone):
 
 @keras.saving.register_keras_serializable("tf_equivariant")
 class QuickConvNet(SmallConvNet):
-    """The stem sees whitened patches, and each later layer starts by passing its inputs on."""
+    """`SmallConvNet`, initialised to learn the most from its first few thousand steps.
+
+    The stem has ZCA patch whitening, and the later convolutions have a partial Dirac (identity)
+    initialisation, as in the fast CIFAR-10 training of Jordan (2024).
+    """
 
     def define_blocks(self) -> dict[str, list[keras.Layer]]:
         blocks = super().define_blocks()
@@ -43,25 +47,23 @@ class QuickConvNet(SmallConvNet):
         for block in blocks.values():
             for layer in block:
                 if isinstance(layer, Conv2D):
-                    layer.kernel_initializer = _passing_on
+                    layer.kernel_initializer = _dirac_initialiser
         return blocks
 
     def adapt(self, images: tf.Tensor) -> None:
-        self.blocks["block1"][0].adapt(centred(images))
-
-
-def _passing_on(shape: tuple[int, ...], dtype: str) -> tf.Tensor:
-    """Returns a kernel [h, w, C, D ≥ C] whose first C filters copy a channel each."""
-    height, width, inputs, outputs = shape
-    kernel = keras.initializers.VarianceScaling(1 / 3)(shape, dtype)
-    copies = np.zeros(shape, dtype)
-    copies[height // 2, width // 2] = np.eye(inputs, outputs)
-    return tf.concat([copies[..., :inputs], kernel[..., inputs:]], -1)
+        self.blocks["block1"][0].adapt(normalise_input(images))
 
 
 @keras.saving.register_keras_serializable("tf_equivariant")
 class SlimConvNet(ConvolutionalBackbone):
-    """Six convolutions. At 128 px, its blocks are 64×64×16, 32×32×32 and 16×16×64."""
+    """A narrow network for large images: six convolutions, in blocks of 16, 32 and 64 channels.
+
+    Example:
+        >>> import keras
+        >>> from tf_equivariant.backbones import SlimConvNet
+        >>> SlimConvNet()(keras.Input((128, 128, 3)))["block3"].shape
+        (None, 16, 16, 64)
+    """
 
     def define_blocks(self) -> dict[str, list[keras.Layer]]:
         def block(name: str, width: int, depth: int) -> list[keras.Layer]:
@@ -80,7 +82,7 @@ class SlimConvNet(ConvolutionalBackbone):
 
 @keras.saving.register_keras_serializable("tf_equivariant")
 class TinyConvNet(ConvolutionalBackbone):
-    """Three convolutions. At 32 px, its blocks are 16×16×32, 8×8×64 and 4×4×128."""
+    """A network for digits and glyphs: three convolutions, of 32, 64 and 128 channels."""
 
     def define_blocks(self) -> dict[str, list[keras.Layer]]:
         return {
@@ -88,3 +90,12 @@ class TinyConvNet(ConvolutionalBackbone):
             "block2": [self.halving(), *self.unit("block2", 64, 3)],
             "block3": [self.halving(), *self.unit("block3", 128, 3)],
         }
+
+
+def _dirac_initialiser(shape: tuple[int, ...], dtype: str) -> tf.Tensor:
+    """Returns a kernel [h, w, C, D ≥ C] whose first C filters copy a channel each."""
+    height, width, inputs, outputs = shape
+    kernel = keras.initializers.VarianceScaling(1 / 3)(shape, dtype)
+    identity = np.zeros(shape, dtype)
+    identity[height // 2, width // 2] = np.eye(inputs, outputs)
+    return tf.concat([identity[..., :inputs], kernel[..., inputs:]], -1)

@@ -1,17 +1,23 @@
-"""The Network-in-Network of the AET papers' CIFAR-10 experiments.
-
-The AlexNet of the AET papers' ImageNet experiments.
-"""
+"""The backbones of the AET papers: Network in Network for CIFAR-10, and AlexNet for ImageNet."""
 
 import keras
 
 from tf_equivariant.backbones.base import ConvolutionalBackbone
 from tf_equivariant.layers.pooling import GridPooling
 
+_DENSE_WIDTH = 4_096  # units in AlexNet's `fc6` and `fc7`, as published
+
 
 @keras.saving.register_keras_serializable("tf_equivariant")
 class NIN(ConvolutionalBackbone):
-    """Four blocks of three convolutions. At 32 px, `block2` to `block4` are 8×8×192."""
+    """Network in Network (Lin et al., 2014), in four blocks of three convolutions.
+
+    Example:
+        >>> import keras
+        >>> from tf_equivariant.backbones import NIN
+        >>> NIN()(keras.Input((32, 32, 3)))["block2"].shape
+        (None, 8, 8, 192)
+    """
 
     def define_blocks(self) -> dict[str, list[keras.Layer]]:
         def block(name: str, kernel: int, *widths: int) -> list[keras.Layer]:
@@ -34,15 +40,18 @@ class NIN(ConvolutionalBackbone):
         }
 
 
-_DENSE_WIDTH = 4_096
-
-
 @keras.saving.register_keras_serializable("tf_equivariant")
 class AlexNet(ConvolutionalBackbone):
-    """With batch normalisation, and no groups, response normalisation or dropout.
+    """AlexNet (Krizhevsky et al., 2012), with batch normalisation and no groups, LRN or dropout.
 
     At 224 px, `conv1` to `conv5` are 55×55×64, 27×27×192, 13×13×384, 13×13×256 and 13×13×256, each
     before its pooling. `fc6` and `fc7` are 1×1×4096.
+
+    Example:
+        >>> import keras
+        >>> from tf_equivariant.backbones import AlexNet
+        >>> AlexNet(last_block="conv2")(keras.Input((224, 224, 3)))["conv2"].shape
+        (None, 27, 27, 192)
     """
 
     least_side = 63

@@ -1,4 +1,7 @@
-"""A frozen pretrained encoder, alone or beside a trained one, in the form that is exported."""
+"""The models that `--pretrained` exports: a frozen pretrained encoder, alone or fused.
+
+Both have the chunk of `Method`'s interface that an export needs.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -13,12 +16,11 @@ from tf_equivariant.data.resizing import fit
 from tf_equivariant.layers.joining import Joining
 from tf_equivariant.recipes.method import Method, Tensors
 
-# The encoder enlarges what it is given, so a batch of small images could take gigabytes.
-_AT_ONCE = 8
+_CHUNK_SIZE = 8  # images; the encoder enlarges them, so a whole batch could take gigabytes
 
 
 class Frozen(keras.Model):
-    """The pretrained encoder as it is, on prepared images [N, *image.shape]."""
+    """Gives the pretrained encoder's features of preprocessed images [N, *image.shape]."""
 
     def __init__(self, encoder: Pretrained, image: ImageFormat) -> None:
         super().__init__(autocast=False, dtype="float32")
@@ -26,10 +28,10 @@ class Frozen(keras.Model):
         self.built = True
 
     def call(self, images: tf.Tensor) -> tf.Tensor:
-        return _in_parts(lambda part: {"": self.encoder(part)["features"]}, images)[""]
+        return _in_chunks(lambda chunk: {"": self.encoder(chunk)["features"]}, images)[""]
 
     def feature_maps(self, images: tf.Tensor) -> Tensors:
-        return _in_parts(self.encoder, images)
+        return _in_chunks(self.encoder, images)
 
     def resize(self, images: tf.Tensor) -> tf.Tensor:
         prepared = images.dtype == tf.float32
@@ -43,7 +45,7 @@ class Frozen(keras.Model):
 
 
 class Joined(Frozen):
-    """Features from both encoders. Its other signatures are the trained model's own.
+    """Fuses the features of both encoders. Its other signatures are the trained model's own.
 
     `image` is the trained model's format, at a size that may be larger.
     """
@@ -61,7 +63,7 @@ class Joined(Frozen):
 
     def feature_maps(self, images: tf.Tensor) -> Tensors:
         frozen = {f"pretrained_{k}": v for k, v in super().feature_maps(images).items()}
-        return {**self.trained.feature_maps(self._shrunk(images)), **frozen}
+        return {**self.trained.feature_maps(self._shrink(images)), **frozen}
 
     def traits(self) -> Traits:
         own = self.trained.traits()
@@ -71,31 +73,31 @@ class Joined(Frozen):
         return self.trained.endpoints()
 
     def _parts(self, images: tf.Tensor) -> Tensors:
-        return {"frozen": super().call(images), "trained": self.trained(self._shrunk(images))}
+        return {"frozen": super().call(images), "trained": self.trained(self._shrink(images))}
 
-    def _shrunk(self, images: tf.Tensor) -> tf.Tensor:
+    def _shrink(self, images: tf.Tensor) -> tf.Tensor:
         return self.trained.resize(tf.cast(images, tf.float32))
 
 
-def _in_parts(function: Callable[[tf.Tensor], Tensors], images: tf.Tensor) -> Tensors:
+def _in_chunks(function: Callable[[tf.Tensor], Tensors], images: tf.Tensor) -> Tensors:
     """Runs `function`, whose results are float32, on a few images at a time."""
     spec = tf.TensorSpec([None, *images.shape[1:]], images.dtype)
     traced = tf.function(function, autograph=False).get_concrete_function(spec)
     total = tf.shape(images)[0]
-    count = -(-total // _AT_ONCE)
-    # Evenly, since a lone image may be slow: see `hardware.slow_on_one_image`.
+    count = -(-total // _CHUNK_SIZE)
+    # The chunks are even, since a lone image may be slow: see `hardware.slow_on_one_image`.
     ends = tf.range(count + 1) * total // tf.maximum(count, 1)
 
-    def step(number: tf.Tensor, found: dict[str, tf.TensorArray]) -> tuple[tf.Tensor, object]:
-        part = traced(images[ends[number] : ends[number + 1]])
-        return number + 1, {name: found[name].write(number, part[name]) for name in found}
+    def step(number: tf.Tensor, results: dict[str, tf.TensorArray]) -> tuple[tf.Tensor, object]:
+        chunk = traced(images[ends[number] : ends[number + 1]])
+        return number + 1, {name: results[name].write(number, chunk[name]) for name in results}
 
     empty = {
         name: tf.TensorArray(tf.float32, count, element_shape=each.shape, infer_shape=False)
         for name, each in traced.structured_outputs.items()
     }
-    _, found = tf.while_loop(lambda n, _: n < count, step, (0, empty), parallel_iterations=2)
+    _, results = tf.while_loop(lambda n, _: n < count, step, (0, empty), parallel_iterations=2)
     return {
-        name: tf.ensure_shape(found[name].concat(), each.shape)
+        name: tf.ensure_shape(results[name].concat(), each.shape)
         for name, each in traced.structured_outputs.items()
     }

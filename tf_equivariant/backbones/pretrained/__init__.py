@@ -1,4 +1,4 @@
-"""Frozen encoders that others have trained, in the format of Hugging Face's `transformers`."""
+"""Frozen pretrained encoders, read from checkpoints of Hugging Face's `transformers`."""
 
 import logging
 import pkgutil
@@ -23,6 +23,13 @@ def load_pretrained(name: PathLike, size: tuple[int, int] | None = None) -> Pret
         name: A DINOv2 or a ResNet on the Hugging Face hub, such as "facebook/dinov2-small", with
             an optional "@REVISION"; or a folder that holds its `config.json` and safetensors.
         size: The (height, width) that images are stretched to; by default the encoder's own.
+
+    Example:
+        >>> import numpy as np
+        >>> from tf_equivariant.backbones import load_pretrained
+        >>> encoder = load_pretrained("facebook/dinov2-small")  # doctest: +SKIP
+        >>> encoder(np.zeros((1, 224, 224, 3)))["features"].shape  # doctest: +SKIP
+        TensorShape([1, 384])
     """
     folder, revision = fetch(name)
     config, preprocessing = read_json(folder / CONFIG), {}
@@ -34,12 +41,12 @@ def load_pretrained(name: PathLike, size: tuple[int, int] | None = None) -> Pret
     kind = config["model_type"]
     for file in weight_files(folder):
         try:
-            # A model that was saved with a classifier has its architecture before every name.
+            # A model that was saved with a classifier prefixes every name with its architecture.
             stored |= {k.removeprefix(f"{kind}."): v for k, v in load_file(file).items()}
         except SafetensorError as error:
-            raise UserError(f"{file} is damaged ({error})") from error
+            raise UserError(f"{file} is damaged ({error}); delete it and fetch it again") from error
     architecture = pkgutil.resolve_name(ARCHITECTURES[kind])
     try:
         return architecture(config, preprocessing, stored, size, revision, name=kind)
     except KeyError as error:
-        raise UserError(f"{name} is not a whole {kind}: it lacks {error}") from error
+        raise UserError(f"{name} lacks {error}, so it is not a complete {kind}") from error

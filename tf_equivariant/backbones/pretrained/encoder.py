@@ -1,4 +1,4 @@
-"""What pretrained encoders share: their preprocessing, and their frozen weights."""
+"""The base class of pretrained encoders, which holds their preprocessing and frozen weights."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +9,7 @@ import tensorflow as tf
 from tf_equivariant.backbones.base import Backbone
 
 Arrays = Mapping[str, np.ndarray]
-# What `transformers` assumes where a `preprocessor_config.json` is silent.
+# These are what `transformers` assumes where a `preprocessor_config.json` is silent.
 _DEFAULT_PREPROCESSING = {
     "size": 224,
     "do_center_crop": True,
@@ -22,7 +22,7 @@ _DEFAULT_PREPROCESSING = {
 
 
 class Pretrained(Backbone):
-    """Takes images [N, H, W, C] in 0–255, of any size and channels. It computes in float32.
+    """A frozen float32 encoder of images [N, H, W, C] in 0–255, of any size and channels.
 
     A subclass writes `fold` and `encode`.
 
@@ -58,21 +58,21 @@ class Pretrained(Backbone):
         self.built = True
 
     def fold(self, config: Mapping[str, Any], stored: Arrays) -> dict[str, np.ndarray]:
-        """Returns the weights that `encode` uses, with every constant scale multiplied in."""
+        """Returns the weights that `encode` uses, with normalisations and scales folded in."""
         raise NotImplementedError
 
     def encode(self, pixels: tf.Tensor) -> dict[str, tf.Tensor]:
-        """Takes standardised RGB [N, *size, 3] to each block's map, and then "features" [N, D]."""
+        """Maps standardised RGB [N, *size, 3] to each block's map, and then "features" [N, D]."""
         raise NotImplementedError
 
     def call(self, images: tf.Tensor, training: bool = False) -> dict[str, tf.Tensor]:
-        levels = tf.cast(images, tf.float32)
-        if levels.shape[-1] != 3:
-            levels = tf.tensordot(levels, as_colours(levels.shape[-1]), 1)
-        if levels.shape[1:3] != self.size:
-            stretched = tf.image.resize(levels, self.size, "bicubic", antialias=True)
-            levels = tf.clip_by_value(stretched, 0, 255)
-        return self.encode((levels - self.mean) / self.deviation)
+        pixels = tf.cast(images, tf.float32)
+        if pixels.shape[-1] != 3:
+            pixels = tf.tensordot(pixels, _to_rgb(pixels.shape[-1]), 1)
+        if pixels.shape[1:3] != self.size:
+            stretched = tf.image.resize(pixels, self.size, "bicubic", antialias=True)
+            pixels = tf.clip_by_value(stretched, 0, 255)
+        return self.encode((pixels - self.mean) / self.deviation)
 
 
 def _input_side(preprocessing: Mapping[str, Any]) -> int:
@@ -93,7 +93,7 @@ def _normalisation(preprocessing: Mapping[str, Any]) -> tuple[np.ndarray, np.nda
     return unit * np.array(mean, np.float32), unit * np.array(deviation, np.float32)
 
 
-def as_colours(channels: int) -> np.ndarray:
+def _to_rgb(channels: int) -> np.ndarray:
     """Returns [channels, 3]: red, green and blue are the means of each third of the channels."""
     thirds = np.kron(np.eye(channels), np.ones(3)).reshape(channels, 3, channels).mean(2)
     return thirds.astype(np.float32)

@@ -1,4 +1,4 @@
-"""ResNet (He et al., 2016). Its features are the last map's mean."""
+"""ResNet (He et al., 2016) for inference, with batch normalisation folded into its convolutions."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,11 +8,11 @@ import tensorflow as tf
 
 from tf_equivariant.backbones.pretrained.encoder import Arrays, Pretrained
 
-_EPSILON = 1e-5
+_EPSILON = 1e-5  # PyTorch's default for batch normalisation
 
 
 class ResNet(Pretrained):
-    """`block1` to `block4` are its stages."""
+    """`block1` to `block4` are the four stages, and "features" is the last one's global average."""
 
     def fold(self, config: Mapping[str, Any], stored: Arrays) -> dict[str, np.ndarray]:
         self.depths = tuple(config["depths"])
@@ -21,49 +21,48 @@ class ResNet(Pretrained):
         self.convolutions = 3 if bottleneck else 2
         self.strided = int(bottleneck and not config.get("downsample_in_bottleneck"))
 
-        places = {"stem": "embedder.embedder"}
+        prefixes = {"stem": "embedder.embedder"}
         for stage, depth in enumerate(self.depths):
             for unit in range(depth):
                 own, theirs = f"{stage}_{unit}", f"encoder.stages.{stage}.layers.{unit}"
-                places |= {f"{own}_{n}": f"{theirs}.layer.{n}" for n in range(self.convolutions)}
+                prefixes |= {f"{own}_{n}": f"{theirs}.layer.{n}" for n in range(self.convolutions)}
                 if f"{theirs}.shortcut.convolution.weight" in stored:
-                    places[f"{own}_shortcut"] = f"{theirs}.shortcut"
-        found = {}
-        for name, place in places.items():
+                    prefixes[f"{own}_shortcut"] = f"{theirs}.shortcut"
+        weights = {}
+        for name, prefix in prefixes.items():
             gain, offset, mean, variance = (
-                stored[f"{place}.normalization.{each}"]
+                stored[f"{prefix}.normalization.{each}"]
                 for each in ("weight", "bias", "running_mean", "running_var")
             )
             gain = gain / np.sqrt(variance + _EPSILON)
-            found[name] = stored[f"{place}.convolution.weight"].transpose(2, 3, 1, 0) * gain
-            found[f"{name}_bias"] = offset - mean * gain
-        return found
+            weights[name] = stored[f"{prefix}.convolution.weight"].transpose(2, 3, 1, 0) * gain
+            weights[f"{name}_bias"] = offset - mean * gain
+        return weights
 
     def encode(self, pixels: tf.Tensor) -> dict[str, tf.Tensor]:
-        x, maps = tf.nn.relu(self._convolved("stem", pixels, 2)), {}
-        x = tf.nn.max_pool2d(tf.pad(x, _borders(1)), 3, 2, "VALID")
+        x, maps = tf.nn.relu(self._convolve("stem", pixels, 2)), {}
+        x = tf.nn.max_pool2d(tf.pad(x, _padding(1)), 3, 2, "VALID")
         for stage, depth in enumerate(self.depths):
+            stride = 2 if stage else self.first_stride
             for unit in range(depth):
-                x = self._unit(
-                    f"{stage}_{unit}", x, 1 if unit else 2 if stage else self.first_stride
-                )
+                x = self._residual_unit(f"{stage}_{unit}", x, 1 if unit else stride)
             maps[f"block{stage + 1}"] = x
         return {**maps, "features": tf.reduce_mean(x, [1, 2])}
 
-    def _unit(self, name: str, x: tf.Tensor, stride: int) -> tf.Tensor:
+    def _residual_unit(self, name: str, x: tf.Tensor, stride: int) -> tf.Tensor:
         shortcut = f"{name}_shortcut"
-        skipped = self._convolved(shortcut, x, stride) if shortcut in self.frozen else x
+        skipped = self._convolve(shortcut, x, stride) if shortcut in self.frozen else x
         for number in range(self.convolutions):
             x = tf.nn.relu(x) if number else x
-            x = self._convolved(f"{name}_{number}", x, stride if number == self.strided else 1)
+            x = self._convolve(f"{name}_{number}", x, stride if number == self.strided else 1)
         return tf.nn.relu(x + skipped)
 
-    def _convolved(self, name: str, x: tf.Tensor, stride: int) -> tf.Tensor:
+    def _convolve(self, name: str, x: tf.Tensor, stride: int) -> tf.Tensor:
         kernel = self.frozen[name]
         # With a stride, "SAME" would pad one side only.
-        padding = "SAME" if stride == 1 else _borders(kernel.shape[0] // 2)
+        padding = "SAME" if stride == 1 else _padding(kernel.shape[0] // 2)
         return tf.nn.bias_add(tf.nn.conv2d(x, kernel, stride, padding), self.frozen[f"{name}_bias"])
 
 
-def _borders(width: int) -> list[list[int]]:
+def _padding(width: int) -> list[list[int]]:
     return [[0, 0], [width, width], [width, width], [0, 0]]

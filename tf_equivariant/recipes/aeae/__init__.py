@@ -1,1 +1,1 @@
-"""The affine equivariant autoencoder."""
+"""The affine equivariant autoencoder (AEAE)."""

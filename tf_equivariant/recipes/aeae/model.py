@@ -1,6 +1,8 @@
-"""AEAE with what clustering adds to the paper's: a backbone, and contrastive and slope terms.
+"""The affine equivariant autoencoder (Guo et al., 2019), which learns f(T_σ x) ≈ f(x) + t(σ).
 
-The affine equivariant autoencoder as published: f(T_σ x) ≈ f(x) + t(σ).
+An affine transformation T_σ of the image adds its five parameters, scaled as t(σ), to the code's
+last five values: the **pose**. The rest of the code, the **content**, is invariant. `PaperAEAE` is
+the method as published. Use `AEAE`, which adds what clustering needs.
 """
 
 import dataclasses
@@ -27,7 +29,7 @@ POSE = len(PARAMETER_NAMES)
 
 
 class PaperAEAE(AE):
-    """Three reconstruction losses. The code's last five values are pose, and the rest content."""
+    """Trains on the paper's three reconstruction losses and its equivariance loss."""
 
     settings_class = PaperSettings
     settings: PaperSettings
@@ -52,14 +54,14 @@ class PaperAEAE(AE):
     def _paper_terms(
         self, views: list[tf.Tensor], codes: list[tf.Tensor], shift: tf.Tensor
     ) -> Tensors:
-        """Objective (6), and the last term of equation (5), for x and Tx, f of each, and t(σ)."""
-        (clean, moved), (code, moved_code) = views, codes
-        drawn = tf.split(self.decode(tf.concat([code, moved_code, code + shift], 0)), 3)
+        """Returns objective (6) and the last term of (5), given (x, Tx), their codes and t(σ)."""
+        (clean, warped), (code, warped_code) = views, codes
+        decoded = tf.split(self.decode(tf.concat([code, warped_code, code + shift], 0)), 3)
         return {
-            "reconstruction": squared_error(clean, drawn[0]),
-            "transformed_reconstruction": squared_error(moved, drawn[1]),
-            "shifted_reconstruction": squared_error(moved, drawn[2]),
-            "equivariance": squared_error(moved_code, code + shift),
+            "reconstruction": squared_error(clean, decoded[0]),
+            "transformed_reconstruction": squared_error(warped, decoded[1]),
+            "shifted_reconstruction": squared_error(warped, decoded[2]),
+            "equivariance": squared_error(warped_code, code + shift),
         }
 
     def diagnostics(self, images: tf.Tensor, draws: Draws) -> Tensors:
@@ -67,12 +69,12 @@ class PaperAEAE(AE):
         return {**super().diagnostics(images, draws), "equivariance_error": tf.reduce_mean(error)}
 
     def pictures(self, images: tf.Tensor, draws: Draws) -> dict[str, list[tf.Tensor]]:
-        (clean, moved, *others), parameters = self._views(images, draws)
+        (clean, warped, *others), parameters = self._views(images, draws)
         code = self.encode(clean)
         shifted = self.decode(code + self._shift(parameters))
         grids = {
-            "views": [moved, *others],
-            "reconstructions": [clean, self.decode(code), moved, shifted],
+            "views": [warped, *others],
+            "reconstructions": [clean, self.decode(code), warped, shifted],
         }
         size = self.settings.code_size
         for unit, name in enumerate(PARAMETER_NAMES, size - POSE):
@@ -85,52 +87,64 @@ class PaperAEAE(AE):
         return Traits(("code",), Transformations("affine", ranges))
 
     def endpoints(self) -> dict[str, Callable[..., Tensors]]:
-        def whole(images: tf.Tensor) -> tf.Tensor:
-            # Never cropped, since the results span the images as given.
+        def encode_uncropped(images: tf.Tensor) -> tf.Tensor:
+            # The results refer to the whole of the images as given, so these are stretched.
             return self(to_uint8(resize(images, self.image_size)))
 
         def decode_transformation(source: tf.Tensor, target: tf.Tensor) -> Tensors:
-            change = whole(target) - whole(source)
+            change = encode_uncropped(target) - encode_uncropped(source)
             parameters = change[:, -POSE:] * CODE_UNITS + IDENTITY
             unit = to_unit(affine_matrices(parameters, self.image_size), self.image_size)
             matrix = to_pixels(unit, tf.shape(source)[1:3], tf.shape(target)[1:3])
             return {"matrix": matrix, "parameters": parameters}
 
         def transform(images: tf.Tensor, parameters: tf.Tensor) -> Tensors:
-            drawn = self.decode(whole(images) + self._shift(parameters))
+            decoded = self.decode(encode_uncropped(images) + self._shift(parameters))
             border = self.settings.padding
-            drawn = drawn[:, border : border + self.height, border : border + self.width]
-            resized = tf.image.resize(255 * drawn, tf.shape(images)[1:3], antialias=True)
+            decoded = decoded[:, border : border + self.height, border : border + self.width]
+            resized = tf.image.resize(255 * decoded, tf.shape(images)[1:3], antialias=True)
             return {"images": to_uint8(resized)}
 
         def encode_transformed(images: tf.Tensor, parameters: tf.Tensor) -> Tensors:
-            # Moving the image before it is padded would cut off what the padding is there to keep.
-            moved = self._move(self.canvas(self.resize(images)), parameters)
-            return {"features": self.encode(moved)}
+            # Warping the image before it is padded would cut off what the padding is there to keep.
+            warped = self._warp(self.canvas(self.resize(images)), parameters)
+            return {"features": self.encode(warped)}
 
         return {fn.__name__: fn for fn in (decode_transformation, transform, encode_transformed)}
 
     def _views(self, images: tf.Tensor, draws: Draws) -> tuple[list[tf.Tensor], tf.Tensor]:
-        """Returns the canvas and its move, and the parameters σ between them."""
+        """Returns the canvases x and their warps Tx, and the parameters σ [N, 5]."""
         clean, parameters = self.canvas(images), self._draw(draws)
-        return [clean, self._move(clean, parameters)], parameters
+        return [clean, self._warp(clean, parameters)], parameters
 
     def _draw(self, draws: Draws) -> tf.Tensor:
         return draws.uniform(POSE, low=-1.0) * self.settings.ranges + IDENTITY
 
-    def _move(self, canvases: tf.Tensor, parameters: tf.Tensor) -> tf.Tensor:
+    def _warp(self, canvases: tf.Tensor, parameters: tf.Tensor) -> tf.Tensor:
         matrices = affine_matrices(parameters, self.canvas_shape[:2])
         return warp(canvases, matrices, fill_value=self.background / 255)
 
     def _shift(self, parameters: tf.Tensor) -> tf.Tensor:
-        """t(σ), [N, code_size]: equation (10)."""
+        """Returns t(σ) [N, code_size], as in equation (10)."""
         pose = (parameters - IDENTITY) / CODE_UNITS
         return tf.pad(pose, [[0, 0], [self.settings.code_size - POSE, 0]])
 
 
 @keras.saving.register_keras_serializable("tf_equivariant")
 class AEAE(PaperAEAE):
-    """The affine equivariant autoencoder. With its default settings, it is the paper's."""
+    """The affine equivariant autoencoder, with optional additions for clustering.
+
+    They are a convolutional backbone, NT-Xent on the content with nearest-neighbour positives, and
+    `slope_error` on the pose.
+
+    Example:
+        >>> import numpy as np
+        >>> from tf_equivariant.methods import AEAE
+        >>> model = AEAE((28, 28, 1), {"hidden_sizes": [64], "code_size": 15})
+        >>> maps = model.feature_maps(np.zeros((2, 28, 28, 1), np.uint8))
+        >>> maps["content"].shape, maps["pose"].shape
+        (TensorShape([2, 10]), TensorShape([2, 5]))
+    """
 
     settings_class = AEAESettings
     settings: AEAESettings
@@ -161,16 +175,16 @@ class AEAE(PaperAEAE):
         settings = self.settings
         return any([settings.contrastive_weight, settings.slope_weight, settings.sync_batch_norm])
 
-    def describe(self, canvases: tf.Tensor, training: bool = False) -> tf.Tensor:
+    def dense_inputs(self, canvases: tf.Tensor, training: bool = False) -> tf.Tensor:
         if not self.backbone:
-            return super().describe(canvases)
+            return super().dense_inputs(canvases)
         return flatten([*self.backbone(255 * canvases, training=training).values()][-1])
 
-    def code(self, descriptions: tf.Tensor) -> tf.Tensor:
-        codes = super().code(descriptions)
+    def code_from(self, features: tf.Tensor) -> tf.Tensor:
+        codes = super().code_from(features)
         if not self.settings.contrastive_weight:
             return codes
-        # That term ignores length, so a free content could lower the other losses by shrinking.
+        # NT-Xent ignores length, so an unnormalised content could lower the rest by shrinking.
         return tf.concat([tf.math.l2_normalize(codes[:, :-POSE], 1), codes[:, -POSE:]], 1)
 
     def adapt(self, images: Any) -> None:
@@ -192,50 +206,49 @@ class AEAE(PaperAEAE):
 
     def terms(self, images: tf.Tensor, draws: Draws, training: bool) -> Tensors:
         views, parameters = self._views(images, draws)
-        descriptions = self.describe(tf.concat(views, 0), training)
-        codes, shift = tf.split(self.code(descriptions), len(views)), self._shift(parameters)
-        code, moved_code = codes[:2]
+        features = self.dense_inputs(tf.concat(views, 0), training)
+        codes, shift = tf.split(self.code_from(features), len(views)), self._shift(parameters)
+        code, warped_code = codes[:2]
         terms = self._paper_terms(views[:2], codes[:2], shift)
         if self.settings.slope_weight:
-            lag = slope_error((moved_code - code)[:, -POSE:], shift[:, -POSE:])
-            terms["slope"] = tf.fill(tf.shape(code)[:1], lag)
+            error = slope_error((warped_code - code)[:, -POSE:], shift[:, -POSE:])
+            terms["slope"] = tf.fill(tf.shape(code)[:1], error)
         if self.settings.contrastive_weight:
             contents = [each[:, :-POSE] for each in codes]
             if self.memory:
-                own = descriptions[: tf.shape(code)[0]]
-                contents.append(self.memory.exchange(images, own, contents[0], draws, training))
+                clean = features[: tf.shape(code)[0]]
+                contents.append(self.memory.exchange(images, clean, contents[0], draws, training))
             terms["contrastive"] = contrastive_loss(
                 tf.stack(contents, 1), self.settings.temperature
             )
         return terms
 
     def _views(self, images: tf.Tensor, draws: Draws) -> tuple[list[tf.Tensor], tf.Tensor]:
-        """Adds a distorted copy, for the contrastive term."""
-        settings, (views, parameters) = self.settings, super()._views(images, draws)
-        if settings.contrastive_weight:
-            ground = self.background / 255
-
-            def inked(canvases: tf.Tensor) -> tf.Tensor:
-                """Makes a light background dark, as the distortions expect; and back again."""
-                return (
-                    tf.where(ground > 0.5, 1 - canvases, canvases)
-                    if ground.max() > 0.5
-                    else canvases
-                )
-
-            marked = inked(scribble(inked(views[0]), draws, settings.stroke_chance))
-            bent = bend(marked - ground, draws, settings.elastic * min(self.image_size)) + ground
-            moved = inked(self._move(bent, self._draw(draws)))
-            views.append(inked(vary_brightness(moved, draws, settings.brightness_range)))
+        views, parameters = super()._views(images, draws)
+        if self.settings.contrastive_weight:
+            views.append(self._augment(views[0], draws))
         return views, parameters
 
+    def _augment(self, canvases: tf.Tensor, draws: Draws) -> tf.Tensor:
+        """Adds a stray stroke, an elastic deformation, an affine warp and a brightness change."""
+        settings, background = self.settings, self.background / 255
 
-def slope_error(changes: tf.Tensor, wanted: tf.Tensor) -> tf.Tensor:
-    """Returns the part of the mean ‖changes − wanted‖² that is due to slopes other than 1.
+        def invert(x: tf.Tensor) -> tf.Tensor:
+            """Makes a light background dark, as the augmentations expect; and back again."""
+            return tf.where(background > 0.5, 1 - x, x) if background.max() > 0.5 else x
 
-    Both are [N, P], and the slopes are the global batch's. Least squares alone makes an unsure
-    unit fall short of its target.
+        x = invert(scribble(invert(canvases), draws, settings.stroke_chance))
+        x = bend(x - background, draws, settings.elastic * min(self.image_size)) + background
+        x = self._warp(x, self._draw(draws))
+        return invert(vary_brightness(invert(x), draws, settings.brightness_range))
+
+
+def slope_error(changes: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+    """Returns the part of the mean ‖changes − targets‖² due to regression slopes other than 1.
+
+    Both are [N, P], and the slopes are the global batch's. The term counters shrinkage: under least
+    squares alone, an uncertain unit falls short of its target.
     """
-    changes, wanted = tf.unstack(gather_replicas(tf.stack([changes, wanted], 1))[0], axis=1)
-    along = tf.reduce_mean((changes - wanted) * wanted, 0)
-    return tf.reduce_sum(tf.math.divide_no_nan(along**2, tf.reduce_mean(wanted**2, 0)))
+    changes, targets = tf.unstack(gather_replicas(tf.stack([changes, targets], 1))[0], axis=1)
+    bias = tf.reduce_mean((changes - targets) * targets, 0)
+    return tf.reduce_sum(tf.math.divide_no_nan(bias**2, tf.reduce_mean(targets**2, 0)))

@@ -1,1 +1,1 @@
-"""AETv2 and AETv1: features from decoding homographies."""
+"""Auto-encoding transformations (AETv1 and AETv2): features from predicting homographies."""

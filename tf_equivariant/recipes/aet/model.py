@@ -1,4 +1,9 @@
-"""AET: a Siamese encoder, trained by decoding the homography between two views."""
+"""Auto-encoding transformations: self-supervised learning by predicting a random homography.
+
+A Siamese encoder sees two views of an image, and a decoder predicts the homography between them.
+AETv1 (Zhang et al., 2019) minimises the squared error of the matrix, and AETv2 (Lin et al., 2021) a
+geodesic distance. SimCLR's contrastive loss (Chen et al., 2020) between crops can be added.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -12,34 +17,41 @@ from tf_equivariant.geometry import corner_error, to_pixels, warp
 from tf_equivariant.geometry.warping import GREY, resize, to_uint8
 from tf_equivariant.layers.pooling import pool_to_grid
 from tf_equivariant.losses import contrastive_loss
-from tf_equivariant.recipes.aet.correlation import MatchedCrops, refined
-from tf_equivariant.recipes.aet.pooled import PooledPairs
+from tf_equivariant.recipes.aet.correlation import CorrelationTask, refine_on_pixels
+from tf_equivariant.recipes.aet.pooled import PooledTask
 from tf_equivariant.recipes.aet.recipe import AETSettings
 from tf_equivariant.recipes.aet.task import Task
 from tf_equivariant.recipes.encoder.model import ConvolutionalMethod
 from tf_equivariant.recipes.method import Tensors
 
-# Of a batch, for the diagnostics: decoding a pair costs more than training on it.
-_MOST_DECODED = 32
+_DIAGNOSTIC_PAIRS = 32  # of a batch, since decoding a pair costs more than training on it
 
 
 @keras.saving.register_keras_serializable("tf_equivariant")
 class AET(ConvolutionalMethod):
-    """Auto-encoding transformations: AETv2 by default. `AETSettings` has the choices."""
+    """Learns features by predicting homographies. It is AETv2 unless `AETSettings` say otherwise.
+
+    Example:
+        >>> import numpy as np
+        >>> from tf_equivariant.methods import AET
+        >>> model = AET((32, 32, 3), {"backbone": "tiny", "feature_layers": ["block3"]})
+        >>> model(np.zeros((2, 32, 32, 3), np.uint8)).shape
+        TensorShape([2, 512])
+    """
 
     settings_class = AETSettings
     settings: AETSettings
 
     @property
     def _task(self) -> Task:
-        return (MatchedCrops if self.settings.decoder == "correlation" else PooledPairs)(self)
+        return (CorrelationTask if self.settings.decoder == "correlation" else PooledTask)(self)
 
     def create_layers(self) -> None:
         super().create_layers()
         for name, layer in self._task.layers().items():
             setattr(self, name, layer)
         if self.settings.contrastive_weight:
-            self.projector = self._task.perceptron("projector", 512, 128)
+            self.projector = self._task.mlp_head("projector", 512, 128)
 
     @property
     def compares_examples(self) -> bool:
@@ -58,14 +70,14 @@ class AET(ConvolutionalMethod):
         return terms
 
     def diagnostics(self, images: tf.Tensor, draws: Draws) -> Tensors:
-        source, target, true = (each[:_MOST_DECODED] for each in self._task.pair(images, draws))
+        source, target, true = (each[:_DIAGNOSTIC_PAIRS] for each in self._task.pair(images, draws))
         predicted, size = self._task.predict(source, target), self.image_size
         error = corner_error(to_pixels(true, size), to_pixels(predicted, size), size)
         return {"corner_error_px": tf.reduce_mean(error)}
 
     def pictures(self, images: tf.Tensor, draws: Draws) -> dict[str, list[tf.Tensor]]:
         task = self._task
-        views, (source, target, _) = task.shown(images, draws), task.pair(images, draws)
+        views, (source, target, _) = task.example_views(images, draws), task.pair(images, draws)
         aligned = warp(source, to_pixels(task.predict(source, target), task.size), fill_value=GREY)
         return {"views": views, "source_target_prediction": [source, target, aligned]}
 
@@ -79,10 +91,10 @@ class AET(ConvolutionalMethod):
 
         def decode_transformation(source: tf.Tensor, target: tf.Tensor) -> Tensors:
             unit = task.predict(*(to_uint8(resize(each, task.size)) for each in (source, target)))
-            rough = to_pixels(unit, tf.shape(source)[1:3], tf.shape(target)[1:3])
-            if not isinstance(task, MatchedCrops):
-                return {"matrix": rough}
-            matrix, confidence = refined(source, target, unit)
-            return {"matrix": matrix, "confidence": confidence, "unrefined": rough}
+            coarse = to_pixels(unit, tf.shape(source)[1:3], tf.shape(target)[1:3])
+            if not isinstance(task, CorrelationTask):
+                return {"matrix": coarse}
+            matrix, confidence = refine_on_pixels(source, target, unit)
+            return {"matrix": matrix, "confidence": confidence, "unrefined": coarse}
 
         return {"decode_transformation": decode_transformation}

@@ -1,4 +1,4 @@
-"""What AET is asked about its views, and how it then decodes a pair."""
+"""The interface of AET's pretext tasks, which `pooled` and `correlation` implement."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -15,7 +15,7 @@ from tf_equivariant.recipes.method import Tensors
 
 
 class Task(ABC):
-    """A view of the `AET` model, which holds the layers. Matrices are in the unit frame."""
+    """A stateless strategy for an `AET`, which holds the layers. Matrices are in the unit frame."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -30,10 +30,10 @@ class Task(ABC):
 
     @abstractmethod
     def terms(self, images: tf.Tensor, draws: Draws, training: bool) -> tuple[Tensors, tf.Tensor]:
-        """Also returns the contrastive crops' last maps [N · crops, ...], image by image."""
+        """Returns the losses [N], and the crops' last maps [N · crops, ...], image by image."""
 
     @abstractmethod
-    def shown(self, images: tf.Tensor, draws: Draws) -> list[tf.Tensor]:
+    def example_views(self, images: tf.Tensor, draws: Draws) -> list[tf.Tensor]:
         """Returns each kind of training view, [N, h, w, C]."""
 
     @abstractmethod
@@ -43,14 +43,14 @@ class Task(ABC):
     @property
     @abstractmethod
     def size(self) -> tuple[int, int]:
-        """That of the images that `predict` takes."""
+        """The (height, width) of the images that `predict` takes."""
 
     @abstractmethod
     def predict(self, source: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
-        """Returns float32 matrices [N, 3, 3]."""
+        """Returns the float32 homographies [N, 3, 3] from sources to targets."""
 
     def distance(self, true: tf.Tensor, predicted: tf.Tensor) -> tf.Tensor:
-        """Returns the `--loss` [N]."""
+        """Returns the loss [N] that `--loss` names, between two sets of matrices [N, 3, 3]."""
         settings = self.settings
         if settings.loss == "geodesic":
             return geodesic_loss(true, predicted, settings.residual_weight)
@@ -59,8 +59,8 @@ class Task(ABC):
         deviations = coefficient_deviations(settings.scale_range, settings.corner_shift)
         return matrix_loss(true, predicted, deviations)
 
-    def perceptron(self, name: str, hidden: int, outputs: int) -> keras.Sequential:
-        """Returns a head for the average of the backbone's last map."""
+    def mlp_head(self, name: str, hidden: int, outputs: int) -> keras.Sequential:
+        """Returns a two-layer perceptron for the global average of the backbone's last map."""
         dtype, synchronized = self.model.dtype_policy, self.settings.sync_batch_norm
         layers = [
             keras.Input((self.model.last_width,)),

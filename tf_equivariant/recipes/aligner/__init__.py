@@ -1,1 +1,1 @@
-"""The model that registers two images."""
+"""Self-supervised dense descriptors for registering two images by a homography."""

@@ -1,4 +1,9 @@
-"""AETv2 for alignment: the two feature maps are correlated, not pooled."""
+"""Self-supervised homography estimation, with a Siamese encoder of dense descriptors.
+
+Training matches two patches of one image through a correlation volume, under a cross-entropy on
+each match and AETv2's geodesic loss (Lin et al., 2021) on the DLT of the outermost ones. The export
+registers whole images with `search.register`.
+"""
 
 import functools
 from collections.abc import Callable
@@ -15,16 +20,23 @@ from tf_equivariant.geometry.warping import GREY, grey, resize
 from tf_equivariant.layers.pooling import pool_to_grid
 from tf_equivariant.recipes.aligner.patch_pairs import draw_pairs
 from tf_equivariant.recipes.aligner.recipe import AlignerSettings
-from tf_equivariant.recipes.aligner.search import MATCHER, WIDTH, register
+from tf_equivariant.recipes.aligner.search import DESCRIPTOR_SIZE, MATCHER, register
 from tf_equivariant.recipes.method import Method, Tensors
 
-# The geodesic loss is taken on quadruples of the matches that lie farthest in these directions.
-_DEGREES = 22, 45, 68
+# Each direction picks four outer matches, whose homography the geodesic loss judges.
+_DLT_DEGREES = 22, 45, 68
 
 
 @keras.saving.register_keras_serializable("tf_equivariant")
 class Aligner(Method):
-    """Learns descriptors that find their own place in another view of the same scene."""
+    """Learns dense descriptors that match between two views of a scene.
+
+    Example:
+        >>> import tensorflow as tf
+        >>> from tf_equivariant.methods import Aligner
+        >>> Aligner((128, 128, 3)).describe(tf.zeros((1, 64, 96, 1))).shape
+        TensorShape([1, 16, 24, 48])
+    """
 
     settings_class = AlignerSettings
     joins_pretrained = False
@@ -35,7 +47,7 @@ class Aligner(Method):
         self.backbone = SlimConvNet(self.settings.sync_batch_norm, dtype=dtype, name="backbone")
         maps = self.backbone(keras.Input((None, None, 1)))
         self.fine, self.coarse = (
-            keras.layers.Dense(WIDTH, use_bias=bias, dtype=dtype, name=name)
+            keras.layers.Dense(DESCRIPTOR_SIZE, use_bias=bias, dtype=dtype, name=name)
             for name, bias in (("fine_head", False), ("coarse_head", True))
         )
         self.fine.build(maps["block2"].shape)
@@ -49,16 +61,14 @@ class Aligner(Method):
         return pool_to_grid(self.feature_maps(images)["block3"], 2)
 
     def feature_maps(self, images: tf.Tensor) -> Tensors:
-        side = self.settings.patch_size
-        return self.backbone(_even_contrast(grey(resize(images, (side, side)))), training=False)
+        patches = grey(resize(images, (self.settings.patch_size,) * 2))
+        return self.backbone(_normalise_contrast(patches), training=False)
 
-    def describe(self, grey: tf.Tensor, training: bool = False) -> tf.Tensor:
+    def describe(self, images: tf.Tensor, training: bool = False) -> tf.Tensor:
         """Returns unit descriptors [N, H/4, W/4, D] of [N, H, W, 1], with sides divisible by 8."""
-        return self._descriptors(self.backbone(_even_contrast(grey), training=training))
-
-    def _descriptors(self, maps: Tensors) -> tf.Tensor:
+        maps = self.backbone(_normalise_contrast(images), training=training)
         fine = tf.cast(self.fine(maps["block2"]), tf.float32)
-        coarse = _enlarged(tf.cast(self.coarse(maps["block3"]), tf.float32), 2)
+        coarse = _upsample(tf.cast(self.coarse(maps["block3"]), tf.float32), 2)
         return tf.math.l2_normalize(fine + coarse, -1)
 
     def term_weights(self) -> dict[str, float]:
@@ -66,16 +76,18 @@ class Aligner(Method):
 
     def terms(self, images: tf.Tensor, draws: Draws, training: bool) -> Tensors:
         distance = functools.partial(geodesic_loss, residual_weight=self.settings.residual_weight)
-        seen = MATCHER.compare(*self._described_pairs(images, draws, training))
-        terms = {"matching": seen.entropy(), "geodesic": seen.error(distance, _DEGREES)}
+        pairs = MATCHER.compare(*self._described_pairs(images, draws, training))
+        geodesic = pairs.homography_loss(distance, _DLT_DEGREES)
+        terms = {"matching": pairs.cross_entropy(), "geodesic": geodesic}
         shape = [-1, self.settings.pairs_per_image]
         return {name: tf.reduce_mean(tf.reshape(term, shape), 1) for name, term in terms.items()}
 
     def diagnostics(self, images: tf.Tensor, draws: Draws) -> Tensors:
         source, target, true = self._described_pairs(images, draws, False)
-        seen = MATCHER.compare(source, target, true)
-        right = tf.norm(MATCHER.best(source, target)[0] - seen.wanted, axis=-1) < 1
-        return {"matches_within_4_px": tf.reduce_mean(seen.mean(tf.cast(right, tf.float32)))}
+        pairs = MATCHER.compare(source, target, true)
+        errors = tf.norm(MATCHER.match(source, target)[0] - pairs.targets, axis=-1)
+        accuracy = pairs.visible_mean(tf.cast(errors < 1, tf.float32))
+        return {"matches_within_4_px": tf.reduce_mean(accuracy)}
 
     def pictures(self, images: tf.Tensor, draws: Draws) -> dict[str, list[tf.Tensor]]:
         *views, _ = draw_pairs(grey(images), draws, self.settings)
@@ -106,17 +118,17 @@ class Aligner(Method):
         return source, target, true
 
 
-def _enlarged(maps: tf.Tensor, factor: int) -> tf.Tensor:
+def _upsample(maps: tf.Tensor, factor: int) -> tf.Tensor:
     known = maps.shape[1:3].is_fully_defined()
     size = np.array(maps.shape[1:3], np.int32) if known else tf.shape(maps)[1:3]
     return tf.image.resize(maps, factor * size)
 
 
-def _even_contrast(grey: tf.Tensor) -> tf.Tensor:
-    """Gives every 24 px neighbourhood the same mean and, unless it is flat, the same deviation."""
+def _normalise_contrast(images: tf.Tensor) -> tf.Tensor:
+    """Applies local contrast normalisation over 24 px. A floor keeps flat regions flat."""
 
     def local_mean(values: tf.Tensor) -> tf.Tensor:
-        return _enlarged(tf.nn.avg_pool2d(tf.nn.avg_pool2d(values, 8, 8, "VALID"), 3, 1, "SAME"), 8)
+        return _upsample(tf.nn.avg_pool2d(tf.nn.avg_pool2d(values, 8, 8, "VALID"), 3, 1, "SAME"), 8)
 
-    detail = grey - local_mean(grey)
+    detail = images - local_mean(images)
     return GREY + 64 * detail * tf.math.rsqrt(local_mean(tf.square(detail)) + 25)

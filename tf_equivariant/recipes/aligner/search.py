@@ -1,10 +1,12 @@
-"""The aligner's whole search for one pair, as a graph that the export holds.
+"""Homography estimation for one pair of images, by hypothesis and verification. Call `register`.
 
-Scoring a guess is cheap, and trying one on the pixels is not. Both are bounded in number.
+The descriptors tolerate only moderate rotations and zooms, so larger ones are searched by view
+simulation, as in ASIFT (Morel and Yu, 2009). Each hypothesis is scored by the inliers of a robust
+homography fit, which is cheap. The best few are verified by guided matching and Lucas–Kanade
+refinement, which is not.
 
-The turns, zooms and slants at which a pair is compared, and how well each one matches.
-
-Making the most of one rough matrix, and judging the result.
+This is written in TensorFlow ops, apart from the NumPy code in `registration`, because it must live
+in the SavedModel for TF Serving to give the same matrix.
 """
 
 import math
@@ -28,173 +30,60 @@ from tf_equivariant.geometry.pyramids import (
     whole_view,
 )
 from tf_equivariant.geometry.robust_fitting import fit_homographies
-from tf_equivariant.recipes.aligner.patch_pairs import TURN_STEP, ZOOM_STEP
+from tf_equivariant.recipes.aligner.patch_pairs import ROTATION_STEP, ZOOM_STEP
 from tf_equivariant.recipes.aligner.recipe import AlignerSettings
 from tf_equivariant.recipes.matching import Matcher
 
-# From grey images [N, H, W, 1] to their descriptors.
+# Maps grey images [N, H, W, 1] to their descriptors.
 Describe = Callable[[tf.Tensor], tf.Tensor]
 
-MATCHER, WIDTH = Matcher(spacing=2, temperature=0.05), 48
-# The aspects by which an unturned image is widened, as if it had been seen from the side.
-_SLANTS = (2.0, 0.5)
-_MOST_ZOOM_STEPS = 3
-_STRIDE = 4  # pixels in a descriptor's side
-# In pixels of a view: the unit of the points that are fitted, and a match's usual error.
-_UNIT, _TOLERANCE = 96, 2.0
+MATCHER = Matcher(spacing=2, temperature=0.05)
+DESCRIPTOR_SIZE = 48  # dimensions; trades distinctiveness against the time of matching
+_STRIDE = 4  # pixels between descriptors
+
+_TILTS = (2.0, 0.5)  # aspect ratios that simulate an oblique view of an unrotated image
+_MAX_ZOOM_STEPS = 3  # each way; this bounds the time that a pair which does not match can take
+_MAX_VIEW = 1.5  # patch sides; a larger image is shrunk to this for matching
+_FIT_UNIT = 96  # pixels of a view; this scales the points to the ±1 that the robust fit expects
+_INLIER_TOLERANCE = 2.0  # pixels of a view; the usual error of a correct match
+
+_GUIDED_RADIUS = 24.0  # pixels of a view; the deviation of guided matching's prior on displacement
+_MIN_GROWTH = 1.15  # guided matching is repeated only while the score grows by this factor
+_ENOUGH_INLIERS = 0.35  # a fraction of the queries, at which guided matching stops
+_MAX_GUIDED_ROUNDS = 4  # each costs a pass of the network over both images
+
+# A score is the total weight of a hypothesis's inliers.
+_PROMISING_SCORE = 24.0  # is verified at once, before the other hypotheses are scored
+_MIN_SCORE = 1.5  # is verified only if it is among the best when all have been scored
+_UNAMBIGUOUS_SCORE = 60.0  # is too high for a pattern that merely repeats
+_MAX_EARLY_TRIALS = 3  # verifications before all hypotheses are scored; the rest go to the best
+_MAX_TRIALS = 5  # verifications in all; this bounds the time
+_SURE_CONFIDENCE = 0.8  # the search stops at this confidence, given `_ENOUGH_COVERAGE`
+_ENOUGH_COVERAGE = 0.55  # a fraction of the overlap; over a half, no other plane can be larger
+_MIN_MERIT = 0.015  # below this nothing has matched, and the answer is the matrix of a resize
 
 
-class Scored(NamedTuple):
-    """How far the scoring of K guesses has come."""
+class Scores(NamedTuple):
+    """The loop state while K hypotheses are scored."""
 
-    count: tf.Tensor  # of the guesses that are done with
-    scores: tf.Tensor  # [K]: the weight of the matches that agree with each one's matrix
+    count: tf.Tensor  # of the hypotheses that have been scored or skipped
+    scores: tf.Tensor  # [K]
     matrices: tf.Tensor  # [K, 3, 3]
-    maps: tf.Tensor  # the latest descriptors of the image that was not turned
+    fixed_maps: tf.Tensor  # the latest descriptors of the image that is not rotated
 
 
-def list_guesses(settings: AlignerSettings, size_ratio: tf.Tensor, detail: tf.Tensor) -> tf.Tensor:
-    """Returns zooms, details, turns and aspects [K, 4], the likeliest first.
+class Candidate(NamedTuple):
+    """A verified hypothesis."""
 
-    At a zoom of 1 the two views have equal areas. A detail of 2 makes both twice as wide.
-
-    Args:
-        settings: The ranges.
-        size_ratio: The source's mean side, over the target's.
-        detail: That at which the smaller image's view would have all of its pixels.
-    """
-    steps = math.ceil(settings.rotation_range / TURN_STEP - 0.5)
-    turns = {TURN_STEP * k % 360 for k in range(-steps, steps + 1)}
-    poses = [(turn, 1.0) for turn in sorted(turns, key=lambda turn: min(turn, 360 - turn))]
-    poses[1:1] = [(0.0, aspect) for aspect in _SLANTS]
-    # Any search of zooms goes a step beyond its range, once nothing within that fits.
-    steps = math.ceil(math.log(settings.zoom_range, ZOOM_STEP) - 0.5)
-    steps = min(steps + (steps > 0), _MOST_ZOOM_STEPS)
-    zooms = ZOOM_STEP ** np.array(sorted(range(-steps, steps + 1), key=abs))
-    # One image may be a cut from the other, with pixels of the same size.
-    cut = tf.clip_by_value(size_ratio, 1 / 8, 8)[None]
-    cut = tf.boolean_mask(cut, tf.reduce_min(tf.abs(tf.math.log(cut / zooms)))[None] > 0.2)
-    zooms = tf.concat([zooms[:1], cut, zooms[1:]], 0)
-    rest = tf.tile(np.array([(1.0, *pose) for pose in poses]), [tf.size(zooms), 1])
-    guesses = tf.concat([tf.repeat(zooms, len(poses))[:, None], rest], 1)
-    # Last, a closer look, for a small overlap or a fine texture.
-    closer = tf.stack([np.float64(1), tf.minimum(detail, 2), np.float64(0), np.float64(1)])[None]
-    return tf.concat([guesses, tf.boolean_mask(closer, detail[None] > 1.3)], 0)
-
-
-def unscored(guesses: tf.Tensor) -> tuple[Scored, Scored]:
-    """Returns the state before the first guess, and its shapes throughout a loop."""
-    count, maps = tf.shape(guesses)[0], tf.zeros([1, 0, 0, WIDTH])
-    state = Scored(tf.constant(0), tf.zeros([count]), tf.zeros([count, 3, 3], tf.float64), maps)
-    shapes = (), (None,), (None, 3, 3), (1, None, None, WIDTH)
-    return state, Scored(*map(tf.TensorShape, shapes))
-
-
-def score_next(
-    describe: Describe, images: Pyramids, side: tf.Tensor, guesses: tf.Tensor, state: Scored
-) -> Scored:
-    """Scores one more guess. At a zoom and a detail of 1, the views have a mean `side`."""
-    index = state.count
-    zoom, detail, degrees, aspect = tf.unstack(guesses[index], 4)
-    # The image that shows less has the smaller view, so it is the cheaper one to turn.
-    turned, spread = tf.cast(zoom > 1, tf.int32), tf.sqrt(tf.maximum(zoom, 1 / zoom))
-    still = whole_view(images.sizes[1 - turned], side * detail * spread)
-    maps = tf.cond(
-        (index > 0) & tf.reduce_all(guesses[index - 1, :2] == guesses[index, :2]),
-        lambda: state.maps,
-        lambda: describe(images.look(1 - turned, still, "reflect")),
-    )
-    view = whole_view(images.sizes[turned], side * detail / spread, degrees, aspect)
-    seen = describe(images.look(turned, view, "reflect"))
-    matrix, score = match_views(seen, maps, view, still, images.sizes[turned])
-    matrix = tf.where(zoom > 1, unit_corner(adjugate(matrix)), matrix)
-    scores = tf.tensor_scatter_nd_update(state.scores, [[index]], [score])
-    matrices = tf.tensor_scatter_nd_update(state.matrices, [[index]], [matrix])
-    return Scored(index + 1, scores, matrices, maps)
-
-
-def match_views(
-    first: tf.Tensor, second: tf.Tensor, view: View, other: View, size: tf.Tensor, reach: float = 0
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """Returns the matrix between two images, from descriptors of a view of each, and its score.
-
-    `size` is the first image's. With a `reach` in pixels, the views are taken to be near alike.
-    """
-    ends, chances = MATCHER.best(first, second, reach / _STRIDE)
-    cells = MATCHER.places(first), ends[0]
-    starts, ends = (_STRIDE * (each + 0.5) - 0.5 for each in cells)
-    _, inside = landing(adjugate(view.matrix), tf.cast(starts, tf.float64), size)
-    weights = tf.where(inside, tf.sqrt(chances[0]), 0.0)
-    frames = centring(view.size, _UNIT), centring(other.size, _UNIT)
-    starts, ends = (
-        (places + tf.cast(frame[:2, 2], tf.float32)) / _UNIT
-        for places, frame in zip((starts, ends), frames, strict=True)
-    )
-    fit, agreed = fit_homographies(starts, ends[None], weights[None], _TOLERANCE / _UNIT)
-    matrix = adjugate(frames[1] @ other.matrix) @ fit[0] @ frames[0] @ view.matrix
-    return unit_corner(matrix), tf.reduce_sum(agreed * weights)
-
-
-# How far from its place a match is sought, in pixels of the view.
-_REACH = 24.0
-# Matching is repeated while its score grows by this factor, until this share of queries agree.
-_GROWING, _WELL_MATCHED, _MOST_MATCHINGS = 1.15, 0.35, 4
-
-
-class Found(NamedTuple):
     matrix: tf.Tensor
     confidence: tf.Tensor
-    share: tf.Tensor  # of the overlap's detail that agrees
-    matched: tf.Tensor  # the share of its descriptors that do
+    coverage: tf.Tensor  # the fraction of the overlap's texture that agrees with the matrix
+    inlier_ratio: tf.Tensor  # the fraction of its descriptors that do
 
     @property
     def merit(self) -> tf.Tensor:
-        """Prefers the larger of two planes; and where the pixels say little, more matches."""
-        return self.confidence * (1 + self.share) + 0.05 * self.matched
-
-
-def try_matrix(describe: Describe, images: Pyramids, matrix: tf.Tensor, side: tf.Tensor) -> Found:
-    """Matches again on the warped source, at a mean `side`, and refines from there to finer."""
-    matrix, matched = _rematched(describe, images, matrix, side)
-    return Found(*polish(images, matrix, side), matched)
-
-
-def _rematched(
-    describe: Describe, images: Pyramids, matrix: tf.Tensor, side: tf.Tensor
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """Returns a better matrix, and the share of the overlap's queries that agree with it."""
-
-    def again(matrix: tf.Tensor, latest: tf.Tensor, *_: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        shared = overlap(matrix, images.sizes)
-        # Few shapes, since each new one costs the convolutions more than running them does.
-        view = shared.view(tf.clip_by_value(shared.finest, side / 2, side), 32)
-        moved = View(view.matrix @ matrix, view.size)
-        both = tf.concat([images.look(0, moved, "reflect"), images.look(1, view, "reflect")], 0)
-        first, second = tf.split(describe(both), 2)
-        matrix, score = match_views(first, second, moved, view, images.sizes[0], _REACH)
-        share = score / tf.cast(tf.shape(MATCHER.places(first))[0], tf.float32)
-        return matrix, score, share, (score > _GROWING * latest) & (share < _WELL_MATCHED)
-
-    matrix, _, share, _ = tf.while_loop(
-        lambda *state: state[-1],
-        again,
-        (matrix, 0.0, 0.0, True),
-        maximum_iterations=_MOST_MATCHINGS,
-    )
-    return matrix, tf.cast(share, tf.float64)
-
-
-# Matching sees a large image at this many patch sides.
-_LARGEST_VIEW = 1.5
-# With the first score, a guess is tried at once; with the second, if it is among the best when all
-# are scored. The third is too high for a pattern that merely repeats.
-_PROMISING, _POSSIBLE, _PLAIN = 24.0, 1.5, 60.0
-# The most guesses that are tried at once, and in all.
-_EARLY_TRIALS, _TRIALS = 3, 5
-# The search stops at this confidence, if this share of the overlap agrees.
-_SURE, _MOST = 0.8, 0.55
-# Below this merit, the answer is a plain resize.
-_LEAST_MERIT = 0.015
+        """Ranks the larger of two planes first; and where the pixels say little, more inliers."""
+        return self.confidence * (1 + self.coverage) + 0.05 * self.inlier_ratio
 
 
 def register(
@@ -203,52 +92,156 @@ def register(
     """Returns the pixel matrix [3, 3] between two uint8 images [H, W, C], and its confidence."""
     (first, from_source), (second, from_target) = working_copy(source), working_copy(target)
     sides = [mean_side(size_of(image)) for image in (source, target)]
-    least = tf.minimum(*sides)
-    side = tf.clip_by_value(least, settings.patch_size, _LARGEST_VIEW * settings.patch_size)
-    guesses = list_guesses(settings, sides[0] / sides[1], least / side)
+    smaller = tf.minimum(*sides)
+    side = tf.clip_by_value(smaller, settings.patch_size, _MAX_VIEW * settings.patch_size)
+    hypotheses = list_hypotheses(settings, sides[0] / sides[1], smaller / side)
     blank = tf.reduce_any([tf.reduce_max(x) - tf.reduce_min(x) < 0.5 for x in (first, second)])
-    found = _search(describe, Pyramids([first, second]), side, guesses, tf.where(blank, 0, _TRIALS))
-    matrix = unit_corner(adjugate(from_target) @ found.matrix @ from_source)
-    return tf.cast(matrix, tf.float32), tf.cast(found.confidence, tf.float32)
+    trials = tf.where(blank, 0, _MAX_TRIALS)
+    best = _search(describe, Pyramids([first, second]), side, hypotheses, trials)
+    matrix = unit_corner(adjugate(from_target) @ best.matrix @ from_source)
+    return tf.cast(matrix, tf.float32), tf.cast(best.confidence, tf.float32)
+
+
+def list_hypotheses(
+    settings: AlignerSettings, size_ratio: tf.Tensor, full_resolution: tf.Tensor
+) -> tf.Tensor:
+    """Returns rows of zoom, resolution, degrees and aspect ratio [K, 4], the most probable first.
+
+    At a zoom of 1 the two views have equal areas. A resolution of 2 makes both twice as wide.
+
+    Args:
+        settings: They give the ranges of rotation and zoom.
+        size_ratio: The source's mean side, over the target's.
+        full_resolution: The resolution at which the smaller image's view has all of its pixels.
+    """
+    steps = math.ceil(settings.rotation_range / ROTATION_STEP - 0.5)
+    angles = {ROTATION_STEP * k % 360 for k in range(-steps, steps + 1)}
+    poses = [(angle, 1.0) for angle in sorted(angles, key=lambda angle: min(angle, 360 - angle))]
+    poses[1:1] = [(0.0, aspect) for aspect in _TILTS]
+    # Any search of zooms goes a step beyond its range, once nothing within that fits.
+    steps = math.ceil(math.log(settings.zoom_range, ZOOM_STEP) - 0.5)
+    steps = min(steps + (steps > 0), _MAX_ZOOM_STEPS)
+    zooms = ZOOM_STEP ** np.array(sorted(range(-steps, steps + 1), key=abs))
+    # One image may be a crop of the other, with pixels of the same size.
+    crop = tf.clip_by_value(size_ratio, 1 / 8, 8)[None]
+    crop = tf.boolean_mask(crop, tf.reduce_min(tf.abs(tf.math.log(crop / zooms)))[None] > 0.2)
+    zooms = tf.concat([zooms[:1], crop, zooms[1:]], 0)
+    rest = tf.tile(np.array([(1.0, *pose) for pose in poses]), [tf.size(zooms), 1])
+    hypotheses = tf.concat([tf.repeat(zooms, len(poses))[:, None], rest], 1)
+    # The last has a higher resolution, for a small overlap or a fine texture.
+    finer = tf.stack([np.float64(1), tf.minimum(full_resolution, 2), np.float64(0), np.float64(1)])
+    return tf.concat([hypotheses, tf.boolean_mask(finer[None], full_resolution[None] > 1.3)], 0)
+
+
+def initial_scores(hypotheses: tf.Tensor) -> Scores:
+    count, maps = tf.shape(hypotheses)[0], tf.zeros([1, 0, 0, DESCRIPTOR_SIZE])
+    return Scores(tf.constant(0), tf.zeros([count]), tf.zeros([count, 3, 3], tf.float64), maps)
+
+
+def score_next(
+    describe: Describe, images: Pyramids, side: tf.Tensor, hypotheses: tf.Tensor, state: Scores
+) -> Scores:
+    """Scores one more hypothesis. At a zoom and a resolution of 1, the views have a mean `side`."""
+    index = state.count
+    zoom, resolution, degrees, aspect = tf.unstack(hypotheses[index], 4)
+    # The image that shows less has the smaller view, so it is the cheaper one to rotate.
+    moving, scale = tf.cast(zoom > 1, tf.int32), tf.sqrt(tf.maximum(zoom, 1 / zoom))
+    fixed_view = whole_view(images.sizes[1 - moving], side * resolution * scale)
+    fixed_maps = tf.cond(
+        (index > 0) & tf.reduce_all(hypotheses[index - 1, :2] == hypotheses[index, :2]),
+        lambda: state.fixed_maps,
+        lambda: describe(images.look(1 - moving, fixed_view, "reflect")),
+    )
+    view = whole_view(images.sizes[moving], side * resolution / scale, degrees, aspect)
+    maps = describe(images.look(moving, view, "reflect"))
+    matrix, score = _match_views(maps, fixed_maps, view, fixed_view, images.sizes[moving])
+    matrix = tf.where(zoom > 1, unit_corner(adjugate(matrix)), matrix)
+    scores = tf.tensor_scatter_nd_update(state.scores, [[index]], [score])
+    matrices = tf.tensor_scatter_nd_update(state.matrices, [[index]], [matrix])
+    return Scores(index + 1, scores, matrices, fixed_maps)
 
 
 def _search(
-    describe: Describe, images: Pyramids, side: tf.Tensor, guesses: tf.Tensor, trials: tf.Tensor
-) -> Found:
-    start, shapes = unscored(guesses)
-    closer = tf.math.count_nonzero(guesses[:, 1] == 1, dtype=tf.int32)
+    describe: Describe, images: Pyramids, side: tf.Tensor, hypotheses: tf.Tensor, trials: tf.Tensor
+) -> Candidate:
+    """Alternates scoring and verifying until one answer is sure, or the `trials` are spent."""
+    dimensions = (), (None,), (None, 3, 3), (1, None, None, DESCRIPTOR_SIZE)
+    shapes = Scores(*map(tf.TensorShape, dimensions))
+    finer_index = tf.math.count_nonzero(hypotheses[:, 1] == 1, dtype=tf.int32)
 
-    def attempt(trial: tf.Tensor, best: Found, scored: Scored) -> tuple[Any, ...]:
-        enough = tf.where(trial < _EARLY_TRIALS, _PROMISING, np.inf)
-        (scored,) = tf.while_loop(
-            lambda x: (x.count < tf.shape(guesses)[0]) & (tf.reduce_max(x.scores) < enough),
-            lambda x: (score_next(describe, images, side, guesses, x),),
-            (scored,),
+    def attempt(trial: tf.Tensor, best: Candidate, state: Scores) -> tuple[Any, ...]:
+        enough = tf.where(trial < _MAX_EARLY_TRIALS, _PROMISING_SCORE, np.inf)
+        (state,) = tf.while_loop(
+            lambda x: (x.count < tf.shape(hypotheses)[0]) & (tf.reduce_max(x.scores) < enough),
+            lambda x: (score_next(describe, images, side, hypotheses, x),),
+            (state,),
             shape_invariants=(shapes,),
             parallel_iterations=1,
         )
-        pick = tf.argmax(scored.scores)
-        score, matrix = scored.scores[pick], scored.matrices[pick]
-        # With an answer in hand, only a promising guess could better it.
-        worthy = score >= tf.where(best.confidence < _SURE, _POSSIBLE, _PROMISING)
-        found = tf.cond(worthy, lambda: try_matrix(describe, images, matrix, side), lambda: best)
-        better = found.merit > tf.maximum(best.merit, _LEAST_MERIT)
-        best = Found(*(tf.where(better, *pair) for pair in zip(found, best, strict=True)))
-        # This is one plane of a deep scene, and only the closer look can still find a larger.
-        deep = (found.confidence >= _SURE) & (score >= _PLAIN)
-        scored = scored._replace(
-            count=tf.where(deep, tf.maximum(scored.count, closer), scored.count),
-            scores=tf.tensor_scatter_nd_update(scored.scores, [[pick]], [0.0]),
+        pick = tf.argmax(state.scores)
+        score, matrix = state.scores[pick], state.matrices[pick]
+        # With a sure answer in hand, only a promising hypothesis could better it.
+        worthy = score >= tf.where(best.confidence < _SURE_CONFIDENCE, _MIN_SCORE, _PROMISING_SCORE)
+        tried = tf.cond(worthy, lambda: _verify(describe, images, matrix, side), lambda: best)
+        better = tried.merit > tf.maximum(best.merit, _MIN_MERIT)
+        best = Candidate(*(tf.where(better, *pair) for pair in zip(tried, best, strict=True)))
+        # If this is one plane of a 3D scene, only the higher resolution can still find a larger.
+        skip = (tried.confidence >= _SURE_CONFIDENCE) & (score >= _UNAMBIGUOUS_SCORE)
+        state = state._replace(
+            count=tf.where(skip, tf.maximum(state.count, finer_index), state.count),
+            scores=tf.tensor_scatter_nd_update(state.scores, [[pick]], [0.0]),
         )
-        return tf.where(worthy, trial + 1, trials), best, scored
+        return tf.where(worthy, trial + 1, trials), best, state
+
+    def unfinished(trial: tf.Tensor, best: Candidate, _: Scores) -> tf.Tensor:
+        unsure = (best.confidence < _SURE_CONFIDENCE) | (best.coverage < _ENOUGH_COVERAGE)
+        return (trial < trials) & unsure
 
     zero = tf.constant(0, tf.float64)
-    resized = Found(stretch(*tf.unstack(images.sizes, 2)), zero, zero, zero)
-    return tf.while_loop(
-        lambda trial, best, _: (
-            (trial < trials) & ((best.confidence < _SURE) | (best.share < _MOST))
-        ),
-        attempt,
-        (0, resized, start),
-        shape_invariants=(zero.shape, Found(*(x.shape for x in resized)), shapes),
-    )[1]
+    fallback = Candidate(stretch(*tf.unstack(images.sizes, 2)), zero, zero, zero)
+    start = 0, fallback, initial_scores(hypotheses)
+    invariants = zero.shape, Candidate(*(x.shape for x in fallback)), shapes
+    return tf.while_loop(unfinished, attempt, start, invariants)[1]
+
+
+def _verify(describe: Describe, images: Pyramids, matrix: tf.Tensor, side: tf.Tensor) -> Candidate:
+    """Improves a rough matrix by guided matching at a mean `side`, and then on the pixels."""
+
+    def rematch(matrix: tf.Tensor, previous: tf.Tensor, *_: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        shared = overlap(matrix, images.sizes)
+        # Sides are multiples of 32, since a new shape costs more than running the convolutions.
+        view = shared.view(tf.clip_by_value(shared.finest, side / 2, side), 32)
+        warped = View(view.matrix @ matrix, view.size)
+        both = tf.concat([images.look(0, warped, "reflect"), images.look(1, view, "reflect")], 0)
+        first, second = tf.split(describe(both), 2)
+        matrix, score = _match_views(first, second, warped, view, images.sizes[0], _GUIDED_RADIUS)
+        ratio = score / tf.cast(tf.shape(MATCHER.queries(first))[0], tf.float32)
+        return matrix, score, ratio, (score > _MIN_GROWTH * previous) & (ratio < _ENOUGH_INLIERS)
+
+    start = matrix, 0.0, 0.0, True
+    matrix, _, inlier_ratio, _ = tf.while_loop(
+        lambda *state: state[-1], rematch, start, maximum_iterations=_MAX_GUIDED_ROUNDS
+    )
+    return Candidate(*polish(images, matrix, side), tf.cast(inlier_ratio, tf.float64))
+
+
+def _match_views(
+    first: tf.Tensor, second: tf.Tensor, view: View, other: View, size: tf.Tensor, radius: float = 0
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns the matrix between two images, from descriptors of a view of each, and its score.
+
+    `size` is the first image's. A `radius`, in pixels, says that the views are nearly aligned.
+    """
+    matches, probabilities = MATCHER.match(first, second, radius / _STRIDE)
+    starts, ends = (_STRIDE * (x + 0.5) - 0.5 for x in (MATCHER.queries(first), matches[0]))
+    _, inside = landing(adjugate(view.matrix), tf.cast(starts, tf.float64), size)
+    weights = tf.where(inside, tf.sqrt(probabilities[0]), 0.0)
+    frames = centring(view.size, _FIT_UNIT), centring(other.size, _FIT_UNIT)
+    starts, ends = (
+        (points + tf.cast(frame[:2, 2], tf.float32)) / _FIT_UNIT
+        for points, frame in zip((starts, ends), frames, strict=True)
+    )
+    tolerance = _INLIER_TOLERANCE / _FIT_UNIT
+    fit, inliers = fit_homographies(starts, ends[None], weights[None], tolerance)
+    matrix = adjugate(frames[1] @ other.matrix) @ fit[0] @ frames[0] @ view.matrix
+    return unit_corner(matrix), tf.reduce_sum(inliers * weights)

@@ -1,1 +1,1 @@
-"""The plain and the denoising autoencoder: AEAE's baselines."""
+"""The autoencoder and the denoising autoencoder, which are AEAE's baselines."""

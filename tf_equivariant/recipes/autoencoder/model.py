@@ -1,4 +1,4 @@
-"""The AEAE paper's fully connected autoencoder, and its two baselines."""
+"""Fully connected autoencoders, as in the AEAE paper (Guo et al., 2019): `AE` and `DAE`."""
 
 import math
 from typing import Any
@@ -18,25 +18,34 @@ from tf_equivariant.recipes.method import Method, Tensors
 
 @keras.saving.register_keras_serializable("tf_equivariant")
 class AE(Method):
-    """The plain autoencoder, on a canvas in [0, 1]: the image, padded with its background."""
+    """An autoencoder of **canvases**: images padded with their background and scaled to [0, 1].
+
+    Example:
+        >>> import numpy as np
+        >>> from tf_equivariant.methods import AE
+        >>> model = AE((28, 28, 1), {"hidden_sizes": [64], "code_size": 10})
+        >>> codes = model(np.zeros((2, 28, 28, 1), np.uint8))
+        >>> codes.shape, model.decode(codes).shape
+        (TensorShape([2, 10]), TensorShape([2, 32, 32, 1]))
+    """
 
     settings_class = AESettings
     settings: AESettings
 
     def create_layers(self) -> None:
         hidden, code = self.settings.hidden_sizes, self.settings.code_size
-        inputs = self.describe(tf.zeros([1, *self.canvas_shape])).shape[1]
+        inputs = self.dense_inputs(tf.zeros([1, *self.canvas_shape])).shape[1]
         pixels = math.prod(self.canvas_shape)
         # These two layers grow with the image, and making them takes twice their size.
         if (needed := 8 * (inputs + pixels) * hidden[0]) > free_memory():
             raise UserError(
-                f"dense layers on {self.width}×{self.height} images need {needed / 1e9:.0f} GB; "
-                "give a smaller --image-size"
+                f"dense layers on {self.width}×{self.height} images need {needed / 1e9:.0f} GB, "
+                "which is more memory than is free; give a smaller --image-size"
             )
-        self.encoder = self._perceptron("encoder", [inputs, *hidden, code])
-        self.decoder = self._perceptron("decoder", [code, *hidden[::-1], pixels])
+        self.encoder = self._mlp("encoder", [inputs, *hidden, code])
+        self.decoder = self._mlp("decoder", [code, *hidden[::-1], pixels])
 
-    def _perceptron(self, name: str, sizes: list[int]) -> keras.Sequential:
+    def _mlp(self, name: str, sizes: list[int]) -> keras.Sequential:
         layers = [keras.Input(sizes[:1], dtype=self.compute_dtype)]
         for index, size in enumerate(sizes[1:], 1):
             layers.append(
@@ -56,32 +65,30 @@ class AE(Method):
         return self.height + border, self.width + border, self.channels
 
     def canvas(self, images: tf.Tensor) -> tf.Tensor:
-        border, ground = [self.settings.padding] * 2, self.background
-        return (
-            tf.pad(tf.cast(images, tf.float32) - ground, [[0, 0], border, border, [0, 0]]) + ground
-        ) / 255
+        border = [self.settings.padding] * 2
+        foreground = tf.cast(images, tf.float32) - self.background
+        return (tf.pad(foreground, [[0, 0], border, border, [0, 0]]) + self.background) / 255
 
-    def describe(self, canvases: tf.Tensor, training: bool = False) -> tf.Tensor:
+    def dense_inputs(self, canvases: tf.Tensor, training: bool = False) -> tf.Tensor:
         """Returns what the encoder's dense layers see, [N, D]."""
         return flatten(canvases)
 
-    def code(self, descriptions: tf.Tensor) -> tf.Tensor:
-        return tf.cast(self.encoder(descriptions), tf.float32)
+    def code_from(self, features: tf.Tensor) -> tf.Tensor:
+        return tf.cast(self.encoder(features), tf.float32)
 
     def encode(self, canvases: tf.Tensor) -> tf.Tensor:
-        """f: from canvases [N, H', W', C] to float32 codes [N, code_size]."""
-        return self.code(self.describe(canvases))
+        """Maps canvases [N, H', W', C] to float32 codes [N, code_size]. The paper calls it f."""
+        return self.code_from(self.dense_inputs(canvases))
 
     def decode(self, codes: tf.Tensor) -> tf.Tensor:
-        """g: from codes [N, code_size] to float32 canvases [N, H', W', C]."""
+        """Maps codes [N, code_size] to float32 canvases [N, H', W', C]. The paper calls it g."""
         logits = tf.cast(self.decoder(codes), tf.float32)
         return tf.reshape(tf.sigmoid(logits), [-1, *self.canvas_shape])
 
     def adapt(self, images: Any) -> None:
-        """Starts the output at the mean level of `images`.
+        """Initialises the output bias to the logit of the mean intensity of `images`.
 
-        From mid-grey, the first updates on a mostly black set can drive the sigmoid so far
-        towards black that no gradient brings it back.
+        From mid-grey, the first updates on mostly black images can saturate the sigmoid for good.
         """
         mean = float(np.clip(np.mean(self.canvas(images)), 0.01, 0.99))
         bias = self.decoder.layers[-1].bias
@@ -91,11 +98,11 @@ class AE(Method):
         return self.encode(self.canvas(images))
 
     def feature_maps(self, images: tf.Tensor) -> Tensors:
-        x = descriptions = self.describe(self.canvas(images))
+        x = features = self.dense_inputs(self.canvas(images))
         maps = {}
         for index, layer in enumerate(self.encoder.layers[:-1], 1):
             x = maps[f"hidden{index}"] = layer(x)
-        return {**maps, "code": self.code(descriptions)}
+        return {**maps, "code": self.code_from(features)}
 
     def traits(self) -> Traits:
         return Traits(("code",))
@@ -109,15 +116,15 @@ class AE(Method):
 
     def terms(self, images: tf.Tensor, draws: Draws, training: bool) -> Tensors:
         clean = self.canvas(images)
-        drawn = self.decode(self.encode(self.corrupt(clean, draws)))
-        return {"reconstruction": squared_error(clean, drawn)}
+        decoded = self.decode(self.encode(self.corrupt(clean, draws)))
+        return {"reconstruction": squared_error(clean, decoded)}
 
     def diagnostics(self, images: tf.Tensor, draws: Draws) -> Tensors:
         clean = self.canvas(images)
-        drawn = self.decode(self.encode(clean))
-        given, kept = (tf.reduce_mean(tf.math.reduce_variance(x, 0)) for x in (clean, drawn))
+        decoded = self.decode(self.encode(clean))
+        given, kept = (tf.reduce_mean(tf.math.reduce_variance(x, 0)) for x in (clean, decoded))
         return {
-            "reconstruction_error": tf.reduce_mean(squared_error(clean, drawn)),
+            "reconstruction_error": tf.reduce_mean(squared_error(clean, decoded)),
             "reconstruction_spread": tf.sqrt(tf.math.divide_no_nan(kept, given)),
         }
 
@@ -131,7 +138,15 @@ class AE(Method):
 
 @keras.saving.register_keras_serializable("tf_equivariant")
 class DAE(AE):
-    """The denoising autoencoder: it draws the image from a copy that went through dropout."""
+    """The denoising autoencoder (Vincent et al., 2008), with dropout on its input as the noise.
+
+    Example:
+        >>> import numpy as np
+        >>> from tf_equivariant.methods import DAE
+        >>> model = DAE((28, 28, 1), {"hidden_sizes": [64], "code_size": 10, "dropout": 0.3})
+        >>> model(np.zeros((2, 28, 28, 1), np.uint8)).shape
+        TensorShape([2, 10])
+    """
 
     settings_class = DAESettings
     settings: DAESettings

@@ -1,1 +1,1 @@
-"""What the methods that pool a backbone's maps share."""
+"""The convolutional encoder that AET and the supervised baseline share."""

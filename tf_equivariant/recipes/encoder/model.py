@@ -1,4 +1,4 @@
-"""What the methods with a backbone share: the features, and the crops that they train on."""
+"""The base class of the methods that train a convolutional backbone on random crops."""
 
 from typing import Any
 
@@ -16,12 +16,14 @@ from tf_equivariant.layers.whitening import FeatureWhitening
 from tf_equivariant.recipes.encoder.recipe import EncoderSettings
 from tf_equivariant.recipes.method import Method, Tensors
 
-# Below this side, images are too small to shrink any further for a training view.
-_LEAST_VIEW = 16
+_MIN_VIEW = 16  # pixels; images are too small to shrink any further for a training view
 
 
 class ConvolutionalMethod(Method):
-    """The backbone sees the **window**: the image without its margin."""
+    """A method whose features are a backbone's feature maps, average-pooled on a grid.
+
+    At inference the backbone sees the **window**: the central crop inside the `margin`.
+    """
 
     settings: EncoderSettings
 
@@ -62,7 +64,7 @@ class ConvolutionalMethod(Method):
     @property
     def view_size(self) -> tuple[int, int]:
         height, width = (
-            max(round(side * self.settings.view_scale), min(side, _LEAST_VIEW))
+            max(round(side * self.settings.view_scale), min(side, _MIN_VIEW))
             for side in self.window_size
         )
         return height, width
@@ -73,10 +75,9 @@ class ConvolutionalMethod(Method):
 
     def call(self, images: tf.Tensor) -> tf.Tensor:
         if self.settings.mirror_features and self.settings.flip:
-            plain, mirrored = tf.split(
-                self._pooled(tf.concat([images, tf.reverse(images, [2])], 0)), 2
-            )
-            features = (plain + mirrored) / 2
+            both = tf.concat([images, tf.reverse(images, [2])], 0)
+            original, mirrored = tf.split(self._pooled(both), 2)
+            features = (original + mirrored) / 2
         else:
             features = self._pooled(images)
         return self.whitening(features) if self.whitening else features
@@ -91,7 +92,7 @@ class ConvolutionalMethod(Method):
         return self.backbone(images, training=False)
 
     def adapt(self, images: Any) -> None:
-        """Fits the backbone to views of `images`, which are smoother than the images are."""
+        """Fits the backbone to views of `images`, since those are smoother than the images."""
         crops = self.draw_crops(Draws(len(images), self.seed))
         self.backbone.adapt(self.view(tf.cast(images, tf.float32), crops))
 
@@ -101,14 +102,14 @@ class ConvolutionalMethod(Method):
             tuple(self.feature_layers), None, settings.backbone, settings.margin, settings.flip
         )
 
-    def draw_crops(self, draws: Draws, larger: float = 1.0) -> tf.Tensor:
-        """Returns unit-frame matrices [N, 3, 3] from the image to a crop, `larger` in area."""
+    def draw_crops(self, draws: Draws, area_factor: float = 1.0) -> tf.Tensor:
+        """Returns unit-frame matrices [N, 3, 3] from the image to a random resized crop."""
         settings, (height, width) = self.settings, self.window_size
         # A view that could not shrink takes a larger crop, or it would be blurrier than any image.
         side = min(height, width)
-        growth = larger * max(min(side, _LEAST_VIEW) / (side * settings.view_scale), 1) ** 2
-        least = min(growth * settings.crop_area, 1.0)
-        areas = least, max(least, min(growth * settings.largest_crop, 1.0))
+        growth = area_factor * max(min(side, _MIN_VIEW) / (side * settings.view_scale), 1) ** 2
+        smallest = min(growth * settings.crop_area, 1.0)
+        areas = smallest, max(smallest, min(growth * settings.largest_crop, 1.0))
         crops = draw_crops(draws, self.window_size, areas, settings.crop_shift, settings.flip)
         return crops * [self.width / width, self.height / height, 1]
 

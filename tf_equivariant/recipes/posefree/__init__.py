@@ -1,1 +1,1 @@
-"""Learning what a thing is, apart from which way it lies."""
+"""Self-supervised features that are invariant to rotation, reflection and translation."""

@@ -1,4 +1,8 @@
-"""Finds the thing in each image by its moments, and cuts it out. Nothing here is trained."""
+"""Object localisation by image moments, and cropping around the object. Nothing here is trained.
+
+Mean shift moves a circular window to the centroid of whatever differs from the background, and the
+fourth radial moment gives the window's radius. Use `ObjectLocaliser.find`, and then `crop_windows`.
+"""
 
 from typing import Any, NamedTuple
 
@@ -9,34 +13,35 @@ from keras.initializers import Constant
 
 from tf_equivariant.geometry.warping import pixel_grid
 
-# A cutout's side in pixels; and half of it in window radii, which leaves room for distortions.
-CUTOUT_SIDE, CUTOUT_REACH = 48, 1.25
-_GRID, _PASSES = 32, 4
-# A window's radius over the fourth root of the mean r⁴: a disc just fits, and so does a rod.
-_SPREAD = 1.5
-# Where sizes are real, every window has the radius that suits this share of the things,
-# with room for their tails.
-_FITTING, _ROOM = 0.8, 1.1
-# Things that fill this share of their images were cropped to fit, so their sizes mean nothing,
-# and each gets a window of its own size.
-_FILLING = 0.7
+CROP_SIDE = 48  # pixels
+CROP_EXTENT = 1.25  # half of a crop's side, in window radii, which leaves room for augmentation
+_GRID_SIDE = 32  # cells; moments are taken on a coarse grid, which averages noise away
+_MEAN_SHIFT_STEPS = 5  # trades convergence against time
+_CORNER_DISTANCE = 1.2  # from the centre, in the unit frame; cells beyond it count as background
+# A window's radius over the fourth root of the mean r⁴. A disc just fits, and so does a rod.
+_RADIUS_PER_MOMENT = 1.5
+_RADIUS_QUANTILE = 0.8  # the shared radius is large enough for this fraction of the objects
+_RADIUS_MARGIN = 1.1  # a factor on the shared radius, which leaves room for the objects' tails
+# Objects that fill this fraction of their images were cropped to fit, so their sizes mean nothing.
+_TIGHT_CROP = 0.7
 
 
 class Windows(NamedTuple):
-    """The discs that the network looks at, in pixels."""
+    """The circular windows that the network sees, in pixels."""
 
     centre: tf.Tensor  # [N, 2], as (x, y)
     radius: tf.Tensor  # [N]
 
 
-class Finder(keras.layers.Layer):
-    """A thing is what differs from the background by more than the images' corners do.
+class ObjectLocaliser(keras.layers.Layer):
+    """Finds one object in each background-subtracted float32 image [N, H, W, C].
 
-    Its methods take float32 images [N, H, W, C], less their background.
+    The object is what differs from the background by more than the images' corners do. All windows
+    share one radius, so that size counts, unless the images are tight crops.
 
     Args:
         size: The images' (height, width).
-        search: Whether to look at all. If not, a window is the largest disc in the image.
+        search: Whether to localise at all. If not, a window is the largest disc in the image.
     """
 
     def __init__(self, size: tuple[int, int], search: bool, **kwargs: Any) -> None:
@@ -50,50 +55,52 @@ class Finder(keras.layers.Layer):
         self.built = True
 
     def adapt(self, images: tf.Tensor) -> None:
-        """Fits the level of the clutter, and the radius that all windows share."""
+        """Fits the threshold for background clutter, and the radius that all windows share."""
         if not self.search:
             return
         contrast = self._contrast(images).numpy()
-        corners = contrast[:, np.hypot(*_cell_centres(_GRID).numpy().T) > 1.2]
-        # The limit is for things that reach the corners themselves.
+        corners = contrast[:, np.hypot(*_cell_centres().numpy().T) > _CORNER_DISTANCE]
+        # The upper limit is for objects that reach into the corners themselves.
         self.clutter.assign(min(np.quantile(corners, 0.99), np.median(contrast.max(1)) / 2))
-        self.radius.assign(_ROOM * np.quantile(self._settle(contrast, True).radius, _FITTING))
+        radii = self._mean_shift(contrast, own_radius=True).radius
+        self.radius.assign(_RADIUS_MARGIN * np.quantile(radii, _RADIUS_QUANTILE))
 
     def find(self, images: tf.Tensor) -> Windows:
         if self.search:
-            cropped = self.radius.value > _FILLING * self.half.min()
-            return self._settle(self._contrast(images), cropped)
+            tightly_cropped = self.radius.value > _TIGHT_CROP * self.half.min()
+            return self._mean_shift(self._contrast(images), own_radius=tightly_cropped)
         ones = tf.ones(tf.shape(images)[:1])
         return Windows(ones[:, None] * (self.half - 0.5), ones * self.half.min())
 
     def _contrast(self, images: tf.Tensor) -> tf.Tensor:
-        """Returns [N, cells] on a coarse grid, which averages noise away."""
-        coarse = _resample(images, self.half[None] - 0.5, self.half[None], _GRID)
-        return tf.reshape(magnitude(coarse), [-1, _GRID**2])
+        """Returns the difference from the background in each cell of the grid, [N, cells]."""
+        coarse = _crop_and_resize(images, self.half[None] - 0.5, self.half[None], _GRID_SIDE)
+        return tf.reshape(magnitude(coarse), [-1, _GRID_SIDE**2])
 
-    def _settle(self, contrast: tf.Tensor, own_radius: Any) -> Windows:
-        """Moves each window to the centre of the mass near it, which leaves other things out."""
+    def _mean_shift(self, contrast: tf.Tensor, own_radius: Any) -> Windows:
+        """Moves each window to the centroid of the mass near it, which leaves other objects out."""
         excess = tf.nn.relu(contrast - self.clutter.value)
-        # Faint parts count nearly as much as bold ones, and a blank image has even mass.
+        # The mass saturates, so that faint parts count too. A blank image has uniform mass.
         mass = excess / (excess + tf.reduce_max(excess, 1, keepdims=True) / 4 + 1e-3) + 1e-4
-        x, y = tf.unstack(_cell_centres(_GRID) * self.half, axis=1)
-        # Of several things, the one nearest the middle is meant.
-        nearness = tf.exp(-2 * (x**2 + y**2) / self.half.max() ** 2)
-        for _ in range(_PASSES + 1):
-            shares = mass * (nearness + 1e-12)
-            shares /= tf.reduce_sum(shares, 1, keepdims=True)
-            centre = [tf.reduce_sum(shares * each, 1, keepdims=True) for each in (x, y)]
+        x, y = tf.unstack(_cell_centres() * self.half, axis=1)
+        # Of several objects, the one nearest to the middle is taken.
+        kernel = tf.exp(-2 * (x**2 + y**2) / self.half.max() ** 2)
+        for _ in range(_MEAN_SHIFT_STEPS):
+            weights = mass * (kernel + 1e-12)
+            weights /= tf.reduce_sum(weights, 1, keepdims=True)
+            centre = [tf.reduce_sum(weights * each, 1, keepdims=True) for each in (x, y)]
             squares = (x - centre[0]) ** 2 + (y - centre[1]) ** 2
-            radius = _SPREAD * tf.reduce_sum(shares * squares**2, 1, keepdims=True) ** 0.25
-            radius = tf.where(own_radius, tf.maximum(radius, 2.0), self.radius.value)
-            nearness = tf.exp(-tf.square(squares / (1.5 * radius) ** 2))
+            moment = tf.reduce_sum(weights * squares**2, 1, keepdims=True)
+            radius = tf.maximum(_RADIUS_PER_MOMENT * moment**0.25, 2.0)
+            radius = tf.where(own_radius, radius, self.radius.value)
+            kernel = tf.exp(-tf.square(squares / (1.5 * radius) ** 2))
         return Windows(tf.concat(centre, 1) + (self.half - 0.5), radius[:, 0])
 
 
-def cut_out(images: tf.Tensor, windows: Windows) -> tf.Tensor:
-    """Returns the squares [N, 48, 48, C] around the windows. What lies beyond an image is 0."""
-    reach = CUTOUT_REACH * tf.stack([windows.radius] * 2, 1)
-    return _resample(images, windows.centre, reach, CUTOUT_SIDE)
+def crop_windows(images: tf.Tensor, windows: Windows) -> tf.Tensor:
+    """Returns square crops [N, 48, 48, C] around the windows. What lies beyond an image is 0."""
+    extent = CROP_EXTENT * tf.stack([windows.radius] * 2, 1)
+    return _crop_and_resize(images, windows.centre, extent, CROP_SIDE)
 
 
 def magnitude(images: tf.Tensor) -> tf.Tensor:
@@ -101,27 +108,28 @@ def magnitude(images: tf.Tensor) -> tf.Tensor:
     return tf.sqrt(tf.reduce_mean(tf.square(images), -1))
 
 
-def _cell_centres(side: int) -> tf.Tensor:
-    """Returns the (x, y) of a grid's cells, row by row, in the unit frame: [side², 2]."""
-    return (pixel_grid(side, side) + 0.5) * (2 / side) - 1
+def _cell_centres() -> tf.Tensor:
+    """Returns the (x, y) of the grid's cells, row by row, in the unit frame: [cells, 2]."""
+    return (pixel_grid(_GRID_SIDE, _GRID_SIDE) + 0.5) * (2 / _GRID_SIDE) - 1
 
 
-def _resample(images: tf.Tensor, centre: Any, reach: Any, side: int) -> tf.Tensor:
-    """Returns [N, side, side, C] of boxes that span `centre` ± `reach`, both [N or 1, 2] as (x, y).
+def _crop_and_resize(images: tf.Tensor, centre: Any, extent: Any, side: int) -> tf.Tensor:
+    """Returns [N, side, side, C] of the boxes `centre` ± `extent`, both [N or 1, 2] as (x, y).
 
-    TensorFlow's own crop has no antialiasing, without which thin lines would flicker as they turn.
+    TensorFlow's own op has no antialiasing, without which thin lines would flicker as they rotate.
     """
     _, height, width, channels = images.shape
-    places = centre[..., None] + reach[..., None] * np.float32((2 * np.arange(side) + 1) / side - 1)
-    step = tf.maximum(2 * reach[..., None, None] / side, 1.0)
+    offsets = np.float32((2 * np.arange(side) + 1) / side - 1)
+    positions = centre[..., None] + extent[..., None] * offsets
+    step = tf.maximum(2 * extent[..., None, None] / side, 1.0)
 
-    def weights(axis: int, length: int) -> tf.Tensor:
-        place = places[:, axis, :, None]
-        taps = tf.nn.relu(step[:, axis] - tf.abs(place - tf.range(length, dtype=tf.float32)))
-        inside = tf.clip_by_value(tf.minimum(place + 1, length - place), 0.0, 1.0)
+    def triangle_filter(axis: int, length: int) -> tf.Tensor:
+        position = positions[:, axis, :, None]
+        taps = tf.nn.relu(step[:, axis] - tf.abs(position - tf.range(length, dtype=tf.float32)))
+        inside = tf.clip_by_value(tf.minimum(position + 1, length - position), 0.0, 1.0)
         return taps * tf.math.divide_no_nan(inside, tf.reduce_sum(taps, 2, keepdims=True))
 
-    rows = weights(1, height) @ tf.reshape(images, [-1, height, width * channels])
-    turned = tf.transpose(tf.reshape(rows, [-1, side, width, channels]), [0, 2, 1, 3])
-    columns = weights(0, width) @ tf.reshape(turned, [-1, width, side * channels])
+    rows = triangle_filter(1, height) @ tf.reshape(images, [-1, height, width * channels])
+    transposed = tf.transpose(tf.reshape(rows, [-1, side, width, channels]), [0, 2, 1, 3])
+    columns = triangle_filter(0, width) @ tf.reshape(transposed, [-1, width, side * channels])
     return tf.transpose(tf.reshape(columns, [-1, side, side, channels]), [0, 2, 1, 3])

@@ -1,4 +1,9 @@
-"""The pose-free model: a content that no turn, mirror or shift changes, and a pose that follows."""
+"""Contrastive self-supervised learning for objects with no preferred orientation.
+
+The model disentangles an invariant **content** embedding from an equivariant **pose**. It localises
+the object (`localisation`), encodes its polar transform with circular convolutions (`polar`), and
+trains the content by NT-Xent with nearest-neighbour positives, and the pose on template matches.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,27 +13,38 @@ import tensorflow as tf
 
 from tf_equivariant.core.description import Traits, Transformations
 from tf_equivariant.core.draws import Draws
-from tf_equivariant.geometry import Isometry
+from tf_equivariant.geometry import Isometry, warp
+from tf_equivariant.geometry.isometry import before_fitting, upright_matrix, upright_side
+from tf_equivariant.geometry.warping import to_uint8
 from tf_equivariant.losses import contrastive_loss
 from tf_equivariant.recipes.memory_bank import NeighbourMemory
 from tf_equivariant.recipes.method import Method, Tensors
 from tf_equivariant.recipes.posefree import polar
-from tf_equivariant.recipes.posefree.localisation import Finder, cut_out
-from tf_equivariant.recipes.posefree.polar import SECTORS, PolarNetwork, distorted, shaded
-from tf_equivariant.recipes.posefree.pose import Templates, pose_loss, pose_signatures, read_pose
+from tf_equivariant.recipes.posefree.localisation import ObjectLocaliser, crop_windows
+from tf_equivariant.recipes.posefree.pose import Templates, pose_loss, read_pose
 from tf_equivariant.recipes.posefree.recipe import PoseFreeSettings
 
-# The content groups best, the blocks keep more detail, and the harmonics tell like things apart.
+# The content clusters best, the blocks keep more detail, and the harmonics tell instances apart.
 _FEATURES = ("content", "block3", "block4", "harmonics")
-# Of the distortions, in the two views. The mild one is matched to templates and neighbours.
+# The two views' augmentation strengths. The weak view is matched to templates and neighbours.
 _STRENGTHS = (0.3, 1.0)
-# The brightness of a stain or a band is a measurement, so it gets only this share of the shading.
-_MEASURED = 1 / 3
+# The intensity of a stain or a band is a measurement, so it gets this fraction of the shading.
+_BAND_SHADING = 1 / 3
 
 
 @keras.saving.register_keras_serializable("tf_equivariant")
 class PoseFree(Method):
-    """Finds the thing in each image, and reads it in polar form, where a turn is only a roll."""
+    """Gives features that ignore an object's rotation, reflection and position, and its pose.
+
+    Example:
+        >>> import numpy as np
+        >>> from tf_equivariant.methods import PoseFree
+        >>> model = PoseFree((32, 32, 1), {"network_width": 4})
+        >>> image = np.zeros((1, 32, 32, 1), np.uint8)
+        >>> image[0, 8:24, 12:16] = image[0, 8:12, 12:22] = 255
+        >>> np.allclose(model(image), model(np.rot90(image, axes=(1, 2))), atol=0.01)
+        True
+    """
 
     settings_class = PoseFreeSettings
     settings: PoseFreeSettings
@@ -36,8 +52,8 @@ class PoseFree(Method):
     def create_layers(self) -> None:
         settings, self.mirrors = self.settings, 1 + self.settings.flip
         widths = tuple(settings.network_width * 2**block for block in range(4))
-        self.finder = Finder(self.image_size, settings.find_centre, name="finder")
-        self.network = PolarNetwork(
+        self.finder = ObjectLocaliser(self.image_size, settings.find_centre, name="finder")
+        self.network = polar.PolarNetwork(
             self.channels, widths, settings.sync_batch_norm, dtype=self.dtype_policy, name="network"
         )
         self.content_head = keras.Sequential(
@@ -55,7 +71,7 @@ class PoseFree(Method):
         self.pose_head: Any = None
         self.templates = self.memory = None
         if settings.pose_weight:
-            poses = polar.SPOKES // SECTORS * self.mirrors
+            poses = polar.ANGLE_BINS // polar.SECTORS * self.mirrors
             self.pose_head = keras.layers.Dense(poses, dtype="float32", name="pose_head")
             self.pose_head.build((None, widths[-1]))
             self.templates = Templates(settings.content_size, settings.flip, name="templates")
@@ -67,116 +83,142 @@ class PoseFree(Method):
         return True
 
     def adapt(self, images: Any) -> None:
-        self.finder.adapt(self._contrast(images))
+        self.finder.adapt(self._foreground(images))
 
     def call(self, images: tf.Tensor) -> tf.Tensor:
-        found = self.feature_maps(images)
-        # Features are standardised one by one before use, so only repeats can give a unit vector
+        parts = self.feature_maps(images)
+        # Features are standardised one by one before use, so only repetition can give a unit vector
         # about the weight of a block.
         for name in "content", "harmonics":
-            size = found[name].shape[1]
-            repeats = max(found["block4"].shape[1] // size, 1)
-            found[name] = tf.tile(found[name] * size**0.5, [1, repeats])
-        return tf.concat([found[name] for name in _FEATURES], 1)
+            size = parts[name].shape[1]
+            repeats = max(parts["block4"].shape[1] // size, 1)
+            parts[name] = tf.tile(parts[name] * size**0.5, [1, repeats])
+        return tf.concat([parts[name] for name in _FEATURES], 1)
 
     def feature_maps(self, images: tf.Tensor) -> Tensors:
-        """Returns the content, the blocks' peaks and the harmonics. None depends on the pose."""
-        views = polar.along_axis(self._cutouts(images))[0]
-        maps, looks = self._look(views), self.mirrors * len(polar.LOOKS)
-        found = {"content": self._content(maps), **{k: _pooled(v) for k, v in maps.items()}}
-        for name, each in found.items():
-            found[name] = tf.reduce_mean(tf.reshape(each, [-1, looks, each.shape[1]]), 1)
-        return {**found, "harmonics": polar.harmonics(views)}
+        """Returns the content, the pooled blocks and the harmonics, each invariant and [N, D]."""
+        views = polar.principal_axis_views(self._crops(images))[0]
+        maps = self.network(polar.shifted_copies(views, self.mirrors), training=False)
+        parts = {"content": self._content(maps), **{k: _pool_angles(v) for k, v in maps.items()}}
+        copies = self.mirrors * len(polar.TEST_SHIFTS)
+        for name, each in parts.items():
+            parts[name] = tf.reduce_mean(tf.reshape(each, [-1, copies, each.shape[1]]), 1)
+        return {**parts, "harmonics": polar.harmonics(views)}
 
     def pose(self, images: tf.Tensor) -> tuple[Isometry, tf.Tensor]:
-        """Returns what takes each upright thing at the origin to its pixels, and a confidence."""
-        contrast = self._contrast(images)
-        windows = self.finder.find(contrast)
-        turns, confidence = self._turns(cut_out(contrast, windows))
-        return turns._replace(shift=windows.centre), confidence
-
-    def traits(self) -> Traits:
-        decoded = Transformations("isometry", {"rotation": 180.0}) if self.templates else None
-        return Traits(_FEATURES, decoded, mirrored=self.settings.flip)
-
-    def endpoints(self) -> dict[str, Callable[..., Tensors]]:
-        return pose_signatures(self) if self.templates else {}
+        """Returns the isometries [N] from upright objects at the origin, and confidences [N]."""
+        foreground = self._foreground(images)
+        windows = self.finder.find(foreground)
+        orientations, confidence = self._orientations(crop_windows(foreground, windows))
+        return orientations._replace(shift=windows.centre), confidence
 
     def term_weights(self) -> dict[str, float]:
         posed = {"pose": self.settings.pose_weight, "template": 1.0} if self.templates else {}
         return {"contrastive": 1.0, **posed}
 
     def terms(self, images: tf.Tensor, draws: Draws, training: bool) -> Tensors:
-        cutouts = self._cutouts(images)
-        views, frames = self._views(cutouts, draws)
+        crops = self._crops(images)
+        views, frames = self._views(crops, draws)
         maps = self.network(tf.concat(views, 0), training=training)
         contents = tf.split(self._content(maps, training), len(views))
         terms = {}
         if self.templates:
-            pose, terms["template"] = self.templates.match(tf.stop_gradient(contents[0]), cutouts)
+            pose, terms["template"] = self.templates.match(tf.stop_gradient(contents[0]), crops)
             logits = tf.split(self._pose_logits(maps), len(views))
             losses = map(pose_loss, logits, (frame.inverse().compose(pose) for frame in frames))
             terms["pose"] = tf.add_n(list(losses)) / len(views)
         if self.memory:
-            own = _pooled(maps["block4"][: tf.shape(images)[0]])
-            sparse = images[:, ::3, ::3]
-            contents.append(self.memory.exchange(sparse, own, contents[0], draws, training))
+            features = _pool_angles(maps["block4"][: tf.shape(images)[0]])
+            hashed = images[:, ::3, ::3]
+            contents.append(self.memory.exchange(hashed, features, contents[0], draws, training))
         terms["contrastive"] = contrastive_loss(tf.stack(contents, 1), self.settings.temperature)
         return terms
 
     def pictures(self, images: tf.Tensor, draws: Draws) -> dict[str, list[tf.Tensor]]:
-        cutouts = self._cutouts(images)
-        views = [polar.sample(cutouts, polar.POINTS[None]), *self._views(cutouts, draws)[0]]
+        crops = self._crops(images)
+        views = [polar.to_polar(crops, polar.GRID[None]), *self._views(crops, draws)[0]]
         grids = {"views": views}
         if self.templates:
-            turns = self._turns(cutouts)[0]
-            grids["upright"] = [views[0], polar.sample(cutouts, turns.apply(polar.POINTS))]
+            orientations = self._orientations(crops)[0]
+            grids["upright"] = [views[0], polar.to_polar(crops, orientations.apply(polar.GRID))]
         return {
-            name: [polar.unwrap(row, self.height) + self.background for row in rows]
+            name: [polar.from_polar(row, self.height) + self.background for row in rows]
             for name, rows in grids.items()
         }
 
     def diagnostics(self, images: tf.Tensor, draws: Draws) -> Tensors:
         return {"pose_confidence": tf.reduce_mean(self.pose(images)[1])} if self.templates else {}
 
-    def _contrast(self, images: Any) -> tf.Tensor:
+    def traits(self) -> Traits:
+        decoded = Transformations("isometry", {"rotation": 180.0}) if self.templates else None
+        return Traits(_FEATURES, decoded, mirrored=self.settings.flip)
+
+    def endpoints(self) -> dict[str, Callable[..., Tensors]]:
+        if not self.templates:
+            return {}
+        spec = tf.TensorSpec([None, *self.image.shape], self.image.dtype)
+        # The three signatures share this function, so it is traced and stored once.
+        resized_pose = tf.function(self.pose, input_signature=[spec], autograph=False)
+
+        def locate(images: tf.Tensor) -> tuple[Isometry, tf.Tensor]:
+            poses, confidence = resized_pose(self.resize(images))
+            return before_fitting(poses, self.resizing_matrix(images)), confidence
+
+        def pose(images: tf.Tensor) -> Tensors:
+            poses, confidence = locate(images)
+            return {
+                "angle": poses.angle,
+                "mirrored": poses.mirrored,
+                "centre": poses.shift,
+                "matrix": upright_matrix(poses, upright_side(tf.shape(images)[1:3])),
+                "confidence": confidence,
+            }
+
+        def upright(images: tf.Tensor) -> Tensors:
+            side = upright_side(tf.shape(images)[1:3])
+            warped = warp(self._foreground(images), pose(images)["matrix"], tf.stack([side, side]))
+            return {"images": to_uint8(warped + self.background)}
+
+        def decode_transformation(source: tf.Tensor, target: tf.Tensor) -> Tensors:
+            (start, first), (end, second) = locate(source), locate(target)
+            matrix = end.compose(start.inverse()).matrix()
+            return {"matrix": matrix, "confidence": tf.minimum(first, second)}
+
+        return {"pose": pose, "upright": upright, "decode_transformation": decode_transformation}
+
+    def _foreground(self, images: Any) -> tf.Tensor:
         return tf.cast(images, tf.float32) - self.background
 
-    def _cutouts(self, images: tf.Tensor) -> tf.Tensor:
-        contrast = self._contrast(images)
-        return cut_out(contrast, self.finder.find(contrast))
+    def _crops(self, images: tf.Tensor) -> tf.Tensor:
+        foreground = self._foreground(images)
+        return crop_windows(foreground, self.finder.find(foreground))
 
-    def _views(self, cutouts: tf.Tensor, draws: Draws) -> tuple[list[tf.Tensor], list[Isometry]]:
-        """Returns a mild view and a strong one, and what takes their points to the cutouts'."""
+    def _views(self, crops: tf.Tensor, draws: Draws) -> tuple[list[tf.Tensor], list[Isometry]]:
+        """Returns a weakly and a strongly augmented view, and their isometries to the crops."""
         settings, views, frames = self.settings, [], []
-        shading = settings.shading * (1 if self.colour or self.channels == 1 else _MEASURED)
-        for share in _STRENGTHS:
+        shading = settings.shading * (1 if self.colour or self.channels == 1 else _BAND_SHADING)
+        for strength in _STRENGTHS:
             frames.append(Isometry.sample(draws, settings.flip))
-            view = distorted(cutouts, frames[-1], draws, share * settings.distortion)
-            views.append(shaded(view, draws, share * shading))
+            view = polar.distort(crops, frames[-1], draws, strength * settings.distortion)
+            views.append(polar.shade(view, draws, strength * shading))
         return views, frames
 
-    def _look(self, views: tf.Tensor) -> Tensors:
-        """Returns the maps of every look at the views, [N · looks, ...]."""
-        return self.network(polar.looks(views, self.mirrors), training=False)
-
-    def _turns(self, cutouts: tf.Tensor) -> tuple[Isometry, tf.Tensor]:
-        views, axis = polar.along_axis(cutouts)
-        maps = self._look(views)
-        found, confidence = read_pose(polar.join_looks(self._pose_logits(maps)))
-        return axis.compose(found), confidence
+    def _orientations(self, crops: tf.Tensor) -> tuple[Isometry, tf.Tensor]:
+        views, axis = polar.principal_axis_views(crops)
+        maps = self.network(polar.shifted_copies(views, self.mirrors), training=False)
+        relative, confidence = read_pose(polar.average_pose_logits(self._pose_logits(maps)))
+        return axis.compose(relative), confidence
 
     def _content(self, maps: Tensors, training: bool = False) -> tf.Tensor:
-        return tf.math.l2_normalize(
-            self.content_head(_pooled(maps["block4"]), training=training), 1
-        )
+        projected = self.content_head(_pool_angles(maps["block4"]), training=training)
+        return tf.math.l2_normalize(projected, 1)
 
     def _pose_logits(self, maps: Tensors) -> tf.Tensor:
-        """Returns [N, spokes, mirrors]: each sector speaks for the poses that point into it."""
-        return tf.reshape(self.pose_head(maps["block4"]), [-1, polar.SPOKES, self.mirrors])
+        """Returns logits [N, angles, mirrors]. Each sector scores the poses that point into it."""
+        return tf.reshape(self.pose_head(maps["block4"]), [-1, polar.ANGLE_BINS, self.mirrors])
 
 
-def _pooled(maps: tf.Tensor) -> tf.Tensor:
-    """Returns the greatest of [N, sectors, rings, c] round each ring: float32 [N, rings · c]."""
-    peaks = tf.nn.max_pool2d(tf.cast(maps, tf.float32), (maps.shape[1], 1), 1, "VALID")
-    return tf.reshape(peaks, [-1, maps.shape[2] * maps.shape[3]])
+def _pool_angles(maps: tf.Tensor) -> tf.Tensor:
+    """Max-pools [N, angles, radii, c] to rotation-invariant float32 features [N, radii · c]."""
+    maxima = tf.nn.max_pool2d(tf.cast(maps, tf.float32), (maps.shape[1], 1), 1, "VALID")
+    return tf.reshape(maxima, [-1, maps.shape[2] * maps.shape[3]])

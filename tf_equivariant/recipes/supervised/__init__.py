@@ -1,1 +1,1 @@
-"""The backbones trained on labels, as a bound for the other methods."""
+"""The supervised baseline, which is an upper bound for the self-supervised methods."""

@@ -1,4 +1,4 @@
-"""The same backbones trained on labels: the bound in the AET papers' tables."""
+"""Supervised training of the same backbones, which is the upper bound in the AET papers' tables."""
 
 from collections.abc import Callable
 
@@ -14,7 +14,13 @@ from tf_equivariant.recipes.supervised.recipe import SupervisedSettings
 
 @keras.saving.register_keras_serializable("tf_equivariant")
 class Supervised(ConvolutionalMethod):
-    """A softmax on the last block's average. Train it with `fit(images, labels)`."""
+    """A softmax classifier on the last block's global average. Use `fit(images, labels)`.
+
+    Example:
+        >>> from tf_equivariant.methods import Supervised
+        >>> Supervised((32, 32, 3), {"backbone": "tiny", "classes": 10}).classifier.units
+        10
+    """
 
     settings_class = SupervisedSettings
     settings: SupervisedSettings
