@@ -64,7 +64,7 @@ def test_an_island_does_not_cost_clear_groups_a_cluster():
 
 
 def test_rows_past_the_fitted_sample_are_placed(monkeypatch):
-    monkeypatch.setattr(partition, "_MOST_FITTED", 60)
+    monkeypatch.setattr(partition, "_MAX_FITTED", 60)
     x, y = blobs(150)
     np.savez("f.npz", features=x)
     cluster("f.npz", "out", 3)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tf_equivariant import UserError
-from tf_equivariant.core.storage import write_csv
+from tf_equivariant.data.csv_files import write_csv
 from tf_equivariant.data.dataset import Catalog
 from tf_equivariant.features.files import read_feature_table, read_features
 

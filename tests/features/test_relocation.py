@@ -7,7 +7,7 @@ import pytest
 
 from tests.helpers import picture, pictures, run_listing_imports, save
 from tf_equivariant import embed, load
-from tf_equivariant.features import provenance as image_files
+from tf_equivariant.features import provenance
 from tf_equivariant.features.files import read_features
 from tf_equivariant.features.source_images import Pixels, warn_of_changed_images
 
@@ -46,7 +46,7 @@ def test_a_copied_or_moved_project_has_its_own_images_and_model():
         save(f"{copy}/images/1.bmp", picture(20, 20, 99))
         assert places(f"{copy}/{FILE}") == [f"{copy}/images", f"{copy}/out/model/1"]
     assert places(f"project/{FILE}") == ["project/images", "project/out/model/1"]
-    assert (Pixels(read_features(f"copy/{FILE}")).levels(1) == picture(20, 20, 99)).all()
+    assert (Pixels(read_features(f"copy/{FILE}")).intensities(1) == picture(20, 20, 99)).all()
 
     Path("project").rename("moved")
     assert places(f"moved/{FILE}") == ["moved/images", "moved/out/model/1"]
@@ -124,7 +124,7 @@ def test_shards_keep_their_digests_and_embedding_again_reads_only_new_files(expo
     assert (merged.file_states == whole.file_states).all()
 
     read = []
-    monkeypatch.setattr(image_files, "file_checksum", lambda path: read.append(path) or 0)
+    monkeypatch.setattr(provenance, "file_checksum", lambda path: read.append(path) or 0)
     save("images/new.bmp", picture())
     embed(model, "images", "all.npz")
     assert read == ["images/new.bmp"]

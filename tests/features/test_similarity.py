@@ -8,7 +8,7 @@ from sklearn.preprocessing import scale
 
 from tests.helpers import cli, refusal, result
 from tf_equivariant import SearchIndex, UserError
-from tf_equivariant.features import search as similarity
+from tf_equivariant.features import search
 
 
 def index_of(values):
@@ -44,11 +44,11 @@ def test_another_model_or_a_broken_query_is_refused(features, export, trained, s
 
 
 def test_duplicates_are_linked_across_chunks(monkeypatch):
-    monkeypatch.setattr(similarity, "_CHUNK", 7)
+    monkeypatch.setattr(search, "_CHUNK", 7)
     values = np.random.default_rng(0).normal(size=(40, 64))
     values[[20, 39]], values[5] = values[1] + 0.01, values[4]
     assert index_of(values).duplicates() == [["1", "20", "39"], ["4", "5"]]
     assert index_of(np.ones((2, 4))).duplicates() == [["0", "1"]]
-    monkeypatch.setattr(similarity, "DUPLICATES_LIMIT", 1)
+    monkeypatch.setattr(search, "DUPLICATES_LIMIT", 1)
     with pytest.raises(UserError, match="limit"):
         index_of(values).duplicates()

@@ -11,8 +11,7 @@ from sklearn.preprocessing import StandardScaler
 
 from tests.helpers import blobs, cli, read_csv, refusal, result
 from tf_equivariant import UserError, audit, classify, cluster, suggest
-from tf_equivariant.labelling import ensemble as logistic
-from tf_equivariant.labelling import laprls as laplacian
+from tf_equivariant.labelling import laprls, logistic
 
 X, Y = blobs(30)
 NAMES = ["cat", "=dog", "猫"]
@@ -80,9 +79,9 @@ def test_unlabelled_images_draw_the_border():
 
 def test_leave_one_out_scores_are_those_of_a_fit_without_that_label():
     x, prior = np.random.default_rng(0).normal(size=(30, 5)).astype("f4"), np.array([0.6, 0.3, 0.1])
-    features = laplacian.nystroem_features(x, 0)
-    without = laplacian.fit_least_squares(features, x[1:], Y[1:], prior)[0](x)
-    left_out = laplacian.fit_least_squares(features, x, Y, prior)[1]
+    features = laprls.nystroem_features(x, 0)
+    without = laprls.fit_least_squares(features, x[1:], Y[1:], prior)[0](x)
+    left_out = laprls.fit_least_squares(features, x, Y, prior)[1]
     np.testing.assert_allclose(left_out[0], without[0], atol=1e-3)
 
 
@@ -98,7 +97,7 @@ def test_the_logistic_part_is_plain_logistic_regression(shares, width):
 def test_subsampled_labels_keep_the_rare_class_and_the_priors(monkeypatch):
     x, y = overlapping(3_000, (0.95, 0.05), 4)
     whole = logistic.LogisticProblem(x, x, y).fit()(x)
-    monkeypatch.setattr(logistic, "_MOST_EXAMPLES", 600)
+    monkeypatch.setattr(logistic, "_MAX_EXAMPLES", 600)
     part = logistic.LogisticProblem(x, x, y).fit()(x)
     np.testing.assert_allclose(softmax(part, 1).mean(0), softmax(whole, 1).mean(0), atol=0.01)
 

@@ -72,7 +72,7 @@ def test_exported_clusters_answer_as_assign_does(export, features, shapes):
     assert found["label"].tolist() == names and "disc" in names
     np.testing.assert_allclose(found["confidence"], wanted["confidence"], atol=1e-3)
     assert (found["outlier"] == wanted["outlier"]).all() and found["outlier"][-1]
-    scores = Novelty.of(np.load(features)["features"])(new["features"])
+    scores = Novelty.fit(np.load(features)["features"])(new["features"])
     np.testing.assert_allclose(model.run("predict", images=images)["novelty"], scores, rtol=0.01)
 
 
@@ -81,12 +81,12 @@ def test_a_supervised_model_predicts_by_name_and_says_that_it_flags_nothing(trai
     assert "flags no outliers" in cli("predict", folder, "--data", shapes, "--out", "p.csv")[2]
     model, rows = load(folder), read_csv("p.csv")
     images = model.prepare([shapes / row["id"] for row in rows])
-    chances = model.run("class_probabilities", images=images)["probabilities"]
+    probabilities = model.run("class_probabilities", images=images)["probabilities"]
     assert [row["label"] for row in rows] == [
-        ("bar", "disc", "wedge")[n] for n in chances.argmax(1)
+        ("bar", "disc", "wedge")[n] for n in probabilities.argmax(1)
     ]
     np.testing.assert_allclose(
-        [float(row["confidence"]) for row in rows], chances.max(1), atol=1e-3
+        [float(row["confidence"]) for row in rows], probabilities.max(1), atol=1e-3
     )
 
 

@@ -250,7 +250,7 @@ def test_labels_load_as_a_spreadsheet_saves_them(page):
 
 
 def test_a_sample_says_so_and_keeps_the_labels_of_the_rest(page, made, monkeypatch):
-    monkeypatch.setattr(render, "MOST_SHOWN", 100)
+    monkeypatch.setattr(render, "MAX_SHOWN", 100)
     cluster(made / "f.npz", "out", 3, labels=dict.fromkeys(IDS[:150], "a"))
     visit(page, "out")
     expect(page.locator(".notice:visible")).to_contain_text("a sample of 100")

@@ -342,10 +342,10 @@ def test_labels_of_the_first_format_are_recovered_after_images_were_added(page):
     assert saved(page) == wanted
 
 
-@pytest.mark.parametrize("most_shown", [COUNT, 40])
-def test_a_replaced_page_of_the_first_format_gives_up_its_labels(page, monkeypatch, most_shown):
-    monkeypatch.setattr(render, "MOST_SHOWN", most_shown)
-    wanted = replace_with_first_format(page, report(), ["a", "", "b", ""] * (most_shown // 4))
+@pytest.mark.parametrize("max_shown", [COUNT, 40])
+def test_a_replaced_page_of_the_first_format_gives_up_its_labels(page, monkeypatch, max_shown):
+    monkeypatch.setattr(render, "MAX_SHOWN", max_shown)
+    wanted = replace_with_first_format(page, report(), ["a", "", "b", ""] * (max_shown // 4))
     report(range(10, 100), clusters=4)
     visit(page, report(range(100)[::-1], model=1))
     assert saved(page) == wanted

@@ -1,4 +1,8 @@
-"""Divides points [N, d] into groups, and chooses how many."""
+"""Clustering algorithms for points [N, d], and the choice of the number of clusters.
+
+`METHODS` holds them by name. The default is consensus clustering (a cluster ensemble; Strehl and
+Ghosh, 2002), since k-means and spectral clustering each fail on some sets.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,38 +17,54 @@ from tf_equivariant.evaluation.feature_scores import graph_embedding, k_means, s
 from tf_equivariant.features.neighbours import neighbour_graph
 from tf_equivariant.features.preprocessing import sample_rows
 
-_NEIGHBOURS, _SMOOTHINGS, _STARTS = 15, 3, 10
-_MOST_AUTOMATIC, _MOST_JUDGED = 20, 3_000
-_CLEAR, _SEPARATE = 0.35, 0.5  # silhouettes
-# Modularity at 1 splits a large class; at 0.5 it merges small ones.
+# The k of the kNN graph. A larger one connects it better, and swallows smaller clusters.
+_NEIGHBOURS = 15
+# Steps of diffusion on the graph. More of them tighten clusters, and merge nearby ones.
+_SMOOTHING_STEPS = 3
+# The runs of k-means in each space. More make the consensus steadier, and slower.
+_RUNS_PER_SPACE = 10
+# The largest count that is tried. Each count costs a k-means fit.
+_MAX_AUTOMATIC_COUNT = 20
+# Silhouettes are computed on a sample of this many points, since they take quadratic time.
+_MAX_SCORED = 3_000
+# From this silhouette on, k-means alone has found clear clusters, and may overrule the consensus.
+_CLEAR_SILHOUETTE = 0.35
+# From this silhouette on, the clusters are well separated, and the silhouette chooses their number.
+_SEPARATED_SILHOUETTE = 0.5
+# The resolution of the modularity. At 1 it splits a large class, and at 0.5 it merges small ones.
 _RESOLUTION = 0.75
 
 
 def consensus(points: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """Returns the groups [N] on which many runs of k-means agree, in two spaces.
+    """Returns the clusters [N] on which many runs of k-means agree, in two spaces.
 
-    One is the points, each drawn towards its neighbours. There k-means cuts large groups at
-    random. The other is the neighbour graph's, where it spends groups on islands.
+    One space is the points, smoothed over their kNN graph, where k-means cuts large clusters at
+    random. The other is the graph's spectral embedding, where it wastes clusters on small
+    components. The consensus is k-means on the runs' concatenated one-hot assignments.
     """
-    plain = k_means(points, count, seed)
+    baseline = k_means(points, count, seed)
     if len(points) < 3 * count:
-        return plain
+        return baseline
     graph = _graph(points, count)
-    spaces = _smoothed(points, graph), normalize(graph_embedding(graph, count))
-    # This vote has every group, so that the result does too.
-    votes = [plain]
-    for space in spaces:
+    # The baseline uses every cluster, so that the consensus does too.
+    runs = [baseline]
+    for space in _smoothed(points, graph), normalize(graph_embedding(graph, count)):
         distinct = len(np.unique(space.round(4), axis=0))
-        votes += [_one_start(space, min(count, distinct), seed + n) for n in range(_STARTS)]
-    chosen = np.stack(votes, 1) + count * np.arange(len(votes), dtype=np.int32)
-    starts = np.arange(len(points) + 1, dtype=np.int32) * len(votes)
-    ballots = sparse.csr_array((np.ones(chosen.size, np.float32), chosen.ravel(), starts))
-    agreed = k_means(ballots, count, seed)
-    # The graph loses a group of fewer members than neighbours, however clear it is.
-    own, theirs = (silhouette(points, each, seed) for each in (plain, agreed))
-    return plain if own >= _CLEAR and theirs < 0.98 * own else agreed
+        for run in range(_RUNS_PER_SPACE):
+            model = KMeans(min(count, distinct), n_init=1, random_state=(seed + run) % 2**32)
+            runs.append(model.fit_predict(space))
+    columns = np.stack(runs, 1) + count * np.arange(len(runs), dtype=np.int32)
+    starts = np.arange(len(points) + 1, dtype=np.int32) * len(runs)
+    one_hot = sparse.csr_array((np.ones(columns.size, np.float32), columns.ravel(), starts))
+    agreed = k_means(one_hot, count, seed)
+    # The graph loses a cluster that has fewer members than neighbours, however clear it is.
+    baseline_score, agreed_score = (silhouette(points, each, seed) for each in (baseline, agreed))
+    if baseline_score >= _CLEAR_SILHOUETTE and agreed_score < 0.98 * baseline_score:
+        return baseline
+    return agreed
 
 
+# Each takes points [N, d], a count and a seed, and returns the clusters [N].
 METHODS: dict[str, Callable[[np.ndarray, int, int], np.ndarray]] = {
     "consensus": consensus,
     "kmeans": k_means,
@@ -53,58 +73,54 @@ METHODS: dict[str, Callable[[np.ndarray, int, int], np.ndarray]] = {
 
 
 def choose_count(points: np.ndarray, seed: int) -> tuple[int, dict[int, float]]:
-    """Returns a number of groups, and the silhouette of each that was tried.
+    """Returns a number of clusters, and the silhouette of each number that was tried.
 
-    The best silhouette decides among separate groups. In a continuum it drifts to either end of
-    the range, so there the share of neighbours that stay together does, beyond chance.
+    The best silhouette decides if the clusters are well separated. In a continuum it drifts to
+    either end of the range, so there the kNN graph's modularity (Newman and Girvan, 2004) decides.
     """
-    points = points[sample_rows(len(points), _MOST_JUDGED, seed)]
-    most = max(min(len(np.unique(points, axis=0)), len(points) // 3, _MOST_AUTOMATIC), 2)
-    if most == 2:
+    points = points[sample_rows(len(points), _MAX_SCORED, seed)]
+    largest = min(len(np.unique(points, axis=0)), len(points) // 3, _MAX_AUTOMATIC_COUNT)
+    if largest <= 2:
         return 2, {}
 
-    def judged(space: np.ndarray, judge: Callable[[np.ndarray], float]) -> dict[int, float]:
-        runs = (KMeans(k, n_init=3, random_state=seed) for k in range(2, most + 1))
-        return {run.n_clusters: judge(run.fit_predict(space)) for run in runs}
+    def by_count(space: np.ndarray, score: Callable[[np.ndarray], float]) -> dict[int, float]:
+        runs = (KMeans(k, n_init=3, random_state=seed) for k in range(2, largest + 1))
+        return {run.n_clusters: score(run.fit_predict(space)) for run in runs}
 
-    merits = silhouettes = judged(points, partial(_silhouette, pairwise_distances(points)))
-    if max(silhouettes.values()) < _SEPARATE:
-        graph = _graph(points, most)
-        merits = judged(_smoothed(points, graph), partial(_modularity, graph))
-    return max(merits, key=merits.__getitem__), silhouettes
+    scores = silhouettes = by_count(points, partial(_silhouette, pairwise_distances(points)))
+    if max(silhouettes.values()) < _SEPARATED_SILHOUETTE:
+        graph = _graph(points, largest)
+        scores = by_count(_smoothed(points, graph), partial(_modularity, graph))
+    return max(scores, key=scores.__getitem__), silhouettes
 
 
-def silhouette(points: np.ndarray, members: np.ndarray, seed: int) -> float:
-    rows = sample_rows(len(points), _MOST_JUDGED, seed)
-    return _silhouette(pairwise_distances(points[rows]), members[rows])
+def silhouette(points: np.ndarray, clusters: np.ndarray, seed: int) -> float:
+    """Returns the mean silhouette coefficient of a sample, or 0 where it is undefined."""
+    rows = sample_rows(len(points), _MAX_SCORED, seed)
+    return _silhouette(pairwise_distances(points[rows]), clusters[rows])
 
 
 def _graph(points: np.ndarray, count: int) -> sparse.csr_array:
-    """Among few points, fewer neighbours: they must mostly lie in a point's own group."""
+    # Few points get fewer neighbours, since those must mostly lie in a point's own cluster.
     return neighbour_graph(points, int(np.clip(len(points) // (3 * count), 1, _NEIGHBOURS)))
 
 
 def _smoothed(points: np.ndarray, graph: sparse.csr_array) -> np.ndarray:
-    """Averages each point with its neighbours. Points of unit length keep it."""
+    """Averages each point with its neighbours. Points on the unit sphere stay on it."""
     walk = normalize(graph + sparse.eye_array(len(points), dtype=np.float32), "l1")
     on_sphere = np.allclose(np.linalg.norm(points, axis=1), 1, atol=1e-3)
-    for _ in range(_SMOOTHINGS):
+    for _ in range(_SMOOTHING_STEPS):
         points = walk @ points
     return normalize(points - points.mean(0)) if on_sphere else points
 
 
-def _one_start(space: np.ndarray, count: int, seed: int) -> np.ndarray:
-    return KMeans(count, n_init=1, random_state=seed % 2**32).fit_predict(space)
+def _silhouette(distances: np.ndarray, clusters: np.ndarray) -> float:
+    defined = 1 < len(np.unique(clusters)) < len(clusters)
+    return float(silhouette_score(distances, clusters, metric="precomputed")) if defined else 0.0
 
 
-def _silhouette(distances: np.ndarray, members: np.ndarray) -> float:
-    defined = 1 < len(np.unique(members)) < len(members)
-    return float(silhouette_score(distances, members, metric="precomputed")) if defined else 0.0
-
-
-def _modularity(graph: sparse.csr_array, members: np.ndarray) -> float:
-    links = (graph / graph.sum()).tocoo()
-    inside = links.data[members[links.row] == members[links.col]].sum()
-    return float(
-        inside - _RESOLUTION * np.square(np.bincount(members[links.row], links.data)).sum()
-    )
+def _modularity(graph: sparse.csr_array, clusters: np.ndarray) -> float:
+    edges = (graph / graph.sum()).tocoo()
+    inside = edges.data[clusters[edges.row] == clusters[edges.col]].sum()
+    by_chance = np.square(np.bincount(clusters[edges.row], edges.data)).sum()
+    return float(inside - _RESOLUTION * by_chance)

@@ -1,4 +1,4 @@
-"""The `cluster` and `assign` jobs."""
+"""The `cluster` verb, which clusters images and writes a report, and `assign`, for new images."""
 
 import os
 from pathlib import Path
@@ -8,7 +8,6 @@ import numpy as np
 
 from tf_equivariant.clustering.given_labels import GivenLabels, labels_by_id
 from tf_equivariant.clustering.partition import (
-    MOST_CLUSTERS,
     earlier_clusters,
     find_partition,
     inherit,
@@ -16,15 +15,19 @@ from tf_equivariant.clustering.partition import (
 )
 from tf_equivariant.core.errors import UserError, check_seed
 from tf_equivariant.core.paths import Guard, PathLike, as_path, real
-from tf_equivariant.core.storage import staged, write_csv
+from tf_equivariant.core.storage import staged
+from tf_equivariant.data.csv_files import write_csv
 from tf_equivariant.exports.model import Model
 from tf_equivariant.features.cluster_file import Partition, Placement
 from tf_equivariant.features.files import Features, FeatureSource, feature_files, read_features
 from tf_equivariant.features.source_images import Pixels, warn_of_changed_images
 from tf_equivariant.features.tables import Columns, Labels, deliver, table_path
 from tf_equivariant.labelling.predict import head_target
-from tf_equivariant.report.images import upright_model
 from tf_equivariant.report.render import render_report
+from tf_equivariant.report.sprites import upright_model
+
+# The time of k-means and of the spectral embedding grows with the number of clusters.
+_MAX_CLUSTERS = 500
 
 
 def cluster(
@@ -42,32 +45,38 @@ def cluster(
     export_dir: PathLike | None = None,
     seed: int = 0,
 ) -> dict[str, Any]:
-    """Groups images.
+    """Clusters images by their features, and flags outliers.
 
     Args:
         features: A feature file, what `embed` returned, or an array [N, D]. Its own labels, if
             any, are not used.
         out: A folder for `clusters.csv`, `report.html` and `clusters.npz`.
         clusters: How many; "auto" chooses from 2 to 20.
-        method: "consensus", the default; "kmeans"; or "spectral".
+        method: "consensus" (consensus clustering, the default), "kmeans" or "spectral".
         labels: As `classify` takes them. They name the clusters and show in the report, and do
-            not change the groups. They add to, or correct, those that `out` remembers in
+            not change the clusters. They add to, or correct, those that `out` remembers in
             `given-labels.csv`; so do labels that were typed into its `clusters.csv`.
         id_column: The heading of the images' names in a table of labels, if it is not a usual one.
         label_column: The heading of its labels, likewise.
-        previous: The folder of an earlier clustering. Groups that persist keep their numbers and
+        previous: The folder of an earlier clustering. Clusters that persist keep their numbers and
             names. True means `out`, and False numbers them anew.
         data: Where the images are, if they have moved since `embed`.
         model: The export that made the features; by default the one that `embed` recorded. If it
-            turns images upright, so does the report.
+            rotates images upright, so does the report.
         export_dir: Where to export that model with the clusters on top, for `predict`.
-        seed: Decides the starts of k-means and the map.
+        seed: The random seed of k-means and of the report's map.
 
     Returns:
         "clusters"; "sizes" and "names", by number; "kept", the numbers that persist; "outliers";
         "method"; "silhouettes" by count; "given_labels", how many are remembered; any "export";
         and "out", or with no `out` the columns "id", "cluster", "confidence" and "outlier", and
         "label" if clusters have names.
+
+    Example:
+        >>> import numpy as np
+        >>> features = np.array([[0.0, 0.0], [0.0, 0.1], [0.1, 0.0], [5.0, 5.0], [5.0, 5.1]])
+        >>> cluster(features, clusters=2)["cluster"].tolist()
+        [0, 0, 0, 1, 1]
     """
     check_seed(seed)
     folder = None if out is None else as_path(out, "out")
@@ -86,10 +95,10 @@ def cluster(
     warn_of_changed_images(features, data)
     target = head_target(features, model, export_dir)
     pixels = Pixels(features, data) if folder else None
-    turner = upright_model(features, model) if folder else None
+    upright = upright_model(features, model) if folder else None
 
     count = None if clusters == "auto" else int(clusters)
-    partition, method, evidence = find_partition(features, count, method, seed)
+    partition, method, silhouettes = find_partition(features, count, method, seed)
     placement, kept = partition.place(features.values), list[int]()
     if saved and earlier:
         before = earlier_clusters(earlier, saved.with_suffix(".csv"), features)
@@ -98,16 +107,16 @@ def cluster(
     partition = named(partition, placement.cluster, features.catalog)
     columns = _columns(features, partition, placement, given)
     summary = {**_summarise(partition, placement), "kept": kept}
-    summary |= {"method": method, "silhouettes": evidence, "given_labels": len(given)}
+    summary |= {"method": method, "silhouettes": silhouettes, "given_labels": len(given)}
 
     if folder and pixels:
         replaced = folder / "report.html"
         page = render_report(
-            features, partition, placement, summary, pixels, turner, seed, replaced
+            features, partition, placement, summary, pixels, upright, seed, replaced
         )
         # Labels are safe on disk before the files that they came from are replaced.
         given.save()
-        # All three are whole before the first replaces its older self.
+        # All three files are complete before any of them replaces an earlier one.
         with (
             staged(folder / "report.html") as report,
             staged(folder / "clusters.npz") as arrays,
@@ -123,6 +132,31 @@ def cluster(
     return summary | ({"out": str(folder)} if folder else columns)
 
 
+def assign(
+    clusters: PathLike, features: FeatureSource, out: PathLike | None = None
+) -> dict[str, Any]:
+    """Assigns new images to saved clusters, by their nearest neighbours, and flags outliers.
+
+    Args:
+        clusters: The folder that `cluster` wrote.
+        features: The new images' features, from the same model.
+        out: A CSV for the columns of `clusters.csv`. Without it, they are returned.
+
+    Example:
+        >>> saved = cluster("features.npz", "clustered", clusters=3)
+        >>> assign("clustered", "features.npz")["sizes"] == saved["sizes"]
+        True
+    """
+    saved = _saved_file(as_path(clusters, "clusters"))
+    out = table_path(out, Guard(*feature_files(features), saved, saved.with_suffix(".csv")))
+    partition, features = Partition.read(saved), read_features(features, labelled=False)
+    partition.require_same_model(features)
+    warn_of_changed_images(features)
+    placement = partition.place(features.values)
+    columns = _columns(features, partition, placement, GivenLabels(None))
+    return _summarise(partition, placement) | deliver(columns, out)
+
+
 def check_clustering(clusters: int | str, folder: Path | None, guard: Guard) -> GivenLabels:
     """Refuses what can be refused before there are features, and returns the folder's labels."""
     if clusters != "auto":
@@ -130,8 +164,8 @@ def check_clustering(clusters: int | str, folder: Path | None, guard: Guard) -> 
             raise UserError(f"--clusters must be a whole number or 'auto', not {clusters!r}")
         if int(clusters) < 2:
             raise UserError(f"--clusters must be at least 2, not {clusters}")
-        if int(clusters) > MOST_CLUSTERS:
-            raise UserError(f"--clusters is limited to {MOST_CLUSTERS}; got {clusters}")
+        if int(clusters) > _MAX_CLUSTERS:
+            raise UserError(f"--clusters is limited to {_MAX_CLUSTERS}; got {clusters}")
     if folder:
         guard.chosen(folder / "report.html")
         saved, table = guard.chosen(folder / "clusters.npz"), folder / "clusters.csv"
@@ -141,27 +175,6 @@ def check_clustering(clusters: int | str, folder: Path | None, guard: Guard) -> 
         else:
             guard.chosen(table)
     return GivenLabels(folder)
-
-
-def assign(
-    clusters: PathLike, features: FeatureSource, out: PathLike | None = None
-) -> dict[str, Any]:
-    """Places new images in saved clusters.
-
-    Args:
-        clusters: The folder that `cluster` wrote.
-        features: The new images', from the same model.
-        out: A CSV for the columns of `clusters.csv`. Without it, they are returned.
-    """
-    saved = _saved_file(as_path(clusters, "clusters"))
-    out = table_path(out, Guard(*feature_files(features), saved, saved.with_suffix(".csv")))
-    partition, features = Partition.read(saved), read_features(features, labelled=False)
-    features.require_fingerprint(partition.fingerprint, "the clusters")
-    features.require_width(len(partition.space.mean), "the clusters")
-    warn_of_changed_images(features)
-    placement = partition.place(features.values)
-    columns = _columns(features, partition, placement, GivenLabels(None))
-    return _summarise(partition, placement) | deliver(columns, out)
 
 
 def _saved_file(path: Path) -> Path:

@@ -16,8 +16,7 @@ from tf_equivariant.clustering.partition import columns_by_heading, read_saved_t
 from tf_equivariant.core import migrations
 from tf_equivariant.core.errors import UserError, counted
 from tf_equivariant.core.ownership import Origin, origin_of
-from tf_equivariant.core.storage import write_csv
-from tf_equivariant.data.csv_parsing import Table, read_text
+from tf_equivariant.data.csv_files import Table, read_text, write_csv
 from tf_equivariant.data.dataset import Catalog, encode_labels
 from tf_equivariant.data.label_tables import UNKNOWN_MARKS, LabelTable
 from tf_equivariant.features.cluster_file import Partition
@@ -34,8 +33,8 @@ _COMPUTED_HEADINGS = ("id", "cluster", "confidence", "outlier")
 
 class _Entry(NamedTuple):
     label: str
-    typed: bool = False  # Whether it was typed into `clusters.csv`, where it then stays.
-    digest: str = ""  # "MODEL:IMAGE", which tells the image from another with the same id.
+    typed: bool = False  # whether it was typed into `clusters.csv`, where it then stays
+    digest: str = ""  # "MODEL:IMAGE", which tells the image from another with the same id
 
 
 class GivenLabels:
@@ -111,10 +110,9 @@ def labels_by_id(
 ) -> dict[str, str]:
     """Returns `labels` by id. A table's rows that name no image are kept under their own names."""
     if isinstance(labels, str | os.PathLike):
-        ids, root = features.catalog.ids, features.data.data if features.data else None
-        present, absent = LabelTable(
-            Path(labels), ids, id_column, label_column, root
-        ).given_labels()
+        ids = features.catalog.ids
+        table = LabelTable(Path(labels), ids, id_column, label_column, features.data_path)
+        present, absent = table.given_labels()
         return absent | {ids[row]: label for row, label in present.items()}
     unlabelled = dataclasses.replace(features, catalog=Catalog(features.catalog.ids))
     catalog = with_labels(unlabelled, labels, id_column, label_column).catalog

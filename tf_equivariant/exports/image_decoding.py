@@ -1,4 +1,8 @@
-"""Image files decoded inside the export, to the pixels that `load_image` gives."""
+"""Decodes image files inside the SavedModel's graph, to the pixels that `load_image` gives.
+
+TensorFlow's decoders ignore EXIF orientation, and differ from Pillow on transparency and palettes,
+so the files' headers are parsed here with tensor operations. Use `decode_files`.
+"""
 
 import functools
 from collections.abc import Callable
@@ -10,9 +14,12 @@ from tf_equivariant.data.io.stack import PIXEL_LIMIT
 from tf_equivariant.data.resizing import fill_missing, fit
 from tf_equivariant.geometry.warping import to_uint8
 
-_APP1, _START_OF_SCAN, _ORIENTATION_TAG = 0xE1, 0xDA, 0x0112
+_JPEG_APP1 = 0xE1  # the marker of the segment that holds EXIF
+_JPEG_START_OF_SCAN = 0xDA
+_EXIF_ORIENTATION_TAG = 0x0112
 _XMP_ORIENTATION = b"tiff:Orientation"
-_EXTENSION, _GRAPHIC_CONTROL = 0x21, 0xF9
+_GIF_EXTENSION = 0x21
+_GIF_GRAPHIC_CONTROL = 0xF9  # the extension that names the transparent colour
 
 
 def decode_files(files: tf.Tensor, image: ImageFormat) -> tf.Tensor:
@@ -30,15 +37,15 @@ def _decoder(image: ImageFormat) -> Callable[[tf.Tensor], tf.Tensor]:
         file = _File(content)
         orientation = _orientation(file)
         if not image.intensity:
-            return shallow(file, orientation)
-        is_deep = file.has(0, b"\x89PNG") & (file.number(24, 1, True) == 16)
+            return eight_bit(file, orientation)
+        is_16_bit = file.has(0, b"\x89PNG") & (file.number(24, 1, True) == 16)
         return tf.cond(
-            is_deep,
-            lambda: fit(_upright(_deep_png(file, image), orientation)[None], image)[0],
-            lambda: shallow(file, orientation),
+            is_16_bit,
+            lambda: fit(_oriented(_high_bit_depth_png(file, image), orientation)[None], image)[0],
+            lambda: eight_bit(file, orientation),
         )
 
-    def shallow(file: _File, orientation: tf.Tensor) -> tf.Tensor:
+    def eight_bit(file: _File, orientation: tf.Tensor) -> tf.Tensor:
         readers: list[tuple[tf.Tensor, Callable[[], tf.Tensor]]] = [
             (file.has(0, b"\xff\xd8"), lambda: _jpeg(file)),
             (file.has(0, b"\x89PNG"), lambda: _png(file, image)),
@@ -54,9 +61,9 @@ def _decoder(image: ImageFormat) -> Callable[[tf.Tensor], tf.Tensor]:
             tf.switch_case(branch, [read for _, read in readers]), [None, None, 3]
         )
         pixels = tf.gather(pixels, image.picked, axis=2) if image.picked else pixels
-        return fit(_upright(fill_missing(pixels, image), orientation)[None], image)[0]
+        return fit(_oriented(fill_missing(pixels, image), orientation)[None], image)[0]
 
-    # Few at a time: each holds a full-size picture.
+    # Few files are decoded at a time, since each is held at full size.
     spec = tf.TensorSpec(image.shape, image.dtype)
     return tf.function(
         lambda files: tf.map_fn(one, files, fn_output_signature=spec, parallel_iterations=4),
@@ -73,20 +80,22 @@ class _File:
         self.bytes = tf.concat([tf.io.decode_raw(content, tf.uint8), [0]], 0)
         self.size = tf.size(self.bytes, tf.int64)
 
-    def at(self, places: tf.Tensor) -> tf.Tensor:
-        return tf.cast(tf.gather(self.bytes, tf.minimum(places, self.size - 1)), tf.int64)
+    def at(self, offsets: tf.Tensor) -> tf.Tensor:
+        return tf.cast(tf.gather(self.bytes, tf.minimum(offsets, self.size - 1)), tf.int64)
 
     def has(self, start: tf.Tensor | int, text: bytes) -> tf.Tensor:
         return tf.reduce_all(self.at(start + tf.range(len(text), dtype=tf.int64)) == list(text))
 
-    def number(self, start: tf.Tensor | int, length: int, big: tf.Tensor | bool) -> tf.Tensor:
-        """Reads unsigned integers of `length` bytes, big-endian or not, at one or more places."""
-        places = tf.cast(start, tf.int64)[..., None] + tf.range(length, dtype=tf.int64)
+    def number(
+        self, start: tf.Tensor | int, length: int, big_endian: tf.Tensor | bool
+    ) -> tf.Tensor:
+        """Reads an unsigned integer of `length` bytes at each offset in `start`."""
+        offsets = tf.cast(start, tf.int64)[..., None] + tf.range(length, dtype=tf.int64)
         powers = tf.constant([256**power for power in range(length)], tf.int64)
-        return tf.reduce_sum(self.at(places) * tf.where(big, powers[::-1], powers), -1)
+        return tf.reduce_sum(self.at(offsets) * tf.where(big_endian, powers[::-1], powers), -1)
 
     def find(self, text: bytes) -> tf.Tensor:
-        """Returns the place of the text's first occurrence, or the file's length if it has none."""
+        """Returns the offset of the text's first occurrence, or else the file's length."""
         before = tf.raw_ops.StringSplitV2(input=self.content[None], sep=text, maxsplit=1).values[0]
         return tf.cast(tf.strings.length(before), tf.int64)
 
@@ -101,11 +110,11 @@ class _File:
 def _jpeg(file: _File) -> tf.Tensor:
     shape = tf.image.extract_jpeg_shape(file.content)
     content = file.within_limit(shape[0], shape[1])
-    # The default transform differs from Pillow's by up to 6 levels.
+    # The default transform differs from Pillow's by up to 6 of 255.
     return tf.io.decode_jpeg(content, channels=3, dct_method="INTEGER_ACCURATE")
 
 
-def _upright(pixels: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
+def _oriented(pixels: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
     """Rotates and flips [H, W, C] as an EXIF orientation says."""
     channels = pixels.shape[-1]
 
@@ -139,39 +148,43 @@ def _orientation(file: _File) -> tf.Tensor:
 
 
 def _jpeg_exif(file: _File) -> tf.Tensor:
-    """Walks a JPEG's segments; returns the place of its EXIF block, or the end of the file."""
+    """Walks a JPEG's segments; returns the offset of its EXIF block, or the end of the file."""
 
-    def is_exif(place: tf.Tensor) -> tf.Tensor:
-        return (file.at(place + 1) == _APP1) & file.has(place + 4, b"Exif\0\0")
+    def is_exif(offset: tf.Tensor) -> tf.Tensor:
+        return (file.at(offset + 1) == _JPEG_APP1) & file.has(offset + 4, b"Exif\0\0")
 
-    def searching(place: tf.Tensor) -> tf.Tensor:
-        return (file.at(place) == 0xFF) & (file.at(place + 1) != _START_OF_SCAN) & ~is_exif(place)
+    def searching(offset: tf.Tensor) -> tf.Tensor:
+        return (
+            (file.at(offset) == 0xFF)
+            & (file.at(offset + 1) != _JPEG_START_OF_SCAN)
+            & ~is_exif(offset)
+        )
 
-    def onward(place: tf.Tensor) -> list[tf.Tensor]:
-        padding = file.at(place + 1) == 0xFF
-        return [tf.where(padding, place + 1, place + 2 + file.number(place + 2, 2, True))]
+    def advance(offset: tf.Tensor) -> list[tf.Tensor]:
+        padding = file.at(offset + 1) == 0xFF
+        return [tf.where(padding, offset + 1, offset + 2 + file.number(offset + 2, 2, True))]
 
-    (place,) = tf.while_loop(searching, onward, [tf.constant(2, tf.int64)])
-    return tf.where(is_exif(place), place + 4, file.size)
+    (offset,) = tf.while_loop(searching, advance, [tf.constant(2, tf.int64)])
+    return tf.where(is_exif(offset), offset + 4, file.size)
 
 
 def _exif_chunk(file: _File, is_png: bool) -> tf.Tensor:
-    """Walks a PNG's or WebP's chunks; returns the place of its EXIF block, or one past the end."""
+    """Walks a PNG's or WebP's chunks; returns the offset of its EXIF block, or one past the end."""
     # A chunk has a name and a length of 4 bytes each, in either order, and then its data.
     name, first, name_at, length_at = (b"eXIf", 8, 4, 0) if is_png else (b"EXIF", 12, 0, 4)
 
-    def searching(place: tf.Tensor) -> tf.Tensor:
-        return (place < file.size - 8) & ~file.has(place + name_at, name)
+    def searching(offset: tf.Tensor) -> tf.Tensor:
+        return (offset < file.size - 8) & ~file.has(offset + name_at, name)
 
-    def onward(place: tf.Tensor) -> list[tf.Tensor]:
-        length = file.number(place + length_at, 4, is_png)
+    def advance(offset: tf.Tensor) -> list[tf.Tensor]:
+        length = file.number(offset + length_at, 4, is_png)
         # PNG's chunks end in a checksum, and WebP's are padded to an even length.
-        return [place + 8 + length + (4 if is_png else length % 2)]
+        return [offset + 8 + length + (4 if is_png else length % 2)]
 
     # A large PNG has thousands of chunks, and few have this one.
     is_absent = file.find(name) == file.size - 1
     start = tf.where(is_absent, file.size, tf.constant(first, tf.int64))
-    return tf.while_loop(searching, onward, [start])[0] + 8
+    return tf.while_loop(searching, advance, [start])[0] + 8
 
 
 def _xmp_orientation(file: _File) -> tf.Tensor:
@@ -182,45 +195,52 @@ def _xmp_orientation(file: _File) -> tf.Tensor:
 
 
 def _exif_orientation(file: _File, block: tf.Tensor) -> tf.Tensor:
-    """Returns the orientation in the EXIF block at this place, or 0."""
+    """Returns the orientation in the EXIF block at this offset, or 0."""
     tiff = tf.where(file.has(block, b"Exif\0\0"), block + 6, block)
-    big = file.has(tiff, b"MM")
-    directory = tiff + file.number(tiff + 4, 4, big)
-    count = file.number(directory, 2, big) * tf.cast(big | file.has(tiff, b"II"), tf.int64)
+    big_endian = file.has(tiff, b"MM")
+    directory = tiff + file.number(tiff + 4, 4, big_endian)
+    count = file.number(directory, 2, big_endian) * tf.cast(
+        big_endian | file.has(tiff, b"II"), tf.int64
+    )
     entries = directory + 2 + 12 * tf.range(count)
-    wanted = tf.boolean_mask(entries, file.number(entries, 2, big) == _ORIENTATION_TAG)[:1]
-    is_long = file.number(wanted + 2, 2, big) == 4
-    values = tf.where(is_long, file.number(wanted + 8, 4, big), file.number(wanted + 8, 2, big))
+    wanted = tf.boolean_mask(entries, file.number(entries, 2, big_endian) == _EXIF_ORIENTATION_TAG)[
+        :1
+    ]
+    is_long = file.number(wanted + 2, 2, big_endian) == 4
+    values = tf.where(
+        is_long, file.number(wanted + 8, 4, big_endian), file.number(wanted + 8, 2, big_endian)
+    )
     return tf.reduce_sum(values)
 
 
 def _png(file: _File, image: ImageFormat) -> tf.Tensor:
+    """Returns uint8 [H, W, 3], for a model of 8-bit images."""
     content = file.within_limit(file.number(20, 4, True), file.number(16, 4, True))
 
-    def deep() -> tf.Tensor:
+    def sixteen_bit() -> tf.Tensor:
         values = tf.cast(tf.io.decode_png(content, channels=4, dtype=tf.uint16), tf.float32)
         black, white = image.intensity_range or (0, 65_535)
-        levels = (values[..., :3] - black) * (255 / (white - black))
-        return to_uint8(tf.concat([levels, values[..., 3:] / 257], -1))
+        colours = (values[..., :3] - black) * (255 / (white - black))
+        return to_uint8(tf.concat([colours, values[..., 3:] / 257], -1))
 
-    def shallow() -> tf.Tensor:
+    def eight_bit() -> tf.Tensor:
         rgba = tf.io.decode_png(content, channels=4)
         # Where TensorFlow adds the alpha, it writes 2^depth − 1 for opaque, not 255.
         added = tf.reduce_all(rgba[..., 3] == tf.cast(2**depth - 1, tf.uint8))
         return tf.maximum(rgba, tf.cast(added, tf.uint8) * [0, 0, 0, 255])
 
     depth = file.number(24, 1, True)
-    return _on_white(tf.cond(depth == 16, deep, shallow))
+    return _on_white(tf.cond(depth == 16, sixteen_bit, eight_bit))
 
 
-def _deep_png(file: _File, image: ImageFormat) -> tf.Tensor:
-    """Returns float32 levels [H, W, C], through the model's own range."""
+def _high_bit_depth_png(file: _File, image: ImageFormat) -> tf.Tensor:
+    """Returns float32 [H, W, C] in 0–255, mapped by the model's own intensity range."""
     assert image.intensity
     content = file.within_limit(file.number(20, 4, True), file.number(16, 4, True))
     values = tf.cast(tf.io.decode_png(content, channels=4, dtype=tf.uint16), tf.float32)
     colours = tf.gather(values, image.picked, axis=2) if image.picked else values[..., :3]
-    levels = image.intensity.levels(colours, image.fill(colours.shape[2]), tf)
-    return 255 - (255 - levels) * (tf.round(values[..., 3:] / 257) / 255)
+    intensities = image.intensity.apply(colours, image.fill(colours.shape[2]), tf)
+    return 255 - (255 - intensities) * (tf.round(values[..., 3:] / 257) / 255)
 
 
 def _webp(file: _File) -> tf.Tensor:
@@ -238,15 +258,17 @@ def _webp(file: _File) -> tf.Tensor:
 def _gif(file: _File) -> tf.Tensor:
     content = file.within_limit(file.number(8, 2, False), file.number(6, 2, False))
 
-    def onward(place: tf.Tensor, control: tf.Tensor) -> list[tf.Tensor]:
+    def advance(offset: tf.Tensor, control: tf.Tensor) -> list[tf.Tensor]:
         (end,) = tf.while_loop(
-            lambda p: file.at(p) > 0, lambda p: [p + file.at(p) + 1], [place + 2]
+            lambda p: file.at(p) > 0, lambda p: [p + file.at(p) + 1], [offset + 2]
         )
-        return [end + 1, tf.where(file.at(place + 1) == _GRAPHIC_CONTROL, place, control)]
+        return [end + 1, tf.where(file.at(offset + 1) == _GIF_GRAPHIC_CONTROL, offset, control)]
 
     flags, zero = file.number(10, 1, False), tf.constant(0, tf.int64)
     first = 13 + flags // 128 * 3 * 2 ** (flags % 8 + 1)
-    frame, control = tf.while_loop(lambda p, _: file.at(p) == _EXTENSION, onward, [first, zero])
+    frame, control = tf.while_loop(
+        lambda p, _: file.at(p) == _GIF_EXTENSION, advance, [first, zero]
+    )
 
     def whitened() -> tf.Tensor:
         # TensorFlow draws the transparent colour black, so the file is changed to have it white.
@@ -269,7 +291,7 @@ def _bmp(file: _File) -> tf.Tensor:
     pixels = tf.io.decode_bmp(content, channels=3)
 
     def through_palette() -> tf.Tensor:
-        # TensorFlow takes the indices for grey levels. Entries are blue, green, red and a spare.
+        # TensorFlow takes the indices for intensities. An entry is blue, green, red and a spare.
         entries = 14 + file.number(14, 4, False) + 4 * tf.range(256, dtype=tf.int64)
         palette = tf.cast(file.at(entries[:, None] + [2, 1, 0]), tf.uint8)
         return tf.gather(palette, tf.cast(pixels[..., 0], tf.int32))

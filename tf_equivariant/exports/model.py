@@ -1,13 +1,12 @@
-"""A trained model, in a folder or behind TF Serving. NumPy in, NumPy out.
+"""`load` and `Model`: inference with an export, in a folder or behind TF Serving, on NumPy arrays.
 
-Runs an export in this process, as TF Serving does.
-
-`tf.saved_model.load` rebuilds every function of every signature in Python, which takes seconds.
-A session hands the graph to C++, which prepares only the signature that is called.
+A local export runs in a session, as it does in TF Serving. `tf.saved_model.load` would rebuild
+every function in Python, which takes seconds, whereas a session prepares only what is called.
 """
 
 import functools
 import inspect
+import math
 import os
 import pickle
 import shutil
@@ -27,82 +26,27 @@ from tf_equivariant.core.paths import PathLike, as_path
 from tf_equivariant.core.progress import doing
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.frames import array_frame
-from tf_equivariant.data.images import read_levels
+from tf_equivariant.data.images import conform, read_levels
 from tf_equivariant.exports.manifest import Manifest, find_version, read_manifest
 
 Arrays = dict[str, np.ndarray]
-
-
-class LocalExport:
-    """Calls a version's signatures. Nothing is read, and no TensorFlow imported, until `open`."""
-
-    def __init__(self, version: Path, manifest: Manifest, bfloat16: bool = False) -> None:
-        self._version, self._manifest, self._bfloat16 = version.resolve(), manifest, bfloat16
-        self._lock = threading.Lock()
-        self._signatures: dict[str, Callable[[Arrays], Arrays]] = {}
-        self._in_pairs = False
-
-    def open(self) -> None:
-        with self._lock:
-            if not self._signatures:
-                self._open()
-
-    @doing("opening the model")
-    def _open(self) -> None:
-        import tensorflow as tf
-
-        # The process's own threads and devices. TensorFlow has no public way to ask for them.
-        config = tf.__internal__.eager_context.get_config()
-        if self._bfloat16:
-            rewrites = config.graph_options.rewrite_options
-            rewrites.auto_mixed_precision_onednn_bfloat16 = rewrites.ON
-        session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
-        weakref.finalize(self, session.close)
-        try:
-            with session.graph.as_default():
-                # Without its decorator, which tells users to call another loader.
-                load = inspect.unwrap(tf.compat.v1.saved_model.load)
-                stored = load(session, ["serve"], str(self._version))
-        except Exception as error:  # Files, protocol buffers and kernels each have their own type.
-            raise UserError(
-                f"the export {self._version} is damaged; copy or export it again"
-            ) from error
-        variables = (node for node in stored.graph_def.node if node.op == "VarHandleOp")
-        kernels = any(len(node.attr["shape"].shape.dim) == 4 for node in variables)
-        # An aligner takes its pairs one at a time anyway.
-        aligner = self._manifest.description.decodes == "registration"
-        self._in_pairs = kernels and not aligner and slow_on_one_image()
-        self._signatures = {
-            name: functools.partial(_run, session, _names(each.inputs), _names(each.outputs))
-            for name, each in stored.signature_def.items()
-        }
-
-    def __call__(self, signature: str, inputs: Arrays) -> Arrays:
-        self.open()
-        count = len(next(iter(inputs.values())))
-        if self._in_pairs and count == 1:
-            inputs = {name: rows.repeat(2, 0) for name, rows in inputs.items()}
-        return {name: rows[:count] for name, rows in self._signatures[signature](inputs).items()}
-
-
-def _names(tensors: Any) -> dict[str, str]:
-    return {key: tensor.name for key, tensor in tensors.items()}
-
-
-def _run(session: Any, feeds: dict[str, str], fetches: dict[str, str], inputs: Arrays) -> Arrays:
-    return session.run(fetches, {feeds[name]: rows for name, rows in inputs.items()})
-
-
 Images = np.ndarray | Sequence[np.ndarray | PathLike]
 
 
 class Model:
-    """Made by `load`.
+    """A trained model, as `load` returns it.
 
-    Images are [N, H, W, C] or [N, H, W], of any size; or a list of such images or of files. They
-    are uint8 levels, or for a model of deep data the files' own values. A model of pictures takes
-    grey or RGB. Batching is done for you. `manifest.description` says what it can do, and
-    `location` is the folder of its version, unless it is served.
+    Its methods take images [N, H, W, C] or [N, H, W] of any size, or a list of images or of files,
+    and batch them for you. Images are uint8, grey or RGB; a model of high-bit-depth data also takes
+    the files' own values. `manifest.description` says what the model can do, and `location` is the
+    folder of its version, unless it is served.
+
+    Example:
+        >>> import numpy as np
+        >>> model = load("exported_models/aetv2")
+        >>> images = np.zeros((2, 32, 32, 3), np.uint8)
+        >>> model.decode_transformation(images, images)["matrix"].shape
+        (2, 3, 3)
     """
 
     def __init__(
@@ -116,14 +60,14 @@ class Model:
         self._call = call
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle holds the export's files, so it outlives their folder."""
+        """Pickles the export's files, so that the pickle outlives their folder."""
         if self.location is None:
             raise pickle.PicklingError("a served model cannot be pickled; keep its URL instead")
         files = (path for path in self.location.rglob("*") if path.is_file())
         return _unpack, ({f.relative_to(self.location).as_posix(): f.read_bytes() for f in files},)
 
     def __deepcopy__(self, memo: Any) -> Self:
-        return self  # Nothing changes a model.
+        return self  # A model is immutable.
 
     def encode(self, images: Images) -> np.ndarray:
         """Returns float32 features [N, D]."""
@@ -140,18 +84,18 @@ class Model:
         latter "unrefined", the network's own matrix. The sources must have one size, and so must
         the targets.
         """
-        source, target = self._at_own_size(source), self._at_own_size(target)
+        source, target = self._unresized(source), self._unresized(target)
         return self.run("decode_transformation", source=source, target=target)
 
     def transform(self, images: Images, parameters: np.ndarray | Sequence[float]) -> np.ndarray:
-        """Returns uint8 images that AEAE's decoder draws, moved by `parameters`, [N, 5] or [5]."""
-        images, moves = self._at_own_size(images), np.asarray(parameters, np.float32)
-        if moves.shape not in ((5,), (len(images), 5)):
+        """Returns AEAE's uint8 reconstructions, transformed by `parameters` [N, 5] or [5]."""
+        images, parameters = self._unresized(images), np.asarray(parameters, np.float32)
+        if parameters.shape not in ((5,), (len(images), 5)):
             raise UserError(
-                f"parameters must be [{len(images)}, 5] or [5], not {list(moves.shape)}"
+                f"parameters must be [{len(images)}, 5] or [5], not {list(parameters.shape)}"
             )
-        moves = np.broadcast_to(moves, (len(images), 5))
-        return self.run("transform", images=images, parameters=moves)["images"]
+        parameters = np.broadcast_to(parameters, (len(images), 5))
+        return self.run("transform", images=images, parameters=parameters)["images"]
 
     def run(self, signature: str, **inputs: np.ndarray) -> Arrays:
         """Calls any signature of the export, in batches."""
@@ -176,43 +120,138 @@ class Model:
         return {name: np.concatenate([part[name] for part in parts]) for name in sorted(parts[0])}
 
     def prepare(self, images: Images) -> np.ndarray:
-        """Returns the images as the network sees them: levels in 0–255, of the model's shape."""
-        return np.concatenate([self.manifest.image.conform(b) for b in self._batches(images)])
+        """Returns the images as the network sees them: in 0–255, and of the model's shape."""
+        return np.concatenate([conform(b, self.manifest.image) for b in self._batches(images)])
 
     def encode_prepared(self, images: np.ndarray) -> np.ndarray:
-        """`encode`, for what `prepare` returns."""
+        """Returns the features of images that `prepare` returned."""
         return self.run_prepared("serving_default", images=images)["features"]
 
     def run_prepared(self, signature: str, images: np.ndarray, **others: np.ndarray) -> Arrays:
-        """`run`, for what `prepare` returns."""
+        """Calls a signature on images that `prepare` returned."""
         if PREPARED + signature in self.manifest.signatures:
             signature, images = PREPARED + signature, images.astype(np.float32, copy=False)
         return self.run(signature, images=images, **others)
 
-    def _at_own_size(self, images: Images) -> np.ndarray:
+    def _unresized(self, images: Images) -> np.ndarray:
         batches = list(self._batches(images))
         sizes = {batch.shape[1:3] for batch in batches}
         if len(sizes) > 1:
             raise UserError(f"these images must have one size; got {sorted(sizes)}")
         height, width = sizes.pop()
-        own = ImageFormat(height, width, self.manifest.image.channels)
-        return np.concatenate([own.conform(b.round().astype(np.uint8)) for b in batches])
+        image_format = ImageFormat(height, width, self.manifest.image.channels)
+        return np.concatenate([conform(b.round().astype(np.uint8), image_format) for b in batches])
 
     def _batches(self, images: Images) -> Iterator[np.ndarray]:
         if isinstance(images, str | Mapping) or not isinstance(images, Sized) or not len(images):
             raise UserError("give a batch or a list that has at least one image")
-        own = self.manifest.image
+        image_format = self.manifest.image
         if not isinstance(images, list | tuple):
-            images = _checked(np.asarray(images), own)
-            yield from (
-                _levels(b, own) for b in np.array_split(images, -(-len(images) // own.batch_size))
-            )
+            images = _checked(np.asarray(images), image_format)
+            for batch in np.array_split(images, math.ceil(len(images) / image_format.batch_size)):
+                yield _intensities(batch, image_format)
             return
         for image in images:
             if isinstance(image, str | os.PathLike):
-                yield read_levels(image, own)[None]
+                yield read_levels(image, image_format)[None]
             else:
-                yield _levels(_checked(np.atleast_3d(image)[None], own), own)
+                yield _intensities(_checked(np.atleast_3d(image)[None], image_format), image_format)
+
+
+def load(location: PathLike, timeout: float = 60.0) -> Model:
+    """Opens a trained model.
+
+    Args:
+        location: An export folder (its newest version) or one version; or a TF Serving endpoint,
+            as `http://HOST:8501/v1/models/NAME` or `grpc://HOST:8500/v1/models/NAME`, with
+            `/versions/N` or `/labels/NAME` if you do not want the newest.
+        timeout: Seconds that an endpoint may take over one request.
+
+    Example:
+        >>> features = load("exported_models/aetv2").encode(["photos/bar/bar00.png"])
+        >>> len(features), features.dtype.name
+        (1, 'float32')
+    """
+    model = loaded(location, timeout)
+    if isinstance(model._call, LocalExport):
+        model._call.open()
+    return model
+
+
+def loaded(model: Model | PathLike, timeout: float = 60.0) -> Model:
+    """Does what `load` does, but defers TensorFlow to the first call, so mistakes fail sooner."""
+    if isinstance(model, Model):
+        return model
+    if isinstance(model, str) and "://" in model:
+        from tf_equivariant.exports import client
+
+        return Model(*client.connect(model, timeout))
+    version = find_version(as_path(model, "the model"))
+    manifest = read_manifest(version)
+    return Model(manifest, LocalExport(version, manifest), version)
+
+
+class LocalExport:
+    """Calls a version's signatures. Nothing is read, and no TensorFlow imported, until `open`."""
+
+    def __init__(self, version: Path, manifest: Manifest, bfloat16: bool = False) -> None:
+        self._version, self._manifest, self._bfloat16 = version.resolve(), manifest, bfloat16
+        self._lock = threading.Lock()
+        self._signatures: dict[str, Callable[[Arrays], Arrays]] = {}
+        self._duplicates_lone_image = False
+
+    def open(self) -> None:
+        with self._lock:
+            if not self._signatures:
+                self._open()
+
+    @doing("opening the model")
+    def _open(self) -> None:
+        import tensorflow as tf
+
+        # The session takes the process's threads and devices, which have no public accessor.
+        config = tf.__internal__.eager_context.get_config()
+        if self._bfloat16:
+            rewrites = config.graph_options.rewrite_options
+            rewrites.auto_mixed_precision_onednn_bfloat16 = rewrites.ON
+        session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
+        weakref.finalize(self, session.close)
+        try:
+            with session.graph.as_default():
+                # Unwrapping drops a deprecation warning, which tells users to call another loader.
+                load = inspect.unwrap(tf.compat.v1.saved_model.load)
+                stored = load(session, ["serve"], str(self._version))
+        except (
+            Exception
+        ) as error:  # Files, protocol buffers and kernels each have their own type.
+            raise UserError(
+                f"the export {self._version} is damaged; copy or export it again"
+            ) from error
+        variables = (node for node in stored.graph_def.node if node.op == "VarHandleOp")
+        has_convolutions = any(len(node.attr["shape"].shape.dim) == 4 for node in variables)
+        # An aligner takes its pairs one at a time anyway.
+        aligner = self._manifest.description.decodes == "registration"
+        # Some processors convolve two images far faster than one.
+        self._duplicates_lone_image = has_convolutions and not aligner and slow_on_one_image()
+        self._signatures = {
+            name: functools.partial(_run, session, _names(each.inputs), _names(each.outputs))
+            for name, each in stored.signature_def.items()
+        }
+
+    def __call__(self, signature: str, inputs: Arrays) -> Arrays:
+        self.open()
+        count = len(next(iter(inputs.values())))
+        if self._duplicates_lone_image and count == 1:
+            inputs = {name: rows.repeat(2, 0) for name, rows in inputs.items()}
+        return {name: rows[:count] for name, rows in self._signatures[signature](inputs).items()}
+
+
+def _names(tensors: Any) -> dict[str, str]:
+    return {key: tensor.name for key, tensor in tensors.items()}
+
+
+def _run(session: Any, feeds: dict[str, str], fetches: dict[str, str], inputs: Arrays) -> Arrays:
+    return session.run(fetches, {feeds[name]: rows for name, rows in inputs.items()})
 
 
 def _typed(name: str, values: Any, kind: str) -> np.ndarray:
@@ -225,51 +264,26 @@ def _typed(name: str, values: Any, kind: str) -> np.ndarray:
     return array.astype(kind, copy=False)
 
 
-def _checked(images: np.ndarray, own: ImageFormat) -> np.ndarray:
-    given, channels = f"{images.dtype} {list(images.shape)}", [own.bands] if own.bands else [1, 3]
+def _checked(images: np.ndarray, image_format: ImageFormat) -> np.ndarray:
+    given, channels = (
+        f"{images.dtype} {list(images.shape)}",
+        [image_format.bands] if image_format.bands else [1, 3],
+    )
     # One image [H, W, C] would otherwise pass for H grey images of width C.
-    if images.ndim == 3 and (images.shape[-1] > 4 or images.shape[1:] == own.shape[:2]):
+    if images.ndim == 3 and (images.shape[-1] > 4 or images.shape[1:] == image_format.shape[:2]):
         images = images[..., None]
-    typed = images.dtype == np.uint8 or (own.intensity and images.dtype.kind in "iuf")
+    typed = images.dtype == np.uint8 or (image_format.intensity and images.dtype.kind in "iuf")
     if not typed or images.ndim != 4 or images.shape[-1] not in channels or not images.size:
-        kind = "numbers" if own.intensity else "uint8"
+        kind = "numbers" if image_format.intensity else "uint8"
         wanted = f"{kind} [N, H, W, {' or '.join(map(str, channels))}]"
         raise UserError(f"images must be {wanted}, not {given}; one image is [image]")
     return images
 
 
-def _levels(images: np.ndarray, own: ImageFormat) -> np.ndarray:
-    # One above another, since levels do not depend on the image.
-    levels = array_frame(images.reshape(-1, *images.shape[2:])).levels(own)
-    return levels.reshape(*images.shape[:3], -1)
-
-
-def load(location: PathLike, timeout: float = 60.0) -> Model:
-    """Opens a trained model.
-
-    Args:
-        location: An export folder (its newest version) or one version; or a TF Serving endpoint,
-            as `http://HOST:8501/v1/models/NAME` or `grpc://HOST:8500/v1/models/NAME`, with
-            `/versions/N` or `/labels/NAME` if you do not want the newest.
-        timeout: Seconds that an endpoint may take over one request.
-    """
-    model = loaded(location, timeout)
-    if isinstance(model._call, LocalExport):
-        model._call.open()
-    return model
-
-
-def loaded(model: Model | PathLike, timeout: float = 60.0) -> Model:
-    """Like `load`, but TensorFlow waits for the first call, so that mistakes are refused sooner."""
-    if isinstance(model, Model):
-        return model
-    if isinstance(model, str) and "://" in model:
-        from tf_equivariant.exports import serving as remote
-
-        return Model(*remote.connect(model, timeout))
-    version = find_version(as_path(model, "the model"))
-    manifest = read_manifest(version)
-    return Model(manifest, LocalExport(version, manifest), version)
+def _intensities(images: np.ndarray, image_format: ImageFormat) -> np.ndarray:
+    # The mapping to 0–255 is the same for every image, so the batch is treated as one tall frame.
+    frame = array_frame(images.reshape(-1, *images.shape[2:]))
+    return frame.intensities(image_format).reshape(*images.shape[:3], -1)
 
 
 def _unpack(files: dict[str, bytes]) -> Model:

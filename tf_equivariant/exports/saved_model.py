@@ -1,6 +1,7 @@
-"""Adds a version to an export folder: a SavedModel that needs TensorFlow alone.
+"""Writes a SavedModel that needs TensorFlow alone, as the next version of an export folder.
 
-The requests that TF Serving replays before it offers a version.
+Use `add_version`. It traces the signatures, and adds the manifest and the warm-up requests that
+TF Serving replays before it offers a version.
 """
 
 import dataclasses
@@ -21,7 +22,44 @@ from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.exports.manifest import MANIFEST, Manifest, read_manifest, versions
 from tf_equivariant.geometry.affine import IDENTITY
 
+logger = logging.getLogger(__name__)
+
+Endpoint = Callable[..., dict[str, tf.Tensor]]
 WARMUP = Path("assets.extra", "tf_serving_warmup_requests")
+
+
+def add_version(
+    folder: Path, endpoints: Mapping[str, Endpoint], weights: Sequence[tf.Variable], draft: Manifest
+) -> Path:
+    """Writes a version and returns its folder. If the newest is this very model, returns that.
+
+    Args:
+        folder: The export folder.
+        endpoints: A function for each signature. Its parameters' names decide its inputs' types.
+        weights: Every variable that those functions may use.
+        draft: The manifest, whose signatures are filled in here.
+    """
+    draft = dataclasses.replace(draft, signatures=[*endpoints, "manifest"])
+    folder.mkdir(parents=True, exist_ok=True)
+    # The name is not ".lock", since this may be the run's folder too, whose lock is held.
+    with FileLock(folder / ".export-lock"):
+        newest = versions(folder)[-1:]
+        if newest and _is_same_model(newest[0], draft):
+            return newest[0]
+        traced = {name: _trace(name, each, draft.image) for name, each in endpoints.items()}
+        signatures = {name: _signature(function) for name, function in traced.items()}
+        signatures["manifest"] = MANIFEST_SIGNATURE
+        description = dataclasses.replace(draft.description, signatures=signatures)
+        text = dataclasses.replace(draft, description=description).to_json()
+        # TF Serving cannot send a file, so a client asks the model what it is.
+        traced["manifest"] = _trace(
+            "manifest", lambda query: {"manifest": tf.fill(tf.shape(query), text)}, draft.image
+        )
+        version = folder / str(int(newest[0].name) + 1 if newest else 1)
+        _write(version, weights, text, traced, draft.image)
+    if newest:
+        logger.info("%s now means the new model. The one before is still %s.", folder, newest[0])
+    return version
 
 
 def write_warmup(version: Path, requests: Mapping[str, Mapping[str, tf.Tensor]]) -> None:
@@ -48,52 +86,13 @@ def _field(number: int, payload: bytes) -> bytes:
     return bytes([*head, length]) + payload
 
 
-logger = logging.getLogger(__name__)
-
-Endpoint = Callable[..., dict[str, tf.Tensor]]
-
-
-def add_version(
-    folder: Path, endpoints: Mapping[str, Endpoint], weights: Sequence[tf.Variable], draft: Manifest
-) -> Path:
-    """Returns the new version's path; or the newest one's, if that is this very model.
-
-    Args:
-        folder: The export folder.
-        endpoints: The signatures. Their arguments' names say what they take.
-        weights: All that they may use.
-        draft: The manifest, but for its signatures.
-    """
-    draft = dataclasses.replace(draft, signatures=[*endpoints, "manifest"])
-    folder.mkdir(parents=True, exist_ok=True)
-    # Not ".lock": this may be the run's folder too, whose lock is held.
-    with FileLock(folder / ".export-lock"):
-        newest = versions(folder)[-1:]
-        if newest and _holds(newest[0], draft):
-            return newest[0]
-        traced = {name: _trace(name, each, draft.image) for name, each in endpoints.items()}
-        signatures = {name: _signature(function) for name, function in traced.items()}
-        signatures["manifest"] = MANIFEST_SIGNATURE
-        description = dataclasses.replace(draft.description, signatures=signatures)
-        text = dataclasses.replace(draft, description=description).to_json()
-        # TF Serving cannot send a file, so a client asks the model what it is.
-        traced["manifest"] = _trace(
-            "manifest", lambda query: {"manifest": tf.fill(tf.shape(query), text)}, draft.image
-        )
-        version = folder / str(int(newest[0].name) + 1 if newest else 1)
-        _write(version, weights, text, traced, draft.image)
-    if newest:
-        logger.info("%s now means the new model. The one before is still %s.", folder, newest[0])
-    return version
-
-
-def _holds(version: Path, draft: Manifest) -> bool:
-    def essence(manifest: Manifest) -> tuple[Any, ...]:
+def _is_same_model(version: Path, draft: Manifest) -> bool:
+    def identity(manifest: Manifest) -> tuple[Any, ...]:
         description = dataclasses.replace(manifest.description, signatures={})
         return manifest.fingerprint, manifest.signatures, manifest.image, description
 
     try:
-        return essence(read_manifest(version)) == essence(draft)
+        return identity(read_manifest(version)) == identity(draft)
     except (UserError, OSError):
         return False
 
@@ -106,7 +105,7 @@ def _write(
     image: ImageFormat,
 ) -> None:
     module = tf.Module()
-    # Only the variables in use: no projection head, no metrics.
+    # Only variables in use are saved, which leaves out projection heads and metrics.
     used = {v.ref() for signature in traced.values() for v in signature.variables}
     module.weights = [weight for weight in weights if weight.ref() in used]
 
@@ -129,13 +128,15 @@ def _signature(traced: Any) -> Signature:
 def _input(name: str, signature: str, image: ImageFormat) -> tuple[list[int | None], tf.Tensor]:
     """Returns the shape of the input of this name, and an example."""
     grey = np.full((1, *image.shape[:2], image.bands or image.channels), 128, np.uint8)
-    own = np.full((1, *image.shape), 128, np.uint8)
+    at_model_shape = np.full((1, *image.shape), 128, np.uint8)
     if name == "images" and signature.startswith(PREPARED):
-        return [None, *image.shape], tf.constant(own, tf.float32)
+        return [None, *image.shape], tf.constant(at_model_shape, tf.float32)
     if name == "image_bytes":
         return [None], tf.io.encode_jpeg(grey[0])[None]
     table: dict[str, tuple[list[int | None], Any]] = {
-        **dict.fromkeys(["images", "source", "target"], ([None, None, image.channels], own)),
+        **dict.fromkeys(
+            ["images", "source", "target"], ([None, None, image.channels], at_model_shape)
+        ),
         "values": ([None, None, grey.shape[3]], np.float32(grey)),
         "parameters": ([len(IDENTITY)], [IDENTITY]),
         "query": ([], [""]),

@@ -1,1 +1,1 @@
-"""Feature files, and what is computed directly from them."""
+"""Feature files, and what is computed directly from them: neighbours, search and novelty."""

@@ -1,4 +1,8 @@
-"""A fitted clustering, as `clusters.npz` stores it."""
+"""A fitted clustering, as `clusters.npz` stores it, and the assignment of any image to it.
+
+An image takes the cluster of its nearest fitted image, whichever algorithm found the clusters.
+`clustering.partition.find_partition` fits one.
+"""
 
 import dataclasses
 from pathlib import Path
@@ -6,76 +10,88 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from tf_equivariant.core import migrations
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.storage import FORMAT_VERSIONS, check_version, read_arrays, write_arrays
+from tf_equivariant.features.files import Features
 from tf_equivariant.features.neighbours import Index
 from tf_equivariant.features.novelty import Novelty, neighbour_count
-from tf_equivariant.features.preprocessing import NARROW, Space
+from tf_equivariant.features.preprocessing import Space
 
-_NOVELTY = ("points", "scale", "axes", "usual", "limit")
+# The file's key for each field of `Novelty` after its space, in order.
+_NOVELTY_KEYS = {
+    "points": "novelty_points",
+    "scale": "novelty_scale",
+    "axes": "novelty_axes",
+    "raw_scores": "novelty_usual",
+    "threshold": "novelty_limit",
+}
 
 
 class Placement(NamedTuple):
-    """Each field is [N]."""
+    """The assignment of N images to a `Partition`. Each field is [N]."""
 
-    cluster: np.ndarray  # that of the nearest fitted image
-    confidence: np.ndarray  # the share of the ten nearest that agree, in (0, 1]
+    cluster: np.ndarray
+    confidence: np.ndarray  # the fraction of its neighbours in that cluster, in (0, 1]
     novelty: np.ndarray  # above 1, the image is an outlier
 
 
 @dataclasses.dataclass(frozen=True)
 class Partition:
-    """The fitted images, in the space where distances were taken."""
+    """The fitted images and their clusters, which serve as a kNN reference set."""
 
     space: Space
     points: np.ndarray  # [n, d]
     clusters: np.ndarray  # [n]
     names: tuple[str, ...]  # by number, for every number that was ever given; "" for none
     novelty: Novelty
-    fingerprint: str | None
-
-    @property
-    def neighbours(self) -> int:
-        return neighbour_count(len(self.points))
+    fingerprint: str | None  # of the model that made the features
 
     def place(self, values: np.ndarray) -> Placement:
-        """Takes features [N, D]."""
-        rows = Index(self.points).nearest(self.space.project(values), self.neighbours)[1]
-        votes = self.clusters[rows]
+        """Assigns features [N, D] to the clusters."""
+        count = neighbour_count(len(self.points))
+        votes = self.clusters[Index(self.points).nearest(self.space.project(values), count)[1]]
         return Placement(votes[:, 0], (votes == votes[:, :1]).mean(1), self.novelty(values))
 
+    def require_same_model(self, features: Features) -> None:
+        features.require_fingerprint(self.fingerprint, "the clusters")
+        features.require_width(len(self.space.mean), "the clusters")
+
     def save(self, path: Path) -> None:
-        own = {"points": self.points, "clusters": self.clusters, "names": np.array(self.names)}
-        novelty = {**vars(self.novelty.space), **{k: getattr(self.novelty, k) for k in _NOVELTY}}
-        arrays = {**vars(self.space), **own, **{f"novelty_{k}": v for k, v in novelty.items()}}
-        facts = {
+        arrays = {
+            **vars(self.space),
+            "points": self.points,
+            "clusters": self.clusters,
+            "names": np.array(self.names),
+            **{f"novelty_{field}": array for field, array in vars(self.novelty.space).items()},
+            **{key: getattr(self.novelty, field) for field, key in _NOVELTY_KEYS.items()},
             "fingerprint": self.fingerprint or "",
             "format_version": FORMAT_VERSIONS["clustering"],
         }
-        write_arrays(path, arrays | facts)
+        write_arrays(path, arrays)
 
     @classmethod
     def read(cls, path: Path) -> Self:
         arrays = read_arrays(path)
         version = check_version("clustering", arrays.get("format_version", 1), path)
         try:
-            points, clusters = arrays["points"], arrays["clusters"]
-            if version == 1:
-                space = Space(arrays["mean"], arrays["projection"], len(arrays["mean"]) > NARROW)
-                novelty = Novelty.by_distance(space, points, float(arrays["outlier_distance"]))
-                names = ("",) * (clusters.max() + 1)
-            else:
-                space, names = _space(arrays, ""), tuple(arrays["names"].tolist())
-                fitted, scale, axes, usual, limit = (arrays[f"novelty_{k}"] for k in _NOVELTY)
-                own = _space(arrays, "novelty_")
-                novelty = Novelty(own, fitted, scale, axes, usual, float(limit))
-            return cls(space, points, clusters, names, novelty, str(arrays["fingerprint"]) or None)
+            arrays = migrations.upgraded_clusters(arrays, version)
+            points, scale, axes, raw_scores, threshold = (arrays[k] for k in _NOVELTY_KEYS.values())
+            novelty_space = _read_space(arrays, "novelty_")
+            return cls(
+                _read_space(arrays, ""),
+                arrays["points"],
+                arrays["clusters"],
+                tuple(arrays["names"].tolist()),
+                Novelty(novelty_space, points, scale, axes, raw_scores, float(threshold)),
+                str(arrays["fingerprint"]) or None,
+            )
         except KeyError as error:
             raise UserError(
                 f"{path} holds no clusters; give the folder that `cluster` wrote"
             ) from error
 
 
-def _space(arrays: dict[str, np.ndarray], prefix: str) -> Space:
+def _read_space(arrays: dict[str, np.ndarray], prefix: str) -> Space:
     mean, projection, by_cosine = (arrays[prefix + f.name] for f in dataclasses.fields(Space))
     return Space(mean, projection, bool(by_cosine))

@@ -1,7 +1,9 @@
-"""How unlike a set of images another one is.
+"""The novelty score, which detects out-of-distribution images.
 
-A stranger often lies near the set along its main axes, where clusters and classes are told apart.
-It shows in what those axes leave over, compared with what they leave of its neighbours.
+Such an image often lies close to the set along the principal axes, where clusters and classes are
+told apart, so a kNN distance alone misses it. The *raw score* therefore combines that distance with
+the PCA reconstruction error. As in the local outlier factor (Breunig et al., 2000), it is then
+compared with the raw scores of the image's neighbours. Use `Novelty.fit`, and call the result.
 """
 
 import dataclasses
@@ -10,96 +12,98 @@ from typing import Self
 
 import numpy as np
 
+from tf_equivariant.core.standardisation import MAX_CODE_WIDTH, deviations
 from tf_equivariant.features.neighbours import Index
-from tf_equivariant.features.preprocessing import (
-    NARROW,
-    Space,
-    deviations,
-    distinct_rows,
-    main_axes,
-    sample_rows,
-)
+from tf_equivariant.features.preprocessing import Space, distinct_rows, principal_axes, sample_rows
 
-# How much the distance to the neighbours counts, and how much their own oddness excuses.
-DISTANCE_WEIGHT, ALLOWANCE = 0.3, 0.7
-# A fitted image is this much nearer to its own point than to the next, despite rounding.
-ITSELF = 0.02
-_MOST_FITTED, _MOST_AXES, _NEIGHBOURS = 10_000, 256, 10
-_FLAGGED = 0.015  # of images like the fitted ones
+# Stored thresholds depend on the next two, so changing either needs a new clustering format.
+# The weight of the mean kNN distance in the raw score, where the reconstruction error has 1.
+DISTANCE_WEIGHT = 0.3
+# The power of the neighbours' raw score that divides an image's own. At 0 the score is global, so
+# sparse regions are flagged whole; at 1 it is purely local.
+LOCAL_EXPONENT = 0.7
+# A neighbour at less than this fraction of the next one's distance is the image itself.
+SELF_MATCH_RATIO = 0.02
+# The reference set is a sample of this many images, which bounds the size of what is stored.
+_MAX_FITTED = 10_000
+# With fewer images, each half of the set is too small for PCA, and only distances count.
+_MIN_IMAGES_FOR_PCA = 12
+# The most principal axes in the reconstruction, and how many of them the kNN distance uses.
+_MAX_AXES = 256
+_DISTANCE_AXES = 64
+# More neighbours give a steadier score, and blur small groups.
+_NEIGHBOURS = 10
+# The fraction of in-distribution images that the threshold may flag.
+_FALSE_POSITIVE_RATE = 0.015
+# Rows at a time, which bounds the memory of their standardised copy.
 _CHUNK = 5_000
 
 
 @dataclasses.dataclass(frozen=True)
 class Novelty:
-    """Scores features [N, D]. Above 1, an image is an outlier."""
+    """Maps features [N, D] to scores [N]. An image that scores above 1 is an outlier."""
 
     space: Space
-    points: np.ndarray  # [n, d]: the fitted images
-    scale: np.ndarray  # [D]: standardises features; zero if there are no axes
-    # [2, D, k], each from half of the images. Every image is new to one, fitted or not.
+    points: np.ndarray  # [n, d]: the reference set
+    scale: np.ndarray  # [D]: the inverse deviations, or zeros if there are no axes
+    # [2, D, k]: the PCA of each half of the reference set. The worse reconstruction counts, so a
+    # fitted image is judged by axes that have not seen it, as a new one is.
     axes: np.ndarray
-    usual: np.ndarray  # [n]: each fitted image's oddness
-    limit: float
-
-    @property
-    def neighbours(self) -> int:
-        return neighbour_count(len(self.points))
-
-    def __call__(self, values: np.ndarray) -> np.ndarray:
-        parts = [self._oddness(values[at : at + _CHUNK]) for at in range(0, len(values), _CHUNK)]
-        scores = [odd / self.usual[rows].mean(1) ** ALLOWANCE for odd, rows in parts]
-        return np.concatenate(scores) / self.limit
+    raw_scores: np.ndarray  # [n]: those of the reference set
+    threshold: float
 
     @classmethod
-    def of(cls, values: np.ndarray) -> Self:
+    def fit(cls, values: np.ndarray) -> Self:
         """Fits to features [N, D]."""
-        values = values[sample_rows(len(values), _MOST_FITTED)]
-        # A hundred equal blank frames must not vouch for each other.
+        values = values[sample_rows(len(values), _MAX_FITTED)]
+        # Copies, such as blank frames, count once, or they would make each other look ordinary.
         distinct = distinct_rows(values)[0]
         values = values[distinct] if len(distinct) > 1 else values
         width = values.shape[1]
-        if width <= NARROW or len(values) < 12:
+        if width <= MAX_CODE_WIDTH or len(values) < _MIN_IMAGES_FOR_PCA:
             scale, axes = np.zeros(width, np.float32), np.zeros((2, width, 0), np.float32)
-            space = Space.of(values, NARROW)
+            space = Space.fit(values, _DISTANCE_AXES)
         else:
             scale, mean = 1 / deviations(values), values.mean(0)
-            count = min(_MOST_AXES, width // 2, len(values) // 6)
-            axes = np.array([main_axes((values[h::2] - mean) * scale, count) for h in (0, 1)])
-            space = Space(mean, axes[0, :, :NARROW] * scale[:, None], False)
-        draft = cls(space, space.project(values), scale, axes, np.ones(len(values), np.float32), 1)
-        draft = dataclasses.replace(draft, usual=draft(values) + np.float32(1e-6))
-        return dataclasses.replace(draft, limit=_limit(draft(values)))
+            count = min(_MAX_AXES, width // 2, len(values) // 6)
+            halves = values[0::2], values[1::2]
+            axes = np.array([principal_axes((half - mean) * scale, count) for half in halves])
+            space = Space(mean, axes[0, :, :_DISTANCE_AXES] * scale[:, None], False)
+        # With ones for its last two fields, the model returns raw scores.
+        model = cls(space, space.project(values), scale, axes, np.ones(len(values), np.float32), 1)
+        model = dataclasses.replace(model, raw_scores=model(values) + np.float32(1e-6))
+        return dataclasses.replace(model, threshold=_threshold(model(values)))
 
-    @classmethod
-    def by_distance(cls, space: Space, points: np.ndarray, distance: float) -> Self:
-        """Returns the rule of the first clustering format: a mean distance to the neighbours."""
-        width, ones = len(space.mean), np.ones(len(points), np.float32)
-        nothing = np.zeros(width, np.float32), np.zeros((2, width, 0), np.float32)
-        return cls(space, points, *nothing, ones, DISTANCE_WEIGHT * distance)
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        chunks = (values[start : start + _CHUNK] for start in range(0, len(values), _CHUNK))
+        return np.concatenate([self._local_scores(chunk) for chunk in chunks]) / self.threshold
 
     @functools.cached_property
     def _index(self) -> Index:
         return Index(self.points)
 
-    def _oddness(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns it [N], and the rows [N, k] of the nearest fitted images but the image itself."""
-        distances, rows = self._index.nearest(self.space.project(values), self.neighbours + 1)
-        itself = distances[:, :1] <= ITSELF * distances[:, 1:2]
+    def _local_scores(self, values: np.ndarray) -> np.ndarray:
+        count = neighbour_count(len(self.points))
+        distances, rows = self._index.nearest(self.space.project(values), count + 1)
+        itself = distances[:, :1] <= SELF_MATCH_RATIO * distances[:, 1:2]
         distances, rows = (np.where(itself, x[:, 1:], x[:, :-1]) for x in (distances, rows))
         standard = (values - self.space.mean) * self.scale
-        rest = np.square(standard).sum(1) - np.square(standard @ self.axes).sum(2).min(0)
-        return np.sqrt(rest.clip(0) + np.square(DISTANCE_WEIGHT * distances.mean(1))), rows
+        residual = np.square(standard).sum(1) - np.square(standard @ self.axes).sum(2).min(0)
+        raw = np.sqrt(residual.clip(0) + np.square(DISTANCE_WEIGHT * distances.mean(1)))
+        return raw / self.raw_scores[rows].mean(1) ** LOCAL_EXPONENT
 
 
-def neighbour_count(points: int) -> int:
-    return int(np.clip(points // 3, 1, _NEIGHBOURS))
+def neighbour_count(size: int) -> int:
+    """Returns the k of a kNN search in a reference set of this size."""
+    return int(np.clip(size // 3, 1, _NEIGHBOURS))
 
 
-def _limit(scores: np.ndarray) -> float:
-    """Returns the score that few of the fitted images pass, apart from strangers among them."""
+def _threshold(scores: np.ndarray) -> float:
+    """Returns a score that few fitted images exceed, robustly to the outliers among them."""
     logs = np.log(scores + 1e-9)
-    middle, upper = np.quantile(logs, [0.5, 0.75])
-    usual = logs[logs <= middle + 8 * (upper - middle)]
-    limit = max(np.quantile(usual, 1 - _FLAGGED), middle + 3.5 * (upper - middle))
-    # The quantiles of a few images can nearly coincide.
-    return float(np.exp(limit + 3 / len(scores)))
+    median, upper_quartile = np.quantile(logs, [0.5, 0.75])
+    spread = upper_quartile - median
+    inliers = logs[logs <= median + 8 * spread]
+    threshold = max(np.quantile(inliers, 1 - _FALSE_POSITIVE_RATE), median + 3.5 * spread)
+    # The quantiles of a few images can nearly coincide, so a small set gets a margin.
+    return float(np.exp(threshold + 3 / len(scores)))

@@ -1,4 +1,4 @@
-"""Files for TensorBoard's embedding projector."""
+"""Writes features, their metadata and a sprite sheet for TensorBoard's embedding projector."""
 
 import math
 from pathlib import Path
@@ -8,22 +8,22 @@ from PIL import Image
 
 from tf_equivariant.core.paths import Guard
 from tf_equivariant.core.pictures import composite
-from tf_equivariant.core.storage import staged, write_picture
+from tf_equivariant.core.storage import staged
 from tf_equivariant.data.dataset import Dataset
+from tf_equivariant.data.io.writing import write_picture
 
 # The projector runs in the browser, and its sprite may have 8,192 pixels a side.
-MOST_POINTS = 10_000
-_THUMBNAIL = 48
+MAX_POINTS = 10_000
+_THUMBNAIL_SIDE = 48  # pixels
 
-_CONFIG, _TENSOR, _METADATA, _SPRITE = (
-    "projector_config.pbtxt",
-    "features.bytes",
-    "metadata.tsv",
-    "sprite.png",
-)
+_CONFIG = "projector_config.pbtxt"
+_TENSOR = "features.bytes"
+_METADATA = "metadata.tsv"
+_SPRITE = "sprite.png"
 
 
 def check_projector(folder: Path, guard: Guard) -> None:
+    """Refuses a folder in which the projector's files would replace something of the user's."""
     for name in _CONFIG, _TENSOR, _METADATA, _SPRITE:
         guard.chosen(folder / name)
 
@@ -42,7 +42,8 @@ def write_projector(folder: Path, features: np.ndarray, dataset: Dataset) -> Non
     with staged(folder / _METADATA) as partial:
         partial.write_text("".join(lines), "utf-8", "backslashreplace")
 
-    across, side = math.ceil(math.sqrt(len(dataset))), min(_THUMBNAIL, dataset.format.width)
+    across = math.ceil(math.sqrt(len(dataset)))
+    side = min(_THUMBNAIL_SIDE, dataset.format.width)
     sprite = Image.new("RGB", (across * side, across * side))
     for index, pixels in enumerate(image for batch in dataset.batches() for image in batch):
         tile = Image.fromarray(composite(pixels)).resize((side, side))

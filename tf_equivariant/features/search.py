@@ -1,4 +1,4 @@
-"""Nearest neighbours and near-duplicates, by cosine on standardised features."""
+"""Image retrieval: exact search by cosine similarity on standardised features."""
 
 from typing import Any
 
@@ -6,39 +6,56 @@ import numpy as np
 
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.paths import PathLike
+from tf_equivariant.core.standardisation import with_floor
 from tf_equivariant.exports.model import Images, Model, loaded
 from tf_equivariant.features.files import FeatureSource, read_features
 
+# The most images that `duplicates` takes, since its time is quadratic.
 DUPLICATES_LIMIT = 200_000
+# Rows at a time, which bounds the memory of a block of similarities.
 _CHUNK = 2_048
+# The floor of the deviations, as a fraction of their mean. It is below the usual one, so a rarely
+# used unit counts for more here; changing it would change what a `threshold` means.
+_FLOOR = 0.01
 
 
 class SearchIndex:
-    """An exact index of a feature file. It holds the features once, and makes no copy."""
+    """Finds the images of a feature file that are most similar to a query.
+
+    The search is exact, and makes no copy of the features.
+
+    Args:
+        features: A feature file, what `embed` returned, or an array [N, D].
+
+    Example:
+        >>> import numpy as np
+        >>> index = SearchIndex(np.eye(3))
+        >>> index.nearest(np.array([0.1, 0.9, 0.0]), count=1)[0]["row"]
+        1
+    """
 
     def __init__(self, features: FeatureSource) -> None:
         self.features = read_features(features, labelled=False)
         values = self.features.values
         chunks = [values[start : start + _CHUNK] for start in range(0, len(values), _CHUNK)]
-        # As if there were one more row, of zeros: else a set of equal images would vanish.
+        # The statistics count one more row, of zeros, or equal images would standardise to 0.
         count = len(values) + 1
         self._mean = (values.sum(0, np.float64) / count).astype(np.float32)
         squares = sum(np.square(chunk - self._mean).sum(0, np.float64) for chunk in chunks)
         deviation = np.sqrt((squares + np.square(self._mean)) / count).astype(np.float32)
-        # A unit that the set hardly uses must not swamp a query that does use it.
-        self._scale = np.maximum(deviation, max(0.01 * deviation.mean(), 1e-30))
+        self._scale = with_floor(deviation, _FLOOR)
         self._norms = np.concatenate([self._standardise(chunk)[1] for chunk in chunks])
 
     def search(
         self, model: Model | PathLike, images: Images, count: int = 10
     ) -> list[list[dict[str, Any]]]:
-        """Returns, for each image or file, its nearest: "id", "row" and "similarity" in [-1, 1]."""
+        """Encodes each image or file with `model`, and returns what `nearest` does for each."""
         model = loaded(model)
         self.features.require_fingerprint(model.manifest.fingerprint, "the model")
         return [self.nearest(query, count) for query in model.encode(images)]
 
     def nearest(self, query: np.ndarray, count: int = 10) -> list[dict[str, Any]]:
-        """Returns the nearest rows to one feature vector [D], best first."""
+        """Returns the best matches of a vector [D], as "id", "row" and "similarity" in [-1, 1]."""
         if count < 1:
             raise UserError(f"--count must be at least 1, not {count}")
         self.features.require_width(np.size(query), "the query")
@@ -82,7 +99,7 @@ class SearchIndex:
         return sorted(groups.values(), key=len, reverse=True)
 
     def _standardise(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the standardised rows at length 1, and their lengths before that."""
+        """Returns the standardised rows, L2-normalised, and the norms that they had."""
         standard = (rows - self._mean) / self._scale
         norms = np.maximum(np.linalg.norm(standard, axis=1), np.float32(1e-12))
         return standard / norms[:, None], norms

@@ -1,8 +1,7 @@
-"""The images behind a feature file, at their own size.
+"""Goes back from a feature file to the images that were embedded.
 
-Small pictures of images, and contact sheets of them.
-
-Notices images that have changed since their features were computed.
+`Pixels` reads them at their original size, `thumbnails` and `write_contact_sheet` show them, and
+`warn_of_changed_images` notices those that have changed since their features were computed.
 """
 
 import dataclasses
@@ -21,14 +20,14 @@ from PIL import Image, ImageDraw, ImageOps
 
 from tf_equivariant.core import progress
 from tf_equivariant.core.errors import UserError, counted
-from tf_equivariant.core.paths import Guard, PathLike, as_path
+from tf_equivariant.core.paths import Guard, PathLike, as_path, check_picture_name
 from tf_equivariant.core.pictures import composite, grid
 from tf_equivariant.core.settings import DataSettings
-from tf_equivariant.core.storage import check_picture_name, write_picture
 from tf_equivariant.data.dataset import Source
 from tf_equivariant.data.folder import ImageFolder
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.images import read_levels
+from tf_equivariant.data.io.writing import write_picture
 from tf_equivariant.data.loading import load_dataset, source_kind
 from tf_equivariant.data.tfds import Tfds
 from tf_equivariant.features.files import Features
@@ -45,61 +44,72 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Reader = Callable[[str], np.ndarray | None]
+
+# The threads that decode images. Each holds one at full size, so their number is capped.
 THREADS = min(os.cpu_count() or 1, 8)
+THUMBNAIL_SIDE = 96  # pixels
+_LINE_HEIGHT = 12  # pixels of a caption
+# Images that are handed to the threads at a time, which bounds the results that wait in memory.
 _CHUNK = 256
+# Each pass of the check for changes stops after this long, so that a huge set is only sampled.
+_SECONDS_PER_PASS = 3.0
+# No more files than this are decoded, since one changed image is reason enough to embed again.
+_MAX_DECODED = 256
 
 
 class Pixels:
-    """Reads them by row. `data` is where they are, if they have moved since `embed`."""
+    """Reads a feature file's images by row. `data` is where they are, if they have moved."""
 
     def __init__(self, features: Features, data: PathLike | None = None) -> None:
         self.ids = features.catalog.ids
         self.format = features.image or ImageFormat(0, 0, 3, frames="first")
         self.folder: Path | None = None
         self.source: Source | None = None  # None for TFDS, which is read through the cache
-        self._levels: Reader | None = None
+        self._reader: Reader | None = None
         settings = features.data
         if data is not None:
             settings = DataSettings(str(as_path(data, "data")), split="all")
             source_kind(settings.data)
         if settings:
             with suppress(UserError):
-                self._levels = self._open(settings, features.image)
+                self._reader = self._open(settings, features.image)
 
-    def _open(self, settings: DataSettings, own: ImageFormat | None) -> Reader:
+    def _open(self, settings: DataSettings, recorded: ImageFormat | None) -> Reader:
         kind, image = source_kind(settings.data), self.format
-        if kind is Tfds:  # It has no quick way to one example, but the cache has.
-            dataset = load_dataset(settings, own)
-            rows = _places(dataset.catalog.ids)
+        if kind is Tfds:  # TFDS has no quick random access, but the cache has.
+            dataset = load_dataset(settings, recorded)
+            rows = _rows_by_id(dataset.catalog.ids)
             return lambda name: dataset.read(rows[name])[0]
         reading = {key: getattr(image, key) for key in ("intensity_range", "frames", "no_data")}
         source = kind(dataclasses.replace(settings, keep_masks=True, **reading), image.bands)
         self.source = source
         self.folder = source.root if isinstance(source, ImageFolder) else None
-        rows = _places(source.catalog.ids)
-        return lambda name: next((x.levels(image) for x in source.specimens(rows[name], 1)), None)
+        rows = _rows_by_id(source.catalog.ids)
+        return lambda name: next(
+            (frame.intensities(image) for frame in source.specimens(rows[name], 1)), None
+        )
 
-    def levels(self, row: int) -> np.ndarray | None:
-        """Returns [H, W, C] as the model reads it, or None if the image is not found."""
+    def intensities(self, row: int) -> np.ndarray | None:
+        """Returns an image's intensities [H, W, C], in 0–255, or None if it is not found."""
         with suppress(UserError, KeyError):
-            return self._levels(self.ids[row]) if self._levels else None
+            return self._reader(self.ids[row]) if self._reader else None
         return None
+
+    levels = intensities
 
     def each(
         self, function: Callable[[np.ndarray], T], rows: Sequence[int] | np.ndarray
     ) -> Iterator[T | None]:
-        """Yields a function of each row's levels, or None; and then warns of any not found."""
+        """Yields `function` of each row's image, or None if it is missing, and warns of those."""
 
         def apply(row: int) -> T | None:
-            return None if (levels := self.levels(row)) is None else function(levels)
+            return None if (image := self.intensities(row)) is None else function(image)
 
-        missing, threads = 0, THREADS if self.folder else 1
-        bar = progress.bar("reading", total=len(rows))
-        with ThreadPoolExecutor(threads) as pool, bar:
+        missing = 0
+        with ThreadPoolExecutor(THREADS) as pool, progress.bar("reading", total=len(rows)) as bar:
+            mapper = pool.map if self.folder and THREADS > 1 else map
             for start in range(0, len(rows), _CHUNK):
-                for found in (pool.map if threads > 1 else map)(
-                    apply, rows[start : start + _CHUNK]
-                ):
+                for found in mapper(apply, rows[start : start + _CHUNK]):
                     missing += found is None
                     bar.update()
                     yield found
@@ -108,21 +118,9 @@ class Pixels:
             logger.warning("%s not found; give --data to say where the images are", lost)
 
 
-def as_picture(levels: np.ndarray) -> Image.Image:
-    return Image.fromarray(composite(levels))
-
-
-def _places(ids: np.ndarray) -> dict[str, np.ndarray]:
-    return dict(zip(ids, np.arange(len(ids))[:, None], strict=True))
-
-
-SIDE = 96
-_LINE = 12  # pixels of a caption's line
-
-
-def thumbnail(levels: np.ndarray, side: int = SIDE) -> np.ndarray:
-    """Fits levels [H, W, C] in a white square; returns uint8 [side, side, 3]."""
-    picture = as_picture(levels)
+def thumbnail(image: np.ndarray, side: int = THUMBNAIL_SIDE) -> np.ndarray:
+    """Fits an image [H, W, C], in 0–255, in a white square, and returns uint8 [side, side, 3]."""
+    picture = Image.fromarray(composite(image))
     # Averaging blocks is several times faster than the filter, which then has little to do.
     picture = picture.reduce(max(max(picture.size) // (3 * side // 2), 1))
     # A sliver would round to no pixels at all.
@@ -132,29 +130,27 @@ def thumbnail(levels: np.ndarray, side: int = SIDE) -> np.ndarray:
 
 
 def thumbnails(pixels: Pixels, rows: Sequence[int] | np.ndarray) -> list[np.ndarray]:
-    """Returns these rows', with a white square for an image that is not found."""
-    return [blank() if each is None else each for each in pixels.each(thumbnail, rows)]
-
-
-def blank() -> np.ndarray:
-    return np.full((SIDE, SIDE, 3), 255, np.uint8)
+    """Returns these rows' thumbnails, with a white square for an image that is not found."""
+    return [_blank() if each is None else each for each in pixels.each(thumbnail, rows)]
 
 
 def captioned(tile: np.ndarray, lines: Sequence[str]) -> np.ndarray:
-    """Writes below a thumbnail. Each text takes two lines, and loses its middle if it must."""
-    picture = ImageOps.expand(Image.fromarray(tile), (0, 0, 0, 2 * _LINE * len(lines)), "white")
+    """Writes texts below a thumbnail, in two lines each. A longer text loses its middle."""
+    picture = ImageOps.expand(
+        Image.fromarray(tile), (0, 0, 0, 2 * _LINE_HEIGHT * len(lines)), "white"
+    )
     pen = ImageDraw.Draw(picture)
     for number, text in enumerate(lines):
         text = text if len(text) <= 36 else f"{text[:17]}…{text[-18:]}"
         for half, part in enumerate((text[:18], text[18:])):
             colour = "firebrick" if number == 0 else "black"
-            pen.text((0, SIDE + _LINE * (2 * number + half)), part, colour)
+            pen.text((0, THUMBNAIL_SIDE + _LINE_HEIGHT * (2 * number + half)), part, colour)
     return np.asarray(picture)
 
 
 def check_contact_sheet(path: Path, features: Features, *inputs: PathLike | None) -> None:
     check_picture_name(path)
-    Guard(features.data and features.data.data, *inputs).named(path)
+    Guard(features.data_path, *inputs).named(path)
 
 
 def draw_neighbours(
@@ -164,26 +160,20 @@ def draw_neighbours(
     groups: Sequence[Sequence[int]],
     data: PathLike | None,
 ) -> None:
-    """Draws a line for each query file: itself, a gap, and its group of rows."""
+    """Draws a contact sheet with a line for each query: the query, a gap, and its group of rows."""
     pixels = Pixels(features, data)
     found = iter(thumbnails(pixels, [row for rows in groups for row in rows]))
     lines = [
-        [thumbnail(read_levels(query, pixels.format)), blank(), *(next(found) for _ in rows)]
+        [thumbnail(read_levels(query, pixels.format)), _blank(), *(next(found) for _ in rows)]
         for query, rows in zip(queries, groups, strict=True)
     ]
     write_contact_sheet(path, lines)
 
 
 def write_contact_sheet(path: Path, lines: Sequence[Sequence[np.ndarray]]) -> None:
-    """Draws lines of tiles of one size, which may differ in length."""
+    """Draws lines of tiles. The tiles have one size, and the lines may differ in length."""
     longest, white = max(map(len, lines)), np.full_like(lines[0][0], 255)
     write_picture(path, grid([[*line, *[white] * (longest - len(line))] for line in lines]))
-
-
-# Each pass over the files stops after this long, so that a huge or remote set is only sampled.
-_SECONDS_A_PASS = 3.0
-# No more files than this are decoded, since one changed image is reason enough to embed again.
-_MOST_DECODED = 256
 
 
 def warn_of_changed_images(features: Features, data: PathLike | None = None) -> list[str]:
@@ -203,7 +193,7 @@ def warn_of_changed_images(features: Features, data: PathLike | None = None) -> 
         return []
     suspects = _suspect_rows(features, settings.data)
     # One file that holds a whole set is opened once, so all of its images are compared.
-    rows = suspects if Path(settings.data).is_file() else suspects[:_MOST_DECODED]
+    rows = suspects if Path(settings.data).is_file() else suspects[:_MAX_DECODED]
     if not rows:
         return []
     ids, digests = features.catalog.ids[rows], dict[str, int]()
@@ -221,11 +211,19 @@ def warn_of_changed_images(features: Features, data: PathLike | None = None) -> 
     return changed
 
 
+def _rows_by_id(ids: np.ndarray) -> dict[str, np.ndarray]:
+    return dict(zip(ids, np.arange(len(ids))[:, None], strict=True))
+
+
+def _blank() -> np.ndarray:
+    return np.full((THUMBNAIL_SIDE, THUMBNAIL_SIDE, 3), 255, np.uint8)
+
+
 def _suspect_rows(features: Features, data: str) -> list[int]:
     """Returns the rows whose files may have changed, the most recently touched first."""
     paths, states = image_paths(data, features.catalog.ids), features.file_states
     touched: dict[int, int] = {}
-    for row in _while_quick(np.random.default_rng(0).permutation(len(paths)).tolist()):
+    for row in _until_deadline(np.random.default_rng(0).permutation(len(paths)).tolist()):
         if (stamp := file_stamp(paths[row])) == NO_STAMP:
             continue
         if states is None:
@@ -238,11 +236,11 @@ def _suspect_rows(features: Features, data: str) -> list[int]:
     if states is None:
         return rows
     checksum = functools.cache(file_checksum)
-    return [row for row in _while_quick(rows) if checksum(paths[row]) != states[row, -1]]
+    return [row for row in _until_deadline(rows) if checksum(paths[row]) != states[row, -1]]
 
 
-def _while_quick(rows: Iterable[int]) -> Iterator[int]:
-    deadline = time.monotonic() + _SECONDS_A_PASS
+def _until_deadline(rows: Iterable[int]) -> Iterator[int]:
+    deadline = time.monotonic() + _SECONDS_PER_PASS
     for row in rows:
         yield row
         if time.monotonic() > deadline:

@@ -1,4 +1,4 @@
-"""What the jobs on features share: the labels that they are given, and where their table goes."""
+"""The input and output that the verbs on features share: labels in, and a CSV table out."""
 
 import dataclasses
 import os
@@ -10,7 +10,7 @@ import numpy as np
 
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.paths import Guard, PathLike, as_path
-from tf_equivariant.core.storage import write_csv
+from tf_equivariant.data.csv_files import write_csv
 from tf_equivariant.data.dataset import Catalog, count_classes, encode_labels, label_column
 from tf_equivariant.data.label_tables import with_label_file
 from tf_equivariant.features.files import Features, FeatureSource, read_features
@@ -36,30 +36,12 @@ def with_labels(
     if labels is None:
         return features
     if isinstance(labels, str | os.PathLike):
-        root = features.data.data if features.data else None
         catalog = with_label_file(
-            features.catalog, Path(labels), id_column, label_column, root=root
+            features.catalog, Path(labels), id_column, label_column, root=features.data_path
         )
     else:
-        catalog = _labelled(features.catalog, labels)
+        catalog = _with_label_values(features.catalog, labels)
     return dataclasses.replace(features, catalog=catalog)
-
-
-def _labelled(catalog: Catalog, labels: Mapping[str, Any] | Sequence[Any] | np.ndarray) -> Catalog:
-    if isinstance(labels, Mapping):
-        by_id = {str(name): label for name, label in labels.items()}
-        if strangers := by_id.keys() - set(catalog.ids):
-            raise UserError(f"no image has the id {min(strangers)!r}; one has {catalog.ids[0]!r}")
-        labels = [by_id.get(name) for name in catalog.ids]
-    column = np.asarray(labels, object)
-    # None and pandas's NaN are gaps, among names as among numbers.
-    given = np.array([each is not None and each == each for each in column.flat], bool)
-    known = np.array(column.ravel()[given].tolist())
-    filled = np.full(column.size, "" if known.dtype.kind in "SU" else -1, object)
-    filled[given] = known
-    read = label_column(np.array(filled.tolist()).reshape(column.shape), len(catalog))
-    numbers, names = encode_labels(read)
-    return dataclasses.replace(catalog, labels=numbers, class_names=names)
 
 
 def known_labels(catalog: Catalog) -> tuple[np.ndarray, np.ndarray]:
@@ -76,14 +58,36 @@ def label_values(catalog: Catalog, labels: np.ndarray) -> np.ndarray:
 
 
 def table_path(out: PathLike | None, guard: Guard) -> Path | None:
+    """Checks that a CSV file may be written at `out`, if there is one."""
     if out is not None and guard.named(as_path(out, "out")).suffix != ".csv":
         raise UserError(f"--out must be a .csv file, and {out} is not")
     return None if out is None else Path(out)
 
 
 def deliver(columns: Columns, out: Path | None) -> dict[str, Any]:
-    """Writes the table, and says where; or with no `out`, returns its columns."""
+    """Writes the table and returns `{"out": path}`, or returns the columns if there is no `out`."""
     if out is None:
         return columns
     write_csv(out, columns)
     return {"out": str(out)}
+
+
+def _with_label_values(
+    catalog: Catalog, labels: Mapping[str, Any] | Sequence[Any] | np.ndarray
+) -> Catalog:
+    if isinstance(labels, Mapping):
+        by_id = {str(name): label for name, label in labels.items()}
+        if unknown := by_id.keys() - set(catalog.ids):
+            raise UserError(
+                f"no image has the id {min(unknown)!r}; give ids such as {catalog.ids[0]!r}"
+            )
+        labels = [by_id.get(name) for name in catalog.ids]
+    column = np.asarray(labels, object)
+    # None and pandas's NaN mean no label, whether the others are names or numbers.
+    given = np.array([each is not None and each == each for each in column.flat], bool)
+    known = np.array(column.ravel()[given].tolist())
+    filled = np.full(column.size, "" if known.dtype.kind in "SU" else -1, object)
+    filled[given] = known
+    read = label_column(np.array(filled.tolist()).reshape(column.shape), len(catalog))
+    numbers, names = encode_labels(read)
+    return dataclasses.replace(catalog, labels=numbers, class_names=names)

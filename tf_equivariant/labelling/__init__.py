@@ -1,1 +1,1 @@
-"""Classifying from a few labels, active learning and finding wrong labels."""
+"""Semi-supervised classification, active learning and label auditing, on frozen features."""

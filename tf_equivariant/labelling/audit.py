@@ -1,4 +1,4 @@
-"""The `audit` job: labels that are likely to be wrong."""
+"""The `audit` verb: finds label noise, by each label's leave-one-out probability under LapRLS."""
 
 from pathlib import Path
 from typing import Any
@@ -7,8 +7,8 @@ import numpy as np
 from sklearn.metrics import confusion_matrix
 
 from tf_equivariant.core.errors import UserError
-from tf_equivariant.core.paths import Guard, PathLike, as_path
-from tf_equivariant.core.storage import check_picture_name, write_picture
+from tf_equivariant.core.paths import Guard, PathLike, as_path, check_picture_name
+from tf_equivariant.data.io.writing import write_figure
 from tf_equivariant.features.files import FeatureSource, feature_files
 from tf_equivariant.features.source_images import (
     Pixels,
@@ -26,10 +26,13 @@ from tf_equivariant.features.tables import (
     table_path,
     with_labels,
 )
-from tf_equivariant.labelling.ensemble import second_opinions
+from tf_equivariant.labelling.ensemble import leave_one_out_probabilities
 
-_ACROSS, _DOWN = 10, 5
-_MOST_DRAWN = 60  # classes
+# The contact sheet's size in thumbnails, which fits a screen.
+_SHEET_COLUMNS = 10
+_SHEET_ROWS = 5
+# The confusion matrix grows with each class, and a larger one is too big to read.
+_MAX_DRAWN_CLASSES = 60
 
 
 def audit(
@@ -43,7 +46,7 @@ def audit(
     confusion: PathLike | None = None,
     data: PathLike | None = None,
 ) -> dict[str, Any]:
-    """Ranks the labelled images, the most suspect first, by what all the other labels say of each.
+    """Ranks the labelled images by how likely their labels are to be wrong, given all the others.
 
     Args:
         features: A feature file, what `embed` returned, or an array [N, D].
@@ -59,62 +62,74 @@ def audit(
     Returns:
         "labelled"; "disputed", where another label is suggested; "classes"; "confusion", the counts
         by label and then by suggestion; and "out", or with no `out` the columns.
+
+    Example:
+        >>> import numpy as np
+        >>> features = np.repeat([[0.0], [5.0]], 20, axis=0) + np.linspace(0, 0.1, 40)[:, None]
+        >>> labels = ["cat"] * 20 + ["dog"] * 20
+        >>> labels[7] = "dog"
+        >>> audit(features, labels=labels)["id"][0]
+        '7'
     """
-    given_features, features = features, with_labels(features, labels, id_column, label_column)
-    guard = Guard(
-        *feature_files(given_features), labels, data, features.data and features.data.data
-    )
+    files = feature_files(features)
+    features = with_labels(features, labels, id_column, label_column)
+    guard = Guard(*files, labels, data, features.data_path)
     out = table_path(out, guard)
     for name, path in {"sheet": sheet, "confusion": confusion}.items():
         if path is not None:
             check_picture_name(guard.named(as_path(path, name)))
     rows, given = known_labels(features.catalog)
-    if confusion and (count := len(np.unique(given))) > _MOST_DRAWN:
-        raise UserError(f"--confusion draws up to {_MOST_DRAWN} classes, not {count}; see --json")
+    if confusion and (count := len(np.unique(given))) > _MAX_DRAWN_CLASSES:
+        raise UserError(
+            f"--confusion draws up to {_MAX_DRAWN_CLASSES} classes, not {count}; see --json"
+        )
     warn_of_changed_images(features, data)
     pixels = Pixels(features, data) if sheet else None
 
-    present, own = np.unique(given, return_inverse=True)
-    names, probabilities = (
-        label_values(features.catalog, present),
-        second_opinions(features.values, rows, own),
-    )
-    best, belief = probabilities.argmax(1), probabilities[np.arange(len(rows)), own]
+    present, classes = np.unique(given, return_inverse=True)
+    names = label_values(features.catalog, present)
+    probabilities = leave_one_out_probabilities(features.values, rows, classes)
+    best, belief = probabilities.argmax(1), probabilities[np.arange(len(rows)), classes]
     order = np.argsort(belief, kind="stable")
     columns = {
         "id": features.catalog.ids[rows[order]],
-        "label": names[own[order]],
+        "label": names[classes[order]],
         "suggested": names[best[order]],
         "score": (1 - belief[order]).round(4),
     }
-    counts, classes = confusion_matrix(own, best), list(map(str, names))
+    counts, class_names = confusion_matrix(classes, best), list(map(str, names))
     if sheet and pixels:
         _draw_sheet(Path(sheet), pixels, rows[order], columns)
     if confusion:
-        _draw_confusion(Path(confusion), counts, classes)
-    summary = {"labelled": len(rows), "disputed": int((own != best).sum()), "classes": classes}
-    return {**summary, "confusion": counts.tolist(), **deliver(columns, out)}
+        _draw_confusion(Path(confusion), counts, class_names)
+    return {
+        "labelled": len(rows),
+        "disputed": int((classes != best).sum()),
+        "classes": class_names,
+        "confusion": counts.tolist(),
+        **deliver(columns, out),
+    }
 
 
 def _draw_sheet(path: Path, pixels: Pixels, rows: np.ndarray, columns: Columns) -> None:
-    found = thumbnails(pixels, rows[: _ACROSS * _DOWN])
+    found = thumbnails(pixels, rows[: _SHEET_COLUMNS * _SHEET_ROWS])
     tiles = [
         captioned(tile, [f"{rank}. {label}", str(suggested)])
         for rank, (tile, label, suggested) in enumerate(
             zip(found, columns["label"], columns["suggested"], strict=False), 1
         )
     ]
-    write_contact_sheet(path, [tiles[at : at + _ACROSS] for at in range(0, len(tiles), _ACROSS)])
+    starts = range(0, len(tiles), _SHEET_COLUMNS)
+    write_contact_sheet(path, [tiles[start : start + _SHEET_COLUMNS] for start in starts])
 
 
 def _draw_confusion(path: Path, counts: np.ndarray, classes: list[str]) -> None:
-    from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
 
     names = [name if len(name) < 32 else f"{name[:14]}…{name[-16:]}" for name in classes]
     side = 2 + 0.3 * len(names) + 0.07 * max(map(len, names))
-    canvas = FigureCanvasAgg(Figure((side, side), layout="constrained"))
-    axes, shares = canvas.figure.subplots(), counts / counts.sum(1, keepdims=True)
+    figure = Figure((side, side), layout="constrained")
+    axes, shares = figure.subplots(), counts / counts.sum(1, keepdims=True)
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     axes.set_xticks(range(len(names)), names, rotation=90, fontsize=9, parse_math=False)
     axes.set_yticks(range(len(names)), names, fontsize=9, parse_math=False)
@@ -122,5 +137,4 @@ def _draw_confusion(path: Path, counts: np.ndarray, classes: list[str]) -> None:
     for row, column in np.argwhere(counts):
         colour = "white" if shares[row, column] > 0.55 else "black"
         axes.text(column, row, counts[row, column], color=colour, ha="center", va="center", size=7)
-    canvas.draw()
-    write_picture(path, np.asarray(canvas.buffer_rgba())[..., :3])
+    write_figure(path, figure)

@@ -1,28 +1,21 @@
-"""The `classify` job: from a few labels to a label for every image.
+"""The `classify` verb: semi-supervised classification, from a few labels to one for every image.
 
-A classifier's cross-validated accuracy, given only if it also holds for the unlabelled images.
-
-Cross-validation scores the labelled images. That predicts the accuracy on the others only if the
-labelled ones are like a random sample, so the usual departures from one are looked for first.
+The classifier is in `ensemble`, and the estimate of its accuracy in `accuracy`.
 """
 
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from scipy import stats
-from sklearn.metrics.cluster import contingency_matrix
 
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.paths import Guard, PathLike
 from tf_equivariant.exports.model import Model
 from tf_equivariant.features.cluster_file import Partition
 from tf_equivariant.features.files import Features, FeatureSource, feature_files
-from tf_equivariant.features.neighbours import neighbours_of
 from tf_equivariant.features.novelty import Novelty
-from tf_equivariant.features.preprocessing import sample_rows
 from tf_equivariant.features.source_images import warn_of_changed_images
 from tf_equivariant.features.tables import (
     Labels,
@@ -32,109 +25,9 @@ from tf_equivariant.features.tables import (
     table_path,
     with_labels,
 )
-from tf_equivariant.labelling.ensemble import Classifier, fit_classifier
+from tf_equivariant.labelling.accuracy import estimate_accuracy
+from tf_equivariant.labelling.ensemble import fit_classifier
 from tf_equivariant.labelling.predict import head_target
-
-_GRAPH_SIZE = 10_000
-_NEIGHBOURS = 10
-# A cluster with fewer labels may be of one class by chance.
-_LEAST_LABELS_IN_A_CLUSTER = 20
-# Fewer cross-validated mistakes than this cannot show that labels follow the clusters.
-_LEAST_MISTAKES = 5
-# The correlation between an image's having a label and its neighbour's having one. Random labels
-# give 0, and whole clusters 0.6 or more.
-_LARGEST_CORRELATION = 0.3
-# The total variation distance between the class shares of the labels and of the predictions.
-_LARGEST_SHARE_GAP = 0.15
-# The difference between the mean confidence in labelled images, held out, and in the others.
-_LARGEST_CONFIDENCE_GAP = 0.05
-# Each gap must also pass this many standard errors, so that random labels are seldom turned down.
-_STANDARD_ERRORS = 3
-
-
-class Accuracy(NamedTuple):
-    """Either `reason` is None, or the other fields are."""
-
-    estimate: float | None = None
-    interval: tuple[float, float] | None = None  # Wilson's, at 95%
-    reason: str | None = None
-
-
-def estimate_accuracy(
-    classifier: Classifier,
-    values: np.ndarray,
-    rows: np.ndarray,
-    classes: np.ndarray,
-    probabilities: np.ndarray,
-    clusters: np.ndarray | None,
-) -> Accuracy:
-    """Returns the accuracy to expect on the unlabelled images, or why it cannot be known.
-
-    Args:
-        classifier: What was fitted.
-        values: All the features [N, D].
-        rows: The labelled rows [n].
-        classes: Their classes [n], from 0 to K − 1.
-        probabilities: The classifier's answers [N − n, K] for the other rows.
-        clusters: The labelled rows' saved clusters [n], if there are any.
-    """
-    if np.mean(np.bincount(classes)[classes] == 1) >= 0.5:
-        return Accuracy(reason="most labels are the only one of their class")
-    correct = classifier.held_out.argmax(1) == classes
-    if clusters is not None and _follow_clusters(classes, correct, clusters):
-        return Accuracy(reason="clusters were named whole, so their mistakes count as right")
-    if len(probabilities):
-        if _labelled_in_groups(classifier, values, rows):
-            return Accuracy(reason="whole groups of similar images were labelled together")
-        if _class_shares_differ(classes, probabilities):
-            return Accuracy(reason="the labels have another mix of classes than the other images")
-        if _difficulty_differs(classifier.held_out.max(1), probabilities.max(1)):
-            return Accuracy(reason="the labelled images are harder or easier than the others")
-    right = int(correct.sum())
-    low, high = stats.binomtest(right, len(classes)).proportion_ci(method="wilson")
-    return Accuracy(right / len(classes), (float(low), float(high)))
-
-
-def _follow_clusters(classes: np.ndarray, correct: np.ndarray, clusters: np.ndarray) -> bool:
-    """Returns whether the clusters explain most labels better than the classifier does.
-
-    Labels that were given by eye cross the clusters' boundaries more often than the classifier's.
-    """
-    table = contingency_matrix(clusters, classes)
-    large = table.sum(1) >= _LEAST_LABELS_IN_A_CLUSTER
-    judged = np.isin(clusters, np.unique(clusters)[large])
-    if judged.mean() < 0.5:
-        return False
-    exceptions = judged.sum() - table[large].max(1).sum()
-    return bool(np.sum(~correct[judged]) >= max(3 * exceptions, _LEAST_MISTAKES))
-
-
-def _labelled_in_groups(classifier: Classifier, values: np.ndarray, rows: np.ndarray) -> bool:
-    sample = sample_rows(len(values), _GRAPH_SIZE)
-    labelled = np.isin(sample, rows)
-    if min(labelled.sum(), (~labelled).sum()) < _NEIGHBOURS:
-        return False
-    points = classifier.logits.kernel.space.project(values[sample])
-    labelled_neighbours = labelled[neighbours_of(points, _NEIGHBOURS)].mean(1)
-    correlation = labelled_neighbours[labelled].mean() - labelled_neighbours[~labelled].mean()
-    return bool(correlation > _LARGEST_CORRELATION)
-
-
-def _class_shares_differ(classes: np.ndarray, probabilities: np.ndarray) -> bool:
-    given = np.bincount(classes) / len(classes)
-    predicted = np.bincount(probabilities.argmax(1), minlength=len(given)) / len(probabilities)
-    # The distance that chance alone gives, on average, between two samples of these sizes.
-    variances = given * (1 - given) * (1 / len(classes) + 1 / len(probabilities))
-    by_chance = np.sqrt(variances / (2 * np.pi)).sum()
-    return bool(np.abs(given - predicted).sum() / 2 > _LARGEST_SHARE_GAP + by_chance)
-
-
-def _difficulty_differs(labelled: np.ndarray, unlabelled: np.ndarray) -> bool:
-    """Compares the classifier's confidences in the two groups of images."""
-    spread = np.concatenate([labelled, unlabelled]).std()
-    standard_error = max(spread, labelled.std()) * np.sqrt(1 / len(labelled) + 1 / len(unlabelled))
-    gap = abs(labelled.mean() - unlabelled.mean())
-    return bool(gap > max(_LARGEST_CONFIDENCE_GAP, _STANDARD_ERRORS * standard_error))
 
 
 def classify(
@@ -166,9 +59,15 @@ def classify(
         "cross_validated_accuracy" and its 95% "accuracy_interval", which are None if they would
         mislead, and then "no_accuracy_because" says why; any "export"; and "out", or with no `out`
         the columns.
+
+    Example:
+        >>> import numpy as np
+        >>> features = np.array([[0.0, 0.0], [0.0, 0.1], [5.0, 5.0], [5.0, 5.1]])
+        >>> classify(features, labels=["cat", None, "dog", None])["label"].tolist()
+        ['cat', 'cat', 'dog', 'dog']
     """
-    out = table_path(out, Guard(*feature_files(features), labels))
     files = feature_files(features)
+    out = table_path(out, Guard(*files, labels))
     features = with_labels(features, labels, id_column, label_column)
     catalog, target = features.catalog, head_target(features, model, export_dir)
     known, given = known_labels(catalog)
@@ -191,7 +90,7 @@ def classify(
     def counts(rows: np.ndarray | slice) -> dict[str, int]:
         return dict(Counter(map(str, names[classes[rows]])).most_common())
 
-    clusters = _saved_clusters(files, features, known)
+    clusters = _saved_clusters(Path(files[0]), features, known) if files else None
     accuracy = estimate_accuracy(
         classifier, features.values, known, classes[known], probabilities[unknown], clusters
     )
@@ -210,21 +109,17 @@ def classify(
     if target:
         from tf_equivariant.labelling.heads import export_classifier
 
-        version = export_classifier(target, classifier.logits, names, Novelty.of(features.values))
+        version = export_classifier(target, classifier.logits, names, Novelty.fit(features.values))
         summary["export"] = str(version)
     return summary
 
 
-def _saved_clusters(
-    files: list[PathLike], features: Features, rows: np.ndarray
-) -> np.ndarray | None:
+def _saved_clusters(file: Path, features: Features, rows: np.ndarray) -> np.ndarray | None:
     """Returns these rows' clusters [n], if the same model's are saved beside the feature file."""
-    for saved in (Path(file).with_name("clusters.npz") for file in files[:1]):
-        with suppress(UserError, OSError):  # There is none, or it is another program's.
-            partition = Partition.read(saved)
-            features.require_fingerprint(partition.fingerprint, "the clusters")
-            features.require_width(len(partition.space.mean), "the clusters")
-            return partition.place(features.values[rows]).cluster
+    with suppress(UserError, OSError):  # There are none, or they are another program's.
+        partition = Partition.read(file.with_name("clusters.npz"))
+        partition.require_same_model(features)
+        return partition.place(features.values[rows]).cluster
     return None
 
 

@@ -26,9 +26,11 @@ _DIMENSIONS = 128
 _LANDMARKS = 1_000
 # The neighbour graph is built on a sample of this many images.
 _GRAPH_SIZE = 10_000
+# The k of that graph. A larger one smooths further, and across more class boundaries.
 _NEIGHBOURS = 10
 # The weight of the graph's penalty. Labels are better evidence, so it fades as they accumulate.
 _SMOOTHING = 3_000.0
+# Up to this many labels per class, the penalty has its full weight.
 _FEW_LABELS_PER_CLASS = 5
 # Rows at a time, which bounds the memory that their kernel values take.
 _CHUNK = 10_000
@@ -65,7 +67,7 @@ def nystroem_features(values: np.ndarray, labels_per_class: float) -> KernelMap:
     first, groups = distinct_rows(sample)
     if len(first) == 1:
         first = groups = np.arange(len(sample))
-    space = Space.of(sample[first], _DIMENSIONS)
+    space = Space.fit(sample[first], _DIMENSIONS)
     points = space.project(sample[first])
     landmarks = points[sample_rows(len(points), _LANDMARKS)]
     # Points that lie on a thin manifold need a narrower kernel.

@@ -1,4 +1,7 @@
-"""Exports that have a classifier or clusters on top: where one goes, and the `predict` job."""
+"""The `predict` verb, which runs an export that has a head: a classifier or clusters on top.
+
+`heads` builds such exports. `head_target` is here so that it can refuse without TensorFlow.
+"""
 
 import logging
 from collections import Counter
@@ -20,30 +23,8 @@ from tf_equivariant.features.tables import deliver, table_path
 
 logger = logging.getLogger(__name__)
 
+# The signature of a supervised model, which serves in place of a head.
 _SUPERVISED = "class_probabilities"
-
-
-class Target(NamedTuple):
-    base: Path  # the version to build on
-    manifest: Manifest  # its own
-    folder: Path
-
-
-def head_target(
-    features: Features, model: Model | PathLike | None, export_dir: PathLike | None
-) -> Target | None:
-    """Checks, before the work, that a head on these features can be exported. None if not asked."""
-    if export_dir is None:
-        return None
-    base = model.location if isinstance(model, Model) else model or features.model
-    if base is None or "://" in str(base):
-        raise UserError("--export-dir needs --model: the export folder that made the features")
-    base, folder = find_version(as_path(base, "model")), as_path(export_dir, "export_dir")
-    manifest = read_manifest(base)
-    features.require_fingerprint(manifest.fingerprint, "the model")
-    if folder.is_file() or real(folder).is_relative_to(real(base)):
-        raise UserError(f"--export-dir {folder} must be a folder for versions, outside {base}")
-    return Target(base, manifest, folder)
 
 
 def predict(
@@ -62,6 +43,12 @@ def predict(
     Returns:
         "images", "predicted" (counts by label), "outliers", "skipped" (each reason by id); and
         "out", or with no `out` the columns.
+
+    Example:
+        >>> from tf_equivariant import classify
+        >>> _ = classify("features.npz", export_dir="classifier")
+        >>> predict("classifier", "photos", "predictions.csv")["images"]
+        60
     """
     out, model = table_path(out, Guard(data)), loaded(model)
     if not {PREDICT, _SUPERVISED} & {*model.manifest.signatures}:
@@ -79,7 +66,7 @@ def predict(
     parts = []
     with progress.bar("predicting", total=len(dataset)) as bar:
         for batch in dataset.batches():
-            parts.append(_answers(model, batch))
+            parts.append(_predict_batch(model, batch))
             bar.update(len(batch))
     label, confidence, outlier = (
         np.concatenate([part[name] for part in parts])
@@ -102,12 +89,41 @@ def predict(
     }
 
 
-def _answers(model: Model, images: np.ndarray) -> dict[str, np.ndarray]:
+class HeadTarget(NamedTuple):
+    """The export on which to put a head, and where the result goes."""
+
+    base: Path  # one version
+    manifest: Manifest  # the base's
+    folder: Path
+
+
+def head_target(
+    features: Features, model: Model | PathLike | None, export_dir: PathLike | None
+) -> HeadTarget | None:
+    """Checks that a head on these features can be exported. Returns None with no `export_dir`."""
+    if export_dir is None:
+        return None
+    base = model.location if isinstance(model, Model) else model or features.model
+    if base is None or "://" in str(base):
+        raise UserError("--export-dir needs --model: the export folder that made the features")
+    base, folder = find_version(as_path(base, "model")), as_path(export_dir, "export_dir")
+    manifest = read_manifest(base)
+    features.require_fingerprint(manifest.fingerprint, "the model")
+    if folder.is_file() or real(folder).is_relative_to(real(base)):
+        raise UserError(f"--export-dir {folder} must be a folder for versions, outside {base}")
+    return HeadTarget(base, manifest, folder)
+
+
+def _predict_batch(model: Model, images: np.ndarray) -> dict[str, np.ndarray]:
     if PREDICT in model.manifest.signatures:
         return model.run_prepared(PREDICT, images)
-    chances = model.run_prepared(_SUPERVISED, images)["probabilities"]
+    probabilities = model.run_prepared(_SUPERVISED, images)["probabilities"]
     # It may have more outputs than its data had names.
     known = model.manifest.description.class_names
-    names = np.array([*known, *range(len(known), chances.shape[1])], object)
+    names = np.array([*known, *range(len(known), probabilities.shape[1])], object)
     outlier = np.zeros(len(images), int)
-    return {"label": names[chances.argmax(1)], "confidence": chances.max(1), "outlier": outlier}
+    return {
+        "label": names[probabilities.argmax(1)],
+        "confidence": probabilities.max(1),
+        "outlier": outlier,
+    }

@@ -1,4 +1,4 @@
-"""The `sort` job: a folder for each label or cluster."""
+"""The `sort` verb: links or copies images into a folder for each label or cluster."""
 
 import filecmp
 import logging
@@ -23,7 +23,8 @@ logger = logging.getLogger(__name__)
 _UNSAFE = re.compile(
     r'(?i)[\0-\x1f<>:"/\\|?*]|^\.|[. ]$|(?<=^con|^prn|^aux|^nul)$|(?<=^com\d|^lpt\d)$'
 )
-_LONGEST_NAME = 200  # bytes
+# The longest folder name in bytes. Most file systems allow 255, which leaves room for a suffix.
+_MAX_NAME_BYTES = 200
 
 
 def sort(
@@ -38,7 +39,7 @@ def sort(
     """Puts a link to each image in `out/LABEL/`, under its path in `data`.
 
     No file is moved or replaced. Links are relative, so they survive moving the whole project.
-    What an earlier run has put there is passed over, and its links are pointed at `data`.
+    Files from an earlier run are skipped, and its links are updated to point into `data`.
 
     Args:
         table: Labels, predictions or clusters. A cluster that has no name goes by its number.
@@ -51,39 +52,45 @@ def sort(
     Returns:
         "folders" (images by name), "written", "present" (from before), and "out"; and the numbers
         of rows left out: "unlabelled", and "unmatched" (which name no image in `data`).
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("labels.csv").write_text("id,label\\nbar/bar00.png,keep\\n")
+        >>> sort("labels.csv", "photos", "sorted")["folders"]
+        {'keep': 1}
     """
     table, root, out = as_path(table, "table"), real(as_path(data, "data")), as_path(out, "out")
     if not root.is_dir():
-        raise UserError(f"--data {data} is not a folder of image files, and only those are sorted")
+        raise UserError(f"--data {data} is not a folder; only a folder of images can be sorted")
     if real(out).is_relative_to(root):
         raise UserError(f"{out} would be among the images that are read; write elsewhere")
     ids = ImageFolder(DataSettings(str(root))).catalog.ids
     source = LabelTable(table, ids, id_column, label_column, root)
     groups, left_out = _groups(source, by_cluster=label_column is None)
     folders = _folder_names(sorted(set(groups.values())))
-    places = {out / folders[group] / name: name for name, group in groups.items()}
+    destinations = {out / folders[group] / name: name for name, group in groups.items()}
 
-    present = {place for place in places if place.exists()}
-    for place, name in places.items():
-        if place in present:
-            is_free = place.is_file() and filecmp.cmp(place, root / name)
+    present = {destination for destination in destinations if destination.exists()}
+    for destination, name in destinations.items():
+        if destination in present:
+            is_free = destination.is_file() and filecmp.cmp(destination, root / name)
         else:
-            is_free = not place.is_symlink() or _is_link_to(place, name)
+            is_free = not destination.is_symlink() or _is_link_to(destination, name)
         if not is_free:
-            raise UserError(f"{place} is another file, and is not replaced; give a new --out")
-    _warn_of_strays(out, set(places), set(groups))
+            raise UserError(f"{destination} is another file, and is not replaced; give a new --out")
+    _warn_of_leftovers(out, set(destinations), set(groups))
     linked_root, relative = _link_root(Path(data), out)
-    for place, name in progress.bar("sorting", sorted(places.items())):
-        if place in present and (copy or not _is_link_to(place, name)):
+    for destination, name in progress.bar("sorting", sorted(destinations.items())):
+        if destination in present and (copy or not _is_link_to(destination, name)):
             continue
-        place.parent.mkdir(parents=True, exist_ok=True)
+        destination.parent.mkdir(parents=True, exist_ok=True)
         if copy:
-            _copy(root / name, place)
+            _copy(root / name, destination)
         else:
-            _link(linked_root / name, place, relative)
+            _link(linked_root / name, destination, relative)
     return {
         "folders": dict(sorted(Counter(map(folders.__getitem__, groups.values())).items())),
-        "written": len(places) - len(present),
+        "written": len(destinations) - len(present),
         "present": len(present),
         **left_out,
         "out": str(out),
@@ -115,11 +122,11 @@ def _groups(source: LabelTable, by_cluster: bool) -> tuple[dict[str, str], dict[
 
 
 def _folder_names(groups: list[str]) -> dict[str, str]:
-    """Returns a different, harmless name for each, also where names ignore case."""
+    """Returns a safe folder name for each group. They differ even where case is ignored."""
     names: dict[str, str] = {}
     used: set[str] = set()
     for group in groups:
-        short = group.encode()[:_LONGEST_NAME].decode(errors="ignore")
+        short = group.encode()[:_MAX_NAME_BYTES].decode(errors="ignore")
         name = _UNSAFE.sub("_", short)
         while (key := unicodedata.normalize("NFC", name).casefold()) in used:
             name += "_"
@@ -128,17 +135,17 @@ def _folder_names(groups: list[str]) -> dict[str, str]:
     return names
 
 
-def _warn_of_strays(out: Path, places: set[Path], ids: set[str]) -> None:
-    strays = [
+def _warn_of_leftovers(out: Path, destinations: set[Path], ids: set[str]) -> None:
+    leftovers = [
         path
         for path in out.glob("*/**/*")
-        if path not in places and "/".join(path.relative_to(out).parts[1:]) in ids
+        if path not in destinations and "/".join(path.relative_to(out).parts[1:]) in ids
     ]
-    if strays:
+    if leftovers:
         logger.warning(
             "%s also where an earlier table put them, such as %s; a new --out would have each once",
-            counted(len(strays), "image stays", "images stay"),
-            strays[0],
+            counted(len(leftovers), "image stays", "images stay"),
+            leftovers[0],
         )
 
 
@@ -155,32 +162,34 @@ def _link_root(data: Path, out: Path) -> tuple[Path, bool]:
     return (folder if real(folder) == real(data) else real(data)), True
 
 
-def _is_link_to(place: Path, name: str) -> bool:
-    """Returns whether `place` links to the image `name`, wherever its folder is or was."""
-    return place.is_symlink() and place.readlink().as_posix().endswith(f"/{name}")
+def _is_link_to(destination: Path, name: str) -> bool:
+    """Returns whether `destination` links to the image `name`, wherever its folder is or was."""
+    return destination.is_symlink() and destination.readlink().as_posix().endswith(f"/{name}")
 
 
-def _link(source: Path, place: Path, relative: bool) -> None:
-    target = Path(os.path.relpath(source, real(place.parent))) if relative else source
-    if place.is_symlink():
-        if place.readlink() == target:
+def _link(source: Path, destination: Path, relative: bool) -> None:
+    target = Path(os.path.relpath(source, real(destination.parent))) if relative else source
+    if destination.is_symlink():
+        if destination.readlink() == target:
             return
-        place.unlink()
+        destination.unlink()
     try:
-        place.symlink_to(target)
+        destination.symlink_to(target)
     except OSError as error:
-        raise UserError(f"cannot make the link {place} ({error.strerror}); try --copy") from error
+        raise UserError(
+            f"cannot make the link {destination} ({error.strerror}); try --copy"
+        ) from error
 
 
-def _copy(source: Path, place: Path) -> None:
-    if place.is_symlink():
-        place.unlink()  # It is an earlier run's link, and broken.
+def _copy(source: Path, destination: Path) -> None:
+    if destination.is_symlink():
+        destination.unlink()  # It is an earlier run's link, and broken.
     # Not `staged`, whose rename would replace a file that has appeared meanwhile.
-    with source.open("rb") as original, place.open("xb") as file:
+    with source.open("rb") as original, destination.open("xb") as file:
         try:
             shutil.copyfileobj(original, file)
             file.flush()
         except BaseException:
-            place.unlink()
+            destination.unlink()
             raise
-    shutil.copystat(source, place)
+    shutil.copystat(source, destination)

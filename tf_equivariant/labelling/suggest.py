@@ -1,4 +1,9 @@
-"""The `suggest` job: which images to label next."""
+"""The `suggest` verb: active learning by greedy facility location.
+
+A suggested image is similar to many unlabelled images that no labelled one covers yet. Each of
+those is weighted by the classifier's uncertainty (one minus its margin) and by the rarity of its
+likely class. The objective is submodular, so the lazy greedy algorithm (Minoux, 1978) applies.
+"""
 
 from typing import Any
 
@@ -14,8 +19,12 @@ from tf_equivariant.features.source_images import warn_of_changed_images
 from tf_equivariant.features.tables import Labels, deliver, table_path, with_labels
 from tf_equivariant.labelling.ensemble import fit_classifier
 
-MOST_SUGGESTED = 2_000
-_DIMENSIONS, _POOL = 128, 6_000
+# The candidates are a sample of this many images, since their similarities take quadratic memory.
+_POOL_SIZE = 6_000
+# The most suggestions at once. It is well below the pool's size, so that there is a choice.
+_MAX_COUNT = 2_000
+# Images are compared on this many principal components, as in the classifier's kernel.
+_DIMENSIONS = 128
 
 
 def suggest(
@@ -28,23 +37,29 @@ def suggest(
     label_column: str | None = None,
     seed: int = 0,
 ) -> dict[str, Any]:
-    """Chooses the images whose labels would teach `classify` most, the best first.
+    """Chooses the images whose labels would help `classify` most (active learning), best first.
 
     Args:
         features: A feature file, what `embed` returned, or an array [N, D].
         out: A CSV of `id` and an empty `label`, to fill in.
-        count: How many.
-        labels: Those that there are so far, as `classify` takes them; or none.
+        count: How many images to suggest.
+        labels: The labels so far, if there are any, as `classify` takes them.
         id_column: As for `classify`.
         label_column: As for `classify`.
-        seed: Decides which 6,000 of a larger set are considered.
+        seed: The random seed that samples 6,000 candidates from a larger set.
 
     Returns:
         "suggested" and "labelled", which are counts; and "out", or with no `out` the column "id".
+
+    Example:
+        >>> import numpy as np
+        >>> features = np.array([[0.0, 0.0], [0.0, 0.1], [5.0, 5.0]])
+        >>> suggest(features, count=1, labels=["cat", None, None])["id"].tolist()
+        ['2']
     """
     check_seed(seed)
-    if not 1 <= count <= MOST_SUGGESTED:
-        raise UserError(f"--count must be from 1 to {MOST_SUGGESTED:,}, not {count}")
+    if not 1 <= count <= _MAX_COUNT:
+        raise UserError(f"--count must be from 1 to {_MAX_COUNT:,}, not {count}")
     out = table_path(out, Guard(*feature_files(features), labels))
     features = with_labels(features, labels, id_column, label_column)
     warn_of_changed_images(features)
@@ -57,37 +72,34 @@ def suggest(
 
 
 def rows_to_label(features: Features, count: int, seed: int) -> np.ndarray:
-    """Returns unlabelled rows, each like many images that are in doubt and like no labelled one.
-
-    This is greedy facility location, with each image weighed by the classifier's doubt of it,
-    and by the rarity of its likely class.
-    """
+    """Returns up to `count` unlabelled rows, in the order in which they should be labelled."""
     values, labels, known = features.values, features.catalog.labels, features.catalog.labelled()
     pool = np.setdiff1d(np.arange(len(values)), known)
-    if not len(pool := pool[sample_rows(len(pool), _POOL, seed)]):
+    if not len(pool := pool[sample_rows(len(pool), _POOL_SIZE, seed)]):
         return pool
-    space = Space.of(values, _DIMENSIONS, seed)
+    space = Space.fit(values, _DIMENSIONS, seed)
     points = space.project(values[pool])
-    doubt, cover = np.ones(len(pool), np.float32), np.zeros(len(pool), np.float32)
+    weights, coverage = np.ones(len(pool), np.float32), np.zeros(len(pool), np.float32)
     if labels is not None and len(known):
-        cover = np.exp(-np.square(Index(space.project(values[known])).nearest(points, 1)[0][:, 0]))
+        distances = Index(space.project(values[known])).nearest(points, 1)[0][:, 0]
+        coverage = np.exp(-np.square(distances))
         if len(np.unique(labels[known])) > 1:
             probabilities = fit_classifier(values, known, labels[known]).probabilities(values[pool])
             second, first = np.sort(probabilities, 1)[:, -2:].T
             # Dividing by each class's share stops a common class from taking every suggestion.
             rarity = probabilities @ (1 / probabilities.mean(0).clip(1 / len(pool)))
-            doubt = (1 - (first - second)) * rarity
+            weights = (1 - (first - second)) * rarity
 
-    likeness = rbf_kernel(points, gamma=1)
-    gains = np.array([(row - cover).clip(0) @ doubt for row in likeness])
+    similarity = rbf_kernel(points, gamma=1)
+    gains = np.array([(row - coverage).clip(0) @ weights for row in similarity])
     chosen = []
     for _ in range(min(count, len(pool))):
         # A gain can only fall, so one that is still the best when brought up to date is the best.
         while True:
             best = gains.argmax()
-            gains[best] = (likeness[best] - cover).clip(0) @ doubt
+            gains[best] = (similarity[best] - coverage).clip(0) @ weights
             if gains[best] >= gains.max():
                 break
         chosen.append(best)
-        cover, gains[best] = np.maximum(cover, likeness[best]), -1
+        coverage, gains[best] = np.maximum(coverage, similarity[best]), -1
     return pool[chosen]

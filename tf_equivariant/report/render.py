@@ -1,7 +1,4 @@
-"""Puts the page together. `page/data.js` describes what it is given.
-
-Places points on a map.
-"""
+"""Renders the report as one self-contained HTML file. `page/data.js` describes the data in it."""
 
 import base64
 import hashlib
@@ -19,52 +16,21 @@ from tf_equivariant.exports.model import Model
 from tf_equivariant.features.cluster_file import Partition, Placement
 from tf_equivariant.features.files import Features
 from tf_equivariant.features.neighbours import neighbours_of
-from tf_equivariant.features.preprocessing import main_axes
 from tf_equivariant.features.source_images import Pixels
 from tf_equivariant.labelling.suggest import rows_to_label
-from tf_equivariant.report.images import id_checksums, make_sheets, signatures
-from tf_equivariant.report.legacy import legacy_facts, storage_key
+from tf_equivariant.report.identity import id_checksums, signatures, storage_key
+from tf_equivariant.report.label_migration import legacy_data
+from tf_equivariant.report.layout import lay_out
+from tf_equivariant.report.sprites import make_sheets
 
-_ROUNDS, _PULLS, _PUSHES = 400, 2, 5
-
-
-def lay_out(points: np.ndarray, neighbours: np.ndarray, seed: int) -> np.ndarray:
-    """Returns places [N, 2] in [0, 1], for points [N, d] and their nearest rows [N, k].
-
-    These are UMAP's forces (McInnes, Healy and Melville, 2018), from the main axes: each point is
-    pulled by a neighbour, and pushed by random others. Its library would take longer to compile
-    than this does to run, and t-SNE takes minutes on 20,000 points.
-    """
-    random, (count, nearest) = np.random.default_rng(seed), neighbours.shape
-    centred = points - points.mean(0)
-    start = np.pad(centred @ main_axes(centred, 2), [(0, 0), (0, 1)])
-    # As complex numbers. The noise parts equal points.
-    places = 3 * (start[:, 0] + 1j * start[:, 1]) / (start[:, 0].std() or 1)
-    places = (places + random.normal(0, 0.05, 2 * count).view(complex)).astype(np.complex64)
-    odds = 1 / np.arange(2, nearest + 2)
-    choices = random.choice(nearest, 4 * count, p=odds / odds.sum())
-    for rate in np.linspace(0.5, 0, _ROUNDS, endpoint=False, dtype=np.float32):
-        for at in random.integers(3 * count, size=_PULLS):
-            others = neighbours[np.arange(count), choices[at : at + count]]
-            away = places - places[others]
-            pull = rate * away / (1 + _squared(away))
-            places -= pull
-            np.add.at(places, others, pull)
-        away = places - places[random.integers(count, size=(_PUSHES, count))]
-        squares = _squared(away)
-        places += rate * (away / ((0.05 + squares) * (1 + squares))).sum(0)
-    xy = np.column_stack([places.real, places.imag]).astype(float)
-    return 0.5 + (xy - (xy.max(0) + xy.min(0)) / 2) / np.ptp(xy, axis=0).max()
-
-
-def _squared(values: np.ndarray) -> np.ndarray:
-    return np.square(values.real) + np.square(values.imag)
-
-
-MOST_SHOWN = 20_000
-_NEIGHBOURS, _SUGGESTED = 16, 100
+# A larger set is sampled, which bounds the file's size and the browser's memory.
+MAX_SHOWN = 20_000
+# The neighbours of each image, which the page shows and the map uses. Each adds to the file.
+_NEIGHBOURS = 16
+# The images that the page suggests for labelling, or a fifth of a smaller set.
+_SUGGESTED = 100
 _PAGE = resources.files(__package__) / "page"
-# Each comes after those that it imports.
+# The page's scripts. Each comes after those that it imports.
 _MODULES = (
     "data dom identity store legacy reconcile work table view pictures gallery map panels "
     "review actions typing main"
@@ -77,27 +43,27 @@ def render_report(
     placement: Placement,
     summary: dict[str, Any],
     pixels: Pixels,
-    turner: Model | None,
+    upright: Model | None,
     seed: int,
     previous: Path | None = None,
 ) -> str:
-    """Returns the page.
+    """Returns the report's HTML.
 
-    `turner` is a model that turns images upright, if there is one. `previous` is the page that
+    `upright` is a model that rotates images upright, if there is one. `previous` is the page that
     this one will replace, which need not exist.
     """
     catalog, total = features.catalog, len(features.catalog)
     suggested = rows_to_label(features, min(_SUGGESTED, total // 5 + 1), seed)
     checksums = id_checksums(catalog.ids)
-    rows = _shown(placement, suggested, checksums)
+    rows = _shown_rows(placement, suggested, checksums)
     clusters, confidence, novelty = (each[rows] for each in placement)
     points = partition.space.project(features.values[rows])
     neighbours = neighbours_of(points, _NEIGHBOURS)
     ids, labels = catalog.ids.tolist(), catalog.columns().get("label", [""] * total)
     hidden = np.setdiff1d(catalog.labelled(), rows)
-    sheets, decoded = make_sheets(pixels, rows, turner)
+    sheets, decoded = make_sheets(pixels, rows, upright)
 
-    key = storage_key(features.data and features.data.data, catalog.ids[rows].tolist(), labels)
+    key = storage_key(features.data_path, catalog.ids[rows].tolist(), labels)
     data = {
         "made": time.time_ns() // 1_000_000,
         "clustersKey": storage_key(key, clusters.tolist()),
@@ -118,7 +84,7 @@ def render_report(
         "reserved": sorted(UNKNOWN_MARKS),
         "sheets": sheets,
     }
-    data["legacy"] = legacy_facts(features, placement, seed, data, pixels.folder, previous)
+    data["legacy"] = legacy_data(features, placement, seed, data, pixels.folder, previous)
     environment = jinja2.Environment(autoescape=True, trim_blocks=True)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     script = _script()
@@ -133,14 +99,14 @@ def render_report(
     )
 
 
-def _shown(placement: Placement, suggested: np.ndarray, checksums: np.ndarray) -> np.ndarray:
+def _shown_rows(placement: Placement, suggested: np.ndarray, checksums: np.ndarray) -> np.ndarray:
     """Returns every row; or a sample with each cluster, the suggestions and the worst outliers."""
-    # Drawn by the ids' checksums, so that the sample changes little as images come and go. The
+    # It is drawn by the ids' checksums, so that it changes little as images come and go. The
     # page recognises its data set by the images that it shares with earlier samples.
-    chances = checksums / 2**32
-    chances[np.argsort(-placement.novelty)[: MOST_SHOWN // 100]] = 1
-    chances[suggested] = chances[np.unique(placement.cluster, return_index=True)[1]] = 2
-    return np.sort(np.argsort(-chances)[:MOST_SHOWN])
+    priority = checksums / 2**32
+    priority[np.argsort(-placement.novelty)[: MAX_SHOWN // 100]] = 1
+    priority[suggested] = priority[np.unique(placement.cluster, return_index=True)[1]] = 2
+    return np.sort(np.argsort(-priority)[:MAX_SHOWN])
 
 
 def _typical_first(
@@ -154,7 +120,7 @@ def _typical_first(
 
 
 def _script() -> str:
-    """Joins the modules into one, since a file on disk may not import others."""
+    """Joins the scripts into one module, since a page on disk may not import others."""
     text = "".join(_read(f"{name}.js") for name in _MODULES.split())
     return re.sub(r'(?m)^import \{[^}]*\} from "[^"]*";\n|^export ', "", text)
 

@@ -1,5 +1,5 @@
-// Recovers labels from the first storage format, which `legacy.py` describes. Its keys are only
-// ever read, so a page that uses them goes on working.
+// Recovers labels from the first storage format, which `label_migration.py` describes.
+// Its keys are only ever read, so a page that uses them goes on working.
 
 import { data, givenLabels } from "./data.js";
 import { signatureOf } from "./identity.js";
@@ -70,7 +70,7 @@ async function pageOf(key, count) {
   return count === data.ids.length ? { ids: data.ids, given: new Map(), sameImages: false } : null;
 }
 
-/** Computes `storage_key` of `legacy.py`. @param {string[]} ids @param {string[]} labels */
+/** Computes `storage_key` of `identity.py`. @param {string[]} ids @param {string[]} labels */
 async function legacyKey(ids, labels) {
   // Browsers withhold their hashes from a page that is served over plain HTTP.
   if (!isSecureContext) return null;

@@ -1,24 +1,24 @@
-"""What the page needs to recover labels from the first storage format; see `page/legacy.js`.
+"""Helps `page/legacy.js` to recover labels that a browser holds in the report's first format.
 
 That format holds a label for each position in the page, and no ids. Its key is a hash of the data's
 path, the ids shown and the labels given. So its labels can be read only by knowing those ids.
+This part of `core.migrations` lives here because finding them takes the classifier and thumbnails.
 """
 
 import dataclasses
-import hashlib
-import json
-import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tf_equivariant.core import migrations
 from tf_equivariant.data.dataset import Catalog
 from tf_equivariant.features.cluster_file import Placement
 from tf_equivariant.features.files import Features
 from tf_equivariant.labelling.suggest import rows_to_label
-from tf_equivariant.report.images import cut_thumbnails, image_file
+from tf_equivariant.report.identity import image_file, storage_key
+from tf_equivariant.report.sprites import cut_thumbnails
 
 # Thumbnails to compare. Two data sets that agree on most of this many are the same.
 _COMPARED = 32
@@ -30,12 +30,7 @@ _TOLERANCE = 3
 _SUGGESTED = 100
 
 
-def storage_key(*parts: Any) -> str:
-    """Returns a key in the browser's storage that depends on all the parts."""
-    return f"tf-equivariant {hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]}"
-
-
-def legacy_facts(
+def legacy_data(
     features: Features,
     placement: Placement,
     seed: int,
@@ -48,12 +43,12 @@ def legacy_facts(
     Args:
         features: The images' features.
         placement: Their clusters.
-        seed: The clustering's.
+        seed: The clustering's random seed.
         page: The new page's "ids" and "sheets".
         folder: The folder that the ids are relative to, if they name files.
         previous: The page that the new one replaces, which need not exist.
     """
-    source, ids = features.data and features.data.data, page["ids"]
+    source, ids = features.data_path, page["ids"]
     pages = _replaced_pages(previous, page) if previous else []
     guesses = []
     if len(ids) < len(features.catalog):
@@ -68,14 +63,8 @@ def _replaced_pages(previous: Path, page: dict[str, Any]) -> list[dict[str, Any]
     """Describes `previous` if it is in the first format, or else the pages that it describes."""
     # A missing or damaged page has nothing to tell, and must not stop the new one being made.
     with suppress(OSError, ValueError, LookupError):
-        text = previous.read_text("utf-8")
-        old = json.loads(re.findall(r'<script id="data"[^>]*>([^<]*)', text)[0])
-        if "legacy" in old:
-            pages = old["legacy"]["pages"]
-        else:
-            given = [pair for pair in zip(old["ids"], old["labels"], strict=True) if pair[1]]
-            facts = {"key": old["keys"]["labels"], "ids": old["ids"], "sameImages": True}
-            pages = [{**facts, "given": given + old["elsewhere"]}]
+        old = migrations.report_data(previous)
+        pages = migrations.positional_pages(old)
         if pages and _show_other_images(old, page):
             return [{**each, "sameImages": False} for each in pages]
         return pages
@@ -83,7 +72,7 @@ def _replaced_pages(previous: Path, page: dict[str, Any]) -> list[dict[str, Any]
 
 
 def _show_other_images(old: dict[str, Any], new: dict[str, Any]) -> bool:
-    """Whether two pages' thumbnails show that their ids stand for different images."""
+    """Returns whether two pages' thumbnails show that their ids stand for different images."""
     old_rows = {name: row for row, name in enumerate(old["ids"])}
     shared = [(old_rows[name], row) for row, name in enumerate(new["ids"]) if name in old_rows]
     if not shared or not old["sheets"]["plain"] or not new["sheets"]["plain"]:
