@@ -1,4 +1,4 @@
-"""The encoder as a scikit-learn transformer."""
+"""`Encoder`: training and embedding as a scikit-learn transformer, for pipelines and searches."""
 
 import copy
 from pathlib import Path
@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.paths import PathLike, real
-from tf_equivariant.core.storage import write_csv
+from tf_equivariant.data.csv_files import write_csv
 from tf_equivariant.data.loading import as_settings
 from tf_equivariant.exports.model import Model, loaded
 from tf_equivariant.features.embedding import embed
@@ -24,12 +24,19 @@ class Encoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """A scikit-learn transformer from images to features [N, D].
 
     X is an array of images, [N, H, W] or [N, H, W, C], or a list of image files of any sizes. Once
-    fitted, it has a `model_`, and a pickle holds that whole.
+    fitted, it has a `model_`, which a pickle includes.
 
     Args:
         model: A model, or what `load` takes, to use as it is. Without one, `fit` trains.
         method: The trainer. Only "supervised" is given `y`.
         settings: As `train` takes them, such as `minutes=1`. Each is a parameter to search over.
+
+    Example:
+        >>> import numpy as np
+        >>> from tf_equivariant import Encoder
+        >>> images = np.zeros((4, 12, 16, 3), np.uint8)
+        >>> len(Encoder("exported_models/aetv2").fit_transform(images))
+        4
     """
 
     def __init__(
@@ -47,7 +54,10 @@ class Encoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any = None) -> Self:
         if self.model is not None and self._settings:
-            raise UserError(f"a given model is not trained, so it takes no {min(self._settings)}")
+            raise UserError(
+                f"a given model is not trained, so it takes no {min(self._settings)}; "
+                "leave out either that setting or the model"
+            )
         self.model_ = self._train(X, y) if self.model is None else loaded(self.model)
         blank = np.zeros((1, *self.model_.manifest.image.shape), np.uint8)
         self._n_features_out = self.model_.encode_prepared(blank).shape[1]
@@ -57,7 +67,7 @@ class Encoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         if files := _files(X):
             return self.model_.encode(files)
-        # As `fit` reads them, which is also in floats or with the channels first.
+        # An array is read as `fit` reads it, which also accepts floats and channels first.
         with TemporaryDirectory() as folder:
             return embed(self.model_, as_settings(X, Path(folder))["data"])["features"]
 
@@ -67,17 +77,17 @@ class Encoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         return tags
 
     def _train(self, X: Any, y: Any) -> Model:
-        recipe = find_recipe(self.method, self._settings.get("preset", "fast"))
+        recipe = find_recipe(self.method)
         labels = y if recipe.model_class().uses_labels else None
         with TemporaryDirectory() as name:
             folder = Path(name)
             if files := _files(X):
                 X, labels = _linked(files, labels, folder)
-            places = {"run_dir": folder / "run", "export_dir": folder / "export"}
-            model = train(X, self.method, **{"labels": labels, **places, **self._settings})
+            folders = {"run_dir": folder / "run", "export_dir": folder / "export"}
+            model = train(X, self.method, **{"labels": labels, **folders, **self._settings})
             if model is None:
                 raise UserError("an Encoder trains on one machine; use `train` on several")
-            # Through its pickle, a copy gets a folder of its own.
+            # This folder is about to be deleted, and a copy gets a folder of its own.
             return copy.copy(model)
 
 

@@ -1,4 +1,4 @@
-"""Trains the affine equivariant autoencoder, whose code keeps content and pose apart."""
+"""Trains AEAE, the affine equivariant autoencoder, whose code separates content from pose."""
 
 from tf_equivariant import trainer_main
 

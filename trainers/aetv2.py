@@ -1,4 +1,4 @@
-"""Trains AETv2, which learns image features by decoding homographies."""
+"""Trains AETv2, which learns self-supervised image features by decoding homographies."""
 
 from tf_equivariant import trainer_main
 

@@ -1,4 +1,4 @@
-"""Learns what a thing is, apart from which way it lies; and which way that is."""
+"""Trains rotation-invariant features and a pose, for objects with no preferred orientation."""
 
 from tf_equivariant import trainer_main
 

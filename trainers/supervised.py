@@ -1,4 +1,4 @@
-"""Trains a backbone on labels, as the bound for the methods that use none."""
+"""Trains a backbone on labels, as an upper bound for the self-supervised methods."""
 
 from tf_equivariant import trainer_main
 

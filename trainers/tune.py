@@ -1,4 +1,4 @@
-"""Searches a method's settings. The budget flags set one full trial's; the default is 2 minutes."""
+"""Tunes a method's hyperparameters. The budget is that of one full trial, by default 2 minutes."""
 
 from tf_equivariant.commands.tune import main
 

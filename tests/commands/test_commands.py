@@ -12,25 +12,66 @@ from PIL import Image
 from tests.helpers import cli, python, refusal, result, run_listing_imports, shared
 from tf_equivariant.commands import VERBS
 from tf_equivariant.commands.console import Parser
-from tf_equivariant.commands.flags import parse_config
+from tf_equivariant.commands.flags import COMMON_SETTINGS, parse_config
+from tf_equivariant.core.settings import flag
 from tf_equivariant.recipes import RECIPES, preset_config
-from tf_equivariant.training.building import model_class
-from tf_equivariant.training.run_folder import default_folders
 
 PROGRAMS = [*VERBS, *(f"trainers.{name}" for name in [*RECIPES, "tune"])]
+PRINT_EVERY_HELP = """
+import runpy, sys
+for program in sys.argv[1:]:
+    module, *verb = [program] if "." in program else ["tf_equivariant", program]
+    sys.argv = [module, *verb, "--help"]
+    try:
+        runpy.run_module(module, run_name="__main__")
+    except SystemExit as end:
+        assert end.code == 0, program
+        print(end="\\f")
+"""
 
 
 def parse(*words):
     return parse_config("aetv2", Parser("test"), list(map(str, words)))[0]
 
 
-@pytest.mark.parametrize("program", PROGRAMS)
-def test_help_imports_nothing_heavy(program):
-    words = [program] if "." in program else ["tf_equivariant", program]
-    done, names = run_listing_imports("-m", *words, "--help")
-    assert done.returncode == 0 and "--json" in done.stdout
-    assert not re.search(r"(?i)(loss|equation|objective)\s+\(\d", done.stdout)
-    assert not {*names} & {"tensorflow", "sklearn", "matplotlib"}
+@pytest.fixture(scope="module")
+def helps():
+    """Each program's `--help`, from one new process, and the modules that it imported."""
+    done, modules = run_listing_imports("-c", PRINT_EVERY_HELP, *PROGRAMS)
+    assert done.returncode == 0, done.stderr[-2_000:]
+    return dict(zip(PROGRAMS, done.stdout.split("\f")[:-1], strict=True)), modules
+
+
+def test_help_imports_nothing_heavy(helps):
+    assert not {*helps[1]} & {"tensorflow", "keras", "sklearn", "matplotlib"}
+
+
+def test_help_names_each_value(helps):
+    for program, text in helps[0].items():
+        assert text.startswith("usage: ") and program in text.splitlines()[0]
+        assert "--json" in text and not re.search(r"--[\w-]+ X\b", text), program
+    for usage in "--steps N", "--run-dir DIR", "--intensity-range BLACK WHITE", "--fit {stretch,":
+        assert usage in helps[0]["trainers.aetv2"]
+
+
+def test_the_overview_lists_each_verb_under_its_job():
+    status, text, _ = cli("--help")
+    assert status == 0 and re.findall(r"(?m)^  ([\w-]+)  ", text) == list(VERBS)
+    assert re.search(r"Cluster:\n  cluster .*\n  assign .*\n\n", text)
+
+
+@pytest.mark.parametrize("method", RECIPES)
+def test_a_trainers_help_is_short_and_help_all_has_every_setting(method, helps):
+    status, everything, _ = cli(f"trainers.{method}", "--help-all")
+    short, full = (
+        re.findall(r"(?m)^  (--[\w-]+)", x) for x in (helps[0][f"trainers.{method}"], everything)
+    )
+    assert status == 0 and {*map(flag, preset_config(method).flat())} < {*full}
+    assert len(short) <= 25 and {"--data", "--minutes", "--help-all"} < {*short}
+
+
+def test_every_common_setting_exists():
+    assert {name for method in RECIPES for name in preset_config(method).flat()} > COMMON_SETTINGS
 
 
 def test_a_first_run_is_quiet_and_its_next_commands_work():
@@ -92,12 +133,6 @@ def test_flags_override_the_file_which_overrides_the_preset():
         assert cause in refusal("trainers.aetv2", "--config", "c.json")
 
 
-def test_the_align_preset_is_the_aligner_under_its_own_name():
-    alias, own = parse("--preset", "align"), preset_config("aligner")
-    assert alias.flat() == own.flat() and model_class(alias) is model_class(own)
-    assert default_folders(alias)[1] == Path("exported_models/aetv2-align-digits")
-
-
 def test_a_link_to_itself_gets_one_line():
     Path("loop").symlink_to("loop")
     for words in ["inspect", "./loop"], ["trainers.ae", "--data", "./loop"]:
@@ -106,21 +141,27 @@ def test_a_link_to_itself_gets_one_line():
 
 @pytest.mark.parametrize("method", RECIPES)
 def test_inspect(method, shapes):
+    found = result("inspect", shapes, "--method", method, "--image-size", 16)
+    assert found["classes"] == {"bar": 20, "disc": 20, "wedge": 20}
+    assert found["modes"] == {"RGB": 60} and sum(found["sizes"].values()) == 60
+    assert Image.open(found["picture"]).height > 2 * 96
+
+
+def test_inspect_names_an_unusable_file_without_its_control_codes(shapes):
     shutil.copytree(shapes, "photos")
     Path("photos/bar/\x1b[2Jbad\n\u202f.jpg").write_text("")
     assert "among the images" in refusal("inspect", ".")
-    flags = ["inspect", "photos", "--method", method, "--image-size", 16]
+    flags = ["inspect", "photos", "--method", "ae", "--image-size", 16]
     found = result(*flags)
     assert found["classes"] == {"bar": 20, "disc": 20, "wedge": 20}
-    assert found["modes"] == {"RGB": 60} and sum(found["sizes"].values()) == 60
     assert list(found["unusable"].values()) == ["the file is empty"]
-    assert Image.open(found["picture"]).height > 2 * 96
-    _, out, err = cli(*flags)
-    assert "bar/\\x1b[2Jbad\\n\u202f.jpg: the file is empty" in out and "\x1b" not in out + err
+    status, out, err = cli(*flags)
+    assert status == 0 and "\x1b" not in out + err
+    assert "bar/\\x1b[2Jbad\\n\u202f.jpg: the file is empty" in out
 
 
 def test_inspect_raises_no_false_alarm_on_real_files():
-    assert cli("inspect", shared("data/formats/relion31.mrcs"))[::2] == (0, "")
-    assert (
-        "--intensity-range" not in cli("inspect", shared("data/formats/first_radio_galaxy.fits"))[2]
-    )
+    status, _, err = cli("inspect", shared("data/formats/relion31.mrcs"))
+    assert (status, err) == (0, "")
+    status, _, err = cli("inspect", shared("data/formats/first_radio_galaxy.fits"))
+    assert status == 0 and "--intensity-range" not in err

@@ -1,4 +1,4 @@
-"""No command replaces an input, adds to the images that it reads, or replaces a stranger's file."""
+"""No command replaces an input or a file of the user's, or adds to the images that it reads."""
 
 import os
 import shutil
@@ -10,7 +10,7 @@ import pytest
 from tests.helpers import blobs, files, picture, refusal, result, save
 from tf_equivariant import UserError, embed
 from tf_equivariant.core.paths import Guard
-from tf_equivariant.core.storage import write_picture
+from tf_equivariant.data.io.writing import write_picture
 
 AE = ["ae", "--hidden-sizes", 8, "--steps", 1]
 
@@ -69,7 +69,7 @@ def test_a_users_own_file_is_kept(name, words, model):
     assert f"{name} does not look like" in line and Path(name).read_text() == '{"mine": 1}'
 
 
-def test_our_own_files_and_a_named_file_are_replaced(model, shapes):
+def test_earlier_outputs_and_a_named_file_are_replaced(model, shapes):
     np.savez("f.npz", features=blobs()[0])
     Path("mine.csv").write_text("mine")
     for _ in range(2):
@@ -119,7 +119,7 @@ def test_links_hide_nothing():
         Guard("single.png").named(Path("twin.png"))
 
 
-def test_a_picture_is_ours_by_its_header():
+def test_a_written_picture_is_recognised_by_its_header():
     write_picture(Guard().chosen(Path("out/marked.png")), picture())
     Guard().chosen(Path("out/marked.png"))
     assert list(files("out")) == [Path("out/marked.png")]

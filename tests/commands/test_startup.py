@@ -66,16 +66,16 @@ def test_devices_are_named(monkeypatch):
 
 
 def test_a_terminal_shows_the_work_and_then_only_the_result(export, shapes, features):
-    ours, theirs = pty.openpty()
-    termios.tcsetwinsize(theirs, (24, 80))
+    terminal, child = pty.openpty()
+    termios.tcsetwinsize(child, (24, 80))
     command = python("-m", VERB, "search", features, export, shapes / "bar/bar00.png")
-    with subprocess.Popen(command, stdout=theirs, stderr=theirs):
-        os.close(theirs)
+    with subprocess.Popen(command, stdout=child, stderr=child):
+        os.close(child)
         shown = b""
         with contextlib.suppress(OSError):
-            while chunk := os.read(ours, 4_096):
+            while chunk := os.read(terminal, 4_096):
                 shown += chunk
-    os.close(ours)
+    os.close(terminal)
     *status, blank, first = shown.decode().split("\r\n")[0].split("\r")
     assert status[1].startswith("working...") and "loading TensorFlow..." in "".join(status)
     assert not blank.strip() and first.endswith("bar00.png")

@@ -15,10 +15,10 @@ from sklearn.datasets import load_digits
 from tests.helpers import ROOT, cli, files, picture, pictures, read_csv, refusal, result, save
 from tests.tiny_pretrained import write_dinov2
 from tf_equivariant import UserError, embed, load
-from tf_equivariant.commands.explore import _with_own_advice
+from tf_equivariant.commands.verbs.exploring import _with_explore_advice
 from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.exploring import explore as job
-from tf_equivariant.exploring.choice import choose_recipe, read_signs
+from tf_equivariant.exploring.choice import choose_recipe, measure
 from tf_equivariant.exploring.state import check_same_data
 from tf_equivariant.training import checkpoints
 from tf_equivariant.training import loop as fitting
@@ -35,10 +35,10 @@ def test_the_choice_follows_what_the_images_show():
         return choice.method, choice.settings
 
     angles = np.random.default_rng(0).uniform(0, 360, len(DIGITS))
-    turned = [rotate(x, a, reshape=False, order=1) for x, a in zip(DIGITS, angles, strict=True)]
-    off_centre = np.pad(turned, [(0, 0), (0, 2), (0, 2)])
+    rotated = [rotate(x, a, reshape=False, order=1) for x, a in zip(DIGITS, angles, strict=True)]
+    off_centre = np.pad(rotated, [(0, 0), (0, 2), (0, 2)])
     assert chosen(DIGITS) == ("aeae", {})
-    assert chosen(turned) == chosen(255 - off_centre) == ("posefree", {})
+    assert chosen(rotated) == chosen(255 - off_centre) == ("posefree", {})
     assert chosen(np.uint8(DIGITS[..., None] * [1, 0.5, 0]))[0] == "aetv2"
     assert chosen(SCENES) == ("aetv2", {"pretrained_share": 0.9})
 
@@ -70,11 +70,11 @@ def with_overlay(images, kind):
 
 @pytest.mark.parametrize("kind", ["scale bar", "bars of any length, on some", "date strip", "logo"])
 def test_an_overlay_neither_gives_nor_hides_an_orientation(kind):
-    signs = read_signs(with_overlay(specks(60), kind))
-    assert max(signs.quarter_turn, signs.half_turn) < 0.1 and signs.same_ground == 1
+    found = measure(with_overlay(specks(60), kind))
+    assert max(found.rotated_90, found.rotated_180) < 0.1 and found.same_background == 1
     upright = np.kron(DIGITS[:200], np.ones((1, 3, 3), np.uint8))
-    signs = read_signs(with_overlay(np.pad(upright, [(0, 0), (1, 1), (1, 1)])[..., None], kind))
-    assert signs.quarter_turn > 0.3 and signs.half_turn > 0.1
+    found = measure(with_overlay(np.pad(upright, [(0, 0), (1, 1), (1, 1)])[..., None], kind))
+    assert found.rotated_90 > 0.3 and found.rotated_180 > 0.1
 
 
 def write_images(folder, seeds, first_name=0):
@@ -184,8 +184,8 @@ def test_advice_names_only_this_verbs_flags():
     Path("step-000000001.npz").write_text("damaged")
     with pytest.raises(UserError) as damaged:
         checkpoints.latest_checkpoint(Path())
-    assert _with_own_advice(str(damaged.value)).endswith("is damaged; give a new --out")
-    advice = _with_own_advice(str(checkpoints.diverged(3))).partition("; ")[2]
+    assert _with_explore_advice(str(damaged.value)).endswith("is damaged; give a new --out")
+    advice = _with_explore_advice(str(checkpoints.diverged(3))).partition("; ")[2]
     assert advice == "try another --seed or --method, with a new --out"
     assert "--data" not in refusal("explore", "./absent")
 
@@ -243,19 +243,19 @@ def test_mistakes_are_refused_before_any_training(words, cause):
 
 def test_flags_override_the_choice_and_none_needs_no_encoder():
     asked = {"data": "digits", "minutes": 2.0, "pretrained": None, "method": "aetv2", "flip": False}
-    agenda = job.decide(asked, "auto")
-    assert (agenda.method, agenda.settings["flip"], agenda.settings["minutes"]) == (
+    plan = job.decide(asked, "auto")
+    assert (plan.method, plan.settings["flip"], plan.settings["minutes"]) == (
         "aetv2",
         False,
         2,
     )
-    assert "pretrained" not in json.dumps(agenda.settings)
+    assert "pretrained" not in json.dumps(plan.settings)
     np.savez("scenes.npz", images=SCENES)
-    agenda = job.decide({"data": "scenes.npz", "minutes": 2.0, "pretrained": None}, "auto")
-    assert "photographs" in agenda.reason and "pretrained" not in agenda.reason
+    plan = job.decide({"data": "scenes.npz", "minutes": 2.0, "pretrained": None}, "auto")
+    assert "photographs" in plan.reason and "pretrained" not in plan.reason
 
 
-def test_training_makes_way_for_the_encoder_unless_that_is_hopeless(caplog):
+def test_training_is_shortened_for_the_encoder_unless_too_little_would_be_left(caplog):
     caplog.set_level("INFO")
     assert job._minutes_left(10, 200, 0.15) == 10
     assert job._minutes_left(10, 2_016, 0.15) == 6.5

@@ -1,20 +1,35 @@
-"""Flags, made from the settings' fields."""
+"""Flags that several commands share, and flags that are made from the fields of settings."""
 
 import argparse
-from collections.abc import Collection, Sequence
+import dataclasses
+import shlex
+import sys
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
-from tf_equivariant.commands.console import Parser
+from tf_equivariant.commands.console import Parser, short_path
+from tf_equivariant.core import migrations
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.settings import Config, DataSettings, flag
 from tf_equivariant.core.storage import read_json
-from tf_equivariant.recipes import default_config, find_recipe, preset_config, presets_of
+from tf_equivariant.recipes import default_config, find_recipe, preset_config
 
-EVERY_SPLIT = DataSettings(split="all")
 DATA_HELP = "an image folder, a stack, an .npz file, a folder of IDX files, a TFDS name, or digits"
-# The settings, and keywords, that say which columns of a label table to read.
+MODEL_HELP = "an export folder, one version in it, or a TF Serving URL"
+FEATURES_HELP = "an .npz file from `embed`, or several"
+# The verbs' defaults: unlike a trainer, a verb reads every split.
+EVERY_SPLIT = DataSettings(split="all")
 TABLE_COLUMNS = ("id_column", "label_column")
+LABEL_SETTINGS = ("labels", *TABLE_COLUMNS)
+# The settings that still apply once a model has fixed the size and channels of its images.
+READING_SETTINGS = ("data_dir", "intensity_range", "frames", "strict", "keep_masks")
+# The settings that a trainer's --help lists. --help-all adds the others.
+COMMON_SETTINGS = {
+    *("data", "labels", "image_size", "channels", "intensity_range", "fit", "frames"),
+    *("epochs", "steps", "minutes", "batch_size", "seed", "learning_rate"),
+    *("init_from", "pretrained", "backbone", "flip", "code_size", "run_dir", "export_dir"),
+}
 # What a run's config.json holds beside its settings.
 _RECORDED = {
     "format_version",
@@ -24,85 +39,189 @@ _RECORDED = {
     "file_splits",
     "stratified",
 }
-
-
-def add_settings(
-    parser: Any, settings: Any, only: Collection[str] | None = None, listed: bool = True
-) -> None:
-    """Adds a flag for each field. A flag that is not given stays out of the parsed arguments."""
-    for name, field in type(settings).__pydantic_fields__.items():
-        if only is not None and name not in only:
-            continue
-        value = getattr(settings, name)
-        shown = " ".join(map(str, value)) if isinstance(value, tuple) else value
-        text = field.description + ("" if value is None else f" [{shown}]")
-        kind: dict[str, Any] = {
-            "nargs": "+" if _is_list(field.annotation) else None,
-            "metavar": "X",
-        }
-        parser.add_argument(
-            flag(name),
-            default=argparse.SUPPRESS,
-            help=text.replace("%", "%%") if listed else argparse.SUPPRESS,
-            **(
-                {"action": argparse.BooleanOptionalAction} if _is_switch(field.annotation) else kind
-            ),
-        )
-
-
-def add_table_columns(parser: Any) -> None:
-    """Adds `--id-column` and `--label-column`. Each parses as None unless it is given."""
-    add_settings(parser, EVERY_SPLIT, TABLE_COLUMNS)
-    parser.set_defaults(**dict.fromkeys(TABLE_COLUMNS))
-
-
-def add_reading(parser: Any, names: Collection[str]) -> None:
-    """Adds the last flags of a verb that runs a model, maybe a served one, over `--data`."""
-    parser.add_argument("--timeout", type=float, default=60, help="seconds a request to a URL [60]")
-    add_settings(parser, EVERY_SPLIT, names)
-
-
-def _is_switch(kind: Any) -> bool:
-    return kind in (bool, bool | None)
-
-
-def _is_list(kind: Any) -> bool:
-    return get_origin(kind) is tuple or any(map(_is_list, get_args(kind)))
-
-
-def given_settings(arguments: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:
-    """Returns the settings that were given, as text; "none" unsets one."""
-    return {k: None if v == "none" else v for k, v in vars(arguments).items() if k in names}
+# What --help calls the values of settings whose names and types do not say what they take.
+_VALUE_NAMES = {
+    "image_size": "SIDE",
+    "init_from": "RUN_DIR",
+    "intensity_range": ("BLACK", "WHITE"),
+    "labels": "TABLE.csv",
+    "l2": "WEIGHT",
+    "no_data": "VALUE",
+    "pretrained": "MODEL",
+    "pretrained_size": "SIDE",
+}
 
 
 def parse_config(
-    method: str, parser: Parser, argv: Sequence[str] | None
+    method: str,
+    parser: Parser,
+    argv: Sequence[str] | None,
+    common: Collection[str] = COMMON_SETTINGS,
 ) -> tuple[Config, argparse.Namespace]:
-    """Reads a training command: the preset, then the `--config` file, then the flags."""
-    # The preset is read first, so that --help shows its values.
+    """Parses a training command. Flags override the `--config` file, which overrides the preset.
+
+    Args:
+        method: The method whose settings become flags.
+        parser: A parser that has the command's other flags.
+        argv: The words to parse; by default the program's own.
+        common: The settings that `--help` lists.
+    """
+    # The preset and the file are read first, so that the help shows their values.
     early = Parser(parser.prog, add_help=False)
-    for each in (early, parser):
-        each.add_argument("--preset", metavar="X", help=f"{' or '.join(presets_of(method))} [fast]")
+    early.add_argument("--help-all", action="store_true")
+    parser.add_argument("--help-all", action="help", help="show every flag, and exit")
+    presets = ", ".join(find_recipe(method).presets)
+    for each in early, parser:
+        each.add_argument("--preset", help=f"the settings to start from: {presets} [fast]")
         each.add_argument("--config", metavar="FILE", type=Path, help="a JSON file of settings")
     first, _ = early.parse_known_args(argv)
+    config = _starting_config(method, first.preset, first.config)
 
-    stored = read_json(first.config) if first.config else {}
-    # A run's config.json and the tuner's best.json say what they are for; a typed file need not.
-    named, preset = str(stored.pop("method", method)), str(stored.pop("preset", "fast"))
-    if named == method:
-        preset = first.preset or preset
-    elif find_recipe(named, preset) is find_recipe(method, first.preset or "fast"):
-        preset = first.preset or "fast"
-    else:
-        raise UserError(f"{first.config} is for {named}; use python -m trainers.{named}")
-    config = (default_config if "format_version" in stored else preset_config)(method, preset)
+    hidden = set() if first.help_all else config.flat().keys() - common
+    for title, group in config.groups().items():
+        add_settings(parser.add_argument_group(title), group, hidden=hidden)
+    if hidden:
+        parser.epilog = f"--help-all lists {len(hidden)} more flags, with all of this method's own."
+    arguments, names = parser.parse_args(argv), config.flat()
+    return config.replace(**{k: v for k, v in vars(arguments).items() if k in names}), arguments
+
+
+def setting_names(settings: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(settings)]
+
+
+def add_settings(
+    parser: Any, settings: Any, only: Collection[str] | None = None, hidden: Collection[str] = ()
+) -> None:
+    """Adds a flag for each field of a settings object.
+
+    Values are parsed as text, for the settings' own class to convert and check, and "none" as None.
+    A flag that is not given is absent from the parsed arguments.
+
+    Args:
+        parser: A parser, or a group of its arguments.
+        settings: The object, whose values `--help` shows as the defaults.
+        only: The fields to add; by default all.
+        hidden: The fields whose flags work, but are left out of `--help`.
+    """
+    for name, field in type(settings).__pydantic_fields__.items():
+        if only is None or name in only:
+            text = field.description + _default_note(getattr(settings, name))
+            parser.add_argument(
+                flag(name),
+                default=argparse.SUPPRESS,
+                help=argparse.SUPPRESS if name in hidden else text.replace("%", "%%"),
+                **_value_options(name, field.annotation),
+            )
+
+
+def add_model_and_data(parser: Any, *settings: str, model_help: str = MODEL_HELP) -> None:
+    """Adds MODEL, `--data`, and flags for the `READING_SETTINGS` and these other `settings`."""
+    parser.add_argument("model", metavar="MODEL", help=model_help)
+    reading = parser.add_argument_group("reading the images")
+    reading.add_argument("--data", required=True, help=DATA_HELP)
+    add_settings(reading, EVERY_SPLIT, [*settings, *READING_SETTINGS])
+
+
+def add_timeout(parser: Any) -> None:
+    text = "how long to wait for each reply, if MODEL is a URL [60]"
+    parser.add_argument("--timeout", type=float, default=60, metavar="SECONDS", help=text)
+
+
+def add_features(parser: Any, text: str = FEATURES_HELP) -> None:
+    parser.add_argument("features", nargs="+", metavar="FEATURES", help=text)
+
+
+def add_labels(parser: Any, purpose: str) -> None:
+    text = f"a table of file name and label{purpose}"
+    parser.add_argument("--labels", metavar="TABLE.csv", help=text)
+    add_settings(parser, EVERY_SPLIT, TABLE_COLUMNS)
+
+
+def add_moved_data(parser: Any) -> None:
+    parser.add_argument("--data", help="where the images are, if they have moved since `embed`")
+
+
+def add_head_export(parser: Any, head: str) -> None:
+    """Adds the flags that export the features' model with a classifier or clusters on top."""
+    parser.add_argument("--export-dir", metavar="DIR", help=f"export the model with {head} on top")
+    parser.add_argument("--model", help="the features' model; by default where `embed` found it")
+
+
+def add_seed(parser: Any) -> None:
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="for random choices [0]")
+
+
+def add_cluster_count(parser: Any) -> None:
+    parser.add_argument("--clusters", default="auto", metavar="K", help="a number, or auto [auto]")
+
+
+def none_or_text(text: str) -> str | None:
+    return None if text == "none" else text
+
+
+def as_flags(settings: Mapping[str, Any]) -> list[str]:
+    """Returns the words of a command line that gives these settings."""
+    words = []
+    for name, value in settings.items():
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+        else:
+            values = value if isinstance(value, list) else ["none" if value is None else value]
+            words += [flag(name), *(f"{x:g}" if isinstance(x, float) else str(x) for x in values)]
+    return words
+
+
+def module_command(*words: Any) -> str:
+    """Returns `python -m WORDS`, by this interpreter's path: its environment may not be active."""
+    return shlex.join([short_path(Path(sys.executable)), "-m", *map(str, words)])
+
+
+def _starting_config(method: str, preset: str | None, file: Path | None) -> Config:
+    stored = migrations.upgraded_run(read_json(file)) if file else {}
+    # A run's config.json and the tuner's best.json name a method and a preset; others need not.
+    stored_method, stored_preset = stored.pop("method", method), str(stored.pop("preset", "fast"))
+    if stored_method != method:
+        raise UserError(f"{file} is for {stored_method}; use python -m trainers.{stored_method}")
+    base = default_config if "format_version" in stored else preset_config
+    config = base(method, preset or stored_preset)
     if not isinstance(inner := stored.pop("settings", {}), dict):
-        raise UserError(f'"settings" in {first.config} must be an object of names and values')
-    # What was typed beside "settings" wins over it.
+        raise UserError(f'"settings" in {file} must be an object of names and values')
+    # A setting that the user added beside "settings" overrides it.
     for settings in inner, {k: v for k, v in stored.items() if k not in _RECORDED}:
         config = config.replace(**{k.lstrip("-").replace("-", "_"): v for k, v in settings.items()})
+    return config
 
-    for title, group in config.groups().items():
-        add_settings(parser.add_argument_group(title), group)
-    arguments = parser.parse_args(argv)
-    return config.replace(**given_settings(arguments, config.flat())), arguments
+
+def _default_note(value: Any) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return " [on]" if value else " [off]"
+    return f" [{' '.join(map(str, value)) if isinstance(value, tuple) else value}]"
+
+
+def _value_options(name: str, annotation: Any) -> dict[str, Any]:
+    """Returns argparse's options for how many values a setting takes, and what to call them."""
+    if annotation in (bool, bool | None):
+        return {"action": argparse.BooleanOptionalAction}
+    types = list(_nested_types(annotation))
+    value_name = _VALUE_NAMES.get(name) or _value_name(name, types)
+    if isinstance(value_name, tuple):
+        return {"nargs": len(value_name), "metavar": value_name}
+    if tuple in map(get_origin, types):
+        return {"nargs": "+", "metavar": value_name}
+    return {"type": none_or_text, "metavar": value_name}
+
+
+def _value_name(name: str, types: list[Any]) -> str:
+    """Returns the choices, N for an integer, or else the name's last word: --learning-rate RATE."""
+    if choices := [value for x in types if get_origin(x) is Literal for value in get_args(x)]:
+        return "{" + ",".join(map(str, choices)) + "}"
+    return "N" if int in types else name.rpartition("_")[2].upper()
+
+
+def _nested_types(annotation: Any) -> Iterator[Any]:
+    yield annotation
+    for argument in get_args(annotation):
+        yield from _nested_types(argument)

@@ -1,4 +1,12 @@
-"""Sets TensorFlow up for a command, at the moment that anything first imports it."""
+"""Configures TensorFlow for a command. Call `prepare_tensorflow` before anything imports it.
+
+Most of the work must surround the import itself, so an import hook does it. Two measurements, in
+CPU seconds, are why a command does not simply import TensorFlow as it starts:
+
+- The import takes 4 s. `--help`, `cluster` and most refusals never need it, and for other verbs
+  only the library can tell: a model may be a URL, and a data set may be in TFDS.
+- TensorFlow imports Keras if it can, which takes 2 s more. A verb that runs an export needs none.
+"""
 
 import dataclasses
 import gc
@@ -19,31 +27,34 @@ from tf_equivariant.core.progress import doing
 
 logger = logging.getLogger(__name__)
 
-# NumPy and SciPy each have an OpenBLAS, whose idle threads would spin on the other's cores. It is
-# read as they load, which for NumPy is before any command begins.
+# NumPy and SciPy each have an OpenBLAS, whose idle threads would spin on the other's cores. They
+# read this variable as they load, which for NumPy is before any command begins.
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
 
 
 def prepare_tensorflow(batches: bool = True, keras: bool = True) -> None:
-    """Imports nothing. Set TF_CPP_MIN_LOG_LEVEL=0 to see TensorFlow's own notices.
+    """Arranges for TensorFlow to load quietly, when it is first imported. The last call decides.
+
+    Set TF_CPP_MIN_LOG_LEVEL=0 to see TensorFlow's own notices.
 
     Args:
         batches: Whether the network will see several images at a time.
-        keras: Whether other people's code may run, and expect `tensorflow.keras`.
+        keras: Whether third-party code may run, which may expect `tensorflow.keras`. If not, Keras
+            loads only when a module imports it by name.
     """
     os.environ["KERAS_BACKEND"] = "tensorflow"
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    # Or it takes the whole card, and `embed` cannot run beside a training.
+    # Otherwise TensorFlow takes all of a GPU's memory, and `embed` cannot run beside a trainer.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-    # Importing and tracing make objects by the million, which the collector would keep visiting.
+    # Importing and tracing make objects by the million, which the garbage collector would rescan.
     gc.set_threshold(100_000)
     if "tensorflow" not in sys.modules:
-        sys.meta_path.insert(0, _Finder(batches, keras))
+        sys.meta_path.insert(0, _ImportHook(batches, keras))
 
 
 @dataclasses.dataclass
-class _Finder:
-    """Lets the usual finders find TensorFlow, and then runs it inside `_start`."""
+class _ImportHook:
+    """A module finder that lets the usual ones find TensorFlow, and wraps its loader in `_load`."""
 
     batches: bool
     keras: bool
@@ -51,39 +62,38 @@ class _Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name != "tensorflow":
             return None
-        others = (each for each in sys.meta_path if not isinstance(each, _Finder))
+        others = (each for each in sys.meta_path if not isinstance(each, _ImportHook))
         spec: Any = next(filter(None, (each.find_spec(name, path) for each in others)))
         execute = spec.loader.exec_module
-        spec.loader.exec_module = lambda module: _start(module, execute, self)
+        spec.loader.exec_module = lambda module: self._load(module, execute)
         return spec
 
-
-def _start(tf: ModuleType, execute: Callable[[ModuleType], None], wanted: _Finder) -> None:
-    # TensorFlow leaves it off on processors without AVX-512. There too it is faster on batches,
-    # but see `hardware.slow_on_one_image`.
-    if wanted.batches:
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-    with doing("loading TensorFlow"), _quiet(), nullcontext() if wanted.keras else _without_keras():
-        execute(tf)
-        gpus = tf.config.list_physical_devices("GPU")
-    gc.freeze()
-    # From Ampere on, a GPU would multiply float32 with 10 bits, and give other features.
-    tf.config.experimental.enable_tensor_float_32_execution(False)
-    if os.environ["TF_CPP_MIN_LOG_LEVEL"] != "0":
-        tf.get_logger().setLevel(logging.CRITICAL)
-        # Its level is set again by whatever imports absl next.
-        logging.getLogger("absl").disabled = True
-    if not gpus and (card := unused_card()):
-        logger.warning(
-            "TensorFlow cannot use this machine's %s, so the CPU does the work; install the gpu "
-            "extra (pip install '.[gpu]'), or set CUDA_VISIBLE_DEVICES=-1 if you want the CPU",
-            card,
-        )
+    def _load(self, tf: ModuleType, execute: Callable[[ModuleType], None]) -> None:
+        # TensorFlow leaves oneDNN off on processors without AVX-512. There too it is faster on
+        # batches, but see `hardware.slow_on_one_image`.
+        if self.batches:
+            os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+        with doing("loading TensorFlow"), _quiet(), nullcontext() if self.keras else _hide_keras():
+            execute(tf)
+            gpus = tf.config.list_physical_devices("GPU")
+        gc.freeze()
+        # From Ampere on, a GPU would multiply float32 in TF32, and so give other features.
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+        if os.environ["TF_CPP_MIN_LOG_LEVEL"] != "0":
+            tf.get_logger().setLevel(logging.CRITICAL)
+            # A level would not do: whatever imports absl next sets it again.
+            logging.getLogger("absl").disabled = True
+        if not gpus and (card := unused_card()):
+            logger.warning(
+                "TensorFlow cannot use this machine's %s, so the CPU does the work; install the "
+                "gpu extra (pip install '.[gpu]'), or set CUDA_VISIBLE_DEVICES=-1 to use the CPU",
+                card,
+            )
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Hides the notices that are written straight to the descriptor, before any level applies."""
+    """Hides the notices that C++ writes straight to stderr, before any log level applies."""
     if os.environ["TF_CPP_MIN_LOG_LEVEL"] == "0":
         yield
         return
@@ -100,8 +110,8 @@ def _quiet() -> Iterator[None]:
 
 
 @contextmanager
-def _without_keras() -> Iterator[None]:
-    """TensorFlow imports Keras if it can, which takes as long again. An export needs none."""
+def _hide_keras() -> Iterator[None]:
+    """Makes `import keras` fail for a while, which TensorFlow takes to mean that it is absent."""
     hidden = sys.modules.setdefault("keras", None) is None  # type: ignore[arg-type]
     try:
         yield

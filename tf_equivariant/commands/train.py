@@ -1,7 +1,6 @@
-"""`python -m trainers.METHOD`."""
+"""The command line of `python -m trainers.METHOD`. The work is in `training.trainer`."""
 
 import logging
-import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from tf_equivariant.commands.console import Parser, console, short_path, show
-from tf_equivariant.commands.flags import TABLE_COLUMNS, parse_config
+from tf_equivariant.commands.flags import LABEL_SETTINGS, as_flags, module_command, parse_config
 from tf_equivariant.core.progress import status_line
-from tf_equivariant.core.settings import Config, flag
+from tf_equivariant.core.settings import Config
 
 logger = logging.getLogger(__name__)
 
@@ -22,9 +21,15 @@ def trainer_main(
     """Runs a method's trainer as a command, with every flag, message and exit status.
 
     Args:
-        method: Its name.
-        description: For `--help`.
+        method: A built-in method's name, or one given to `register_method`.
+        description: The first paragraph of `--help`.
         argv: The flags; by default the program's own.
+
+    Example:
+        >>> from tf_equivariant import trainer_main
+        >>> trainer_main("ae", argv=["--steps", "2", "--hidden-sizes", "16"])
+        Export after 2 steps: exported_models/ae-fast-digits/1
+        ...
     """
     with console():
         parser = Parser(f"python -m trainers.{method}", "%(prog)s [options]", description)
@@ -39,7 +44,7 @@ def trainer_main(
 def _train(config: Config) -> dict[str, Any] | None:
     from tf_equivariant.training.run_folder import check_command
 
-    check_command(config)
+    check_command(config)  # Refuses what it can before TensorFlow loads.
     from tf_equivariant.training.trainer import train
 
     with exit_if_interrupted():
@@ -68,16 +73,13 @@ def _closing_lines(config: Config, summary: dict[str, Any]) -> list[str]:
             f"kNN accuracy: {metrics['knn']:.1%}; untrained encoder: "
             f"{metrics['knn_untrained']:.1%} ({summary['scored_on']})"
         )
-    # By this interpreter's own name, since its environment may not be activated.
-    program = [short_path(Path(sys.executable)), "-m", "tf_equivariant"]
-    names = "data", "data_dir", "labels", *TABLE_COLUMNS
-    data = [(flag(name), getattr(config.data, name)) for name in names]
-    embed = ["embed", export, *(word for pair in data if pair[1] for word in pair)]
+    names = "data", "data_dir", *LABEL_SETTINGS
+    data = as_flags({name: value for name in names if (value := getattr(config.data, name))})
     then = ["evaluate", "knn"] if summary["scored_on"] else ["cluster", "--out", "clusters"]
-    commands = [[*embed, "--out", "features.npz"], [*then, "features.npz"]]
+    commands = [["embed", export, *data, "--out", "features.npz"], [*then, "features.npz"]]
     if read_manifest(Path(export)).description.decodes == "registration":
         commands = [["align", export, "SOURCE", "TARGET", "--overlay", "overlay.png"]]
-    return [*lines, "Next:", *(f"  {shlex.join([*program, *words])}" for words in commands)]
+    return [*lines, "Next:", *("  " + module_command("tf_equivariant", *x) for x in commands)]
 
 
 main = trainer_main

@@ -1,4 +1,8 @@
-"""What a model can do, as its export states it. Callers ask this, and never the settings."""
+"""What a model can do, as its export states it.
+
+A method returns its `Traits`, and exporting extends them to a `Description`. Code that uses an
+export consults that description, and never the settings that the model was trained with.
+"""
 
 import dataclasses
 from typing import Literal
@@ -9,10 +13,10 @@ class Transformations:
     """What `decode_transformation` recovers.
 
     Args:
-        kind: "affine": the five parameters, from the codes. "homography": one of the AET papers'
-            kind. "registration": any homography between two views of a scene.
-            "isometry": the turn, mirror and shift between two poses.
-        ranges: How far training strayed from the identity, by parameter.
+        kind: "affine" is AEAE's five parameters; "homography" is one from the AET papers' family;
+            "registration" is any homography between two views of a scene; and "isometry" is the
+            rotation, reflection and translation between two poses.
+        ranges: Each parameter's largest departure from the identity in training.
     """
 
     kind: Literal["affine", "homography", "registration", "isometry"]
@@ -25,10 +29,10 @@ class Traits:
 
     Args:
         feature_layers: The outputs of `feature_maps` that the features are made from.
-        transformations: Those that it decodes, if any.
+        transformations: The transformations that it decodes, if any.
         backbone: The name of its backbone, if it has one.
         margin: Pixels on each side of an image that the features do not see.
-        mirrored: Whether it learned that a mirror image shows the same thing.
+        mirrored: Whether it was trained to be invariant to reflection.
     """
 
     feature_layers: tuple[str, ...] = ()
@@ -40,7 +44,7 @@ class Traits:
 
 @dataclasses.dataclass(frozen=True)
 class Signature:
-    """Each tensor's type, by its name: "uint8", "float32", "string" and so on."""
+    """The dtype of each input and output of a SavedModel signature, by the tensor's name."""
 
     inputs: dict[str, str]
     outputs: dict[str, str]
@@ -48,7 +52,7 @@ class Signature:
 
 @dataclasses.dataclass(frozen=True)
 class Head:
-    """What `predict` answers with. It lies on top of the features, and leaves them as they are."""
+    """The classifier or clusters that `predict` runs. A head does not change the features."""
 
     kind: Literal["classifier", "clusters"]
     labels: tuple[str, ...]  # in the order of a classifier's `probabilities`, or by cluster number
@@ -57,13 +61,15 @@ class Head:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Description(Traits):
+    """A model's traits, and what its export holds."""
+
     signatures: dict[str, Signature]
     class_names: tuple[str, ...] = ()  # of `class_probabilities`, unless they are plain numbers
     head: Head | None = None
 
     @property
     def decodes(self) -> str | None:
-        """The kind of its transformations."""
+        """The kind of transformation that the model decodes, if any."""
         return self.transformations.kind if self.transformations else None
 
     @property
@@ -73,7 +79,7 @@ class Description(Traits):
 
 # The one signature that a client must know beforehand: it gives the description of the others.
 MANIFEST_SIGNATURE = Signature({"query": "string"}, {"manifest": "string"})
-# Before a signature's name, this makes that of its twin for images that are prepared already.
+# This prefix names the variant of a signature that takes images that are already preprocessed.
 PREPARED = "prepared_"
 # The signature of a head.
 PREDICT = "predict"

@@ -1,25 +1,14 @@
-"""Random numbers that depend on the seed, the step and the example, and on nothing else.
+"""What makes a training step the same on any number of replicas.
 
-Seeing the global batch from one replica.
+`Draws` gives stateless random numbers, from the counter-based Philox generator (Salmon et al.,
+2011), that depend only on the seed, the step and the example. `gather_replicas` lets a loss see the
+global batch.
 """
 
 import copy
 import math
 
 import tensorflow as tf
-
-
-# Traced once: a step draws dozens of times, and these lines make about fifty ops.
-@tf.function(
-    input_signature=[tf.TensorSpec([2], tf.int64), *[tf.TensorSpec([], tf.int32)] * 2],
-    autograph=False,
-)
-def _unit(key: tf.Tensor, call: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
-    """Returns float32 [count] in [0, 1)."""
-    key = tf.random.fold_in(key, call, alg="philox")
-    # From integers, because XLA draws the same bits but makes other floats of them.
-    bits = tf.random.stateless_uniform([count], key, None, None, tf.int32, alg="philox")
-    return tf.cast(tf.bitwise.bitwise_and(bits, 2**23 - 1), tf.float32) * 2.0**-23
 
 
 class Draws:
@@ -32,6 +21,11 @@ class Draws:
         count: Examples on this replica.
         seed: Any integer.
         step: Any integer; a new step gives new numbers.
+
+    Example:
+        >>> from tf_equivariant.methods import Draws
+        >>> Draws(count=4, seed=0, step=7).uniform(2, low=-1.0).shape
+        TensorShape([4, 2])
     """
 
     def __init__(self, count: int | tf.Tensor, seed: int = 0, step: int | tf.Tensor = 0) -> None:
@@ -47,14 +41,14 @@ class Draws:
         replicas = context.num_replicas_in_sync if context else 1
         self._calls += 1
         size = tf.cast(self.count, tf.int32) * math.prod(shape)
-        unit = _unit(self._key, tf.constant(self._calls), replicas * size)
+        unit = _unit_uniform(self._key, tf.constant(self._calls), replicas * size)
         if replicas > 1:
             start = tf.cast(context.replica_id_in_sync_group, tf.int32) * size
             unit = unit[start : start + size]
         return low + (high - low) * tf.reshape(unit, [self.count, *shape])
 
     def apart(self, count: int | tf.Tensor) -> "Draws":
-        """Returns a source of other numbers, for `count` rows that follow the examples' order."""
+        """Returns an independent source, for `count` rows that follow the examples' order."""
         self._calls += 1
         other = copy.copy(self)
         other.count, other._calls = count, self._calls * 1_000
@@ -66,10 +60,23 @@ class Draws:
 
 
 def gather_replicas(rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor | int]:
-    """Returns every replica's rows, joined, and where this one's begin. Gradients flow back."""
+    """Returns all replicas' rows, concatenated, and this one's offset. It is differentiable."""
     context = tf.distribute.get_replica_context()
     if not context or context.num_replicas_in_sync == 1:
         return rows, 0
     counts = context.all_gather(tf.shape(rows)[:1], axis=0)
     joined = tf.ensure_shape(context.all_gather(rows, axis=0), [None, *rows.shape[1:]])
     return joined, tf.reduce_sum(counts[: context.replica_id_in_sync_group])
+
+
+# It is traced only once: a step draws dozens of times, and these lines make about fifty ops.
+@tf.function(
+    input_signature=[tf.TensorSpec([2], tf.int64), *[tf.TensorSpec([], tf.int32)] * 2],
+    autograph=False,
+)
+def _unit_uniform(key: tf.Tensor, call: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    """Returns float32 [count] in [0, 1)."""
+    key = tf.random.fold_in(key, call, alg="philox")
+    # These are made from integers, because XLA draws the same bits but converts them differently.
+    bits = tf.random.stateless_uniform([count], key, None, None, tf.int32, alg="philox")
+    return tf.cast(tf.bitwise.bitwise_and(bits, 2**23 - 1), tf.float32) * 2.0**-23

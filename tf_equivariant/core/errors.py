@@ -1,7 +1,4 @@
-"""The error that a user can put right.
-
-Counts, as messages say them.
-"""
+"""`UserError`, for what a user can put right, and helpers for checks and their messages."""
 
 import errno
 import os
@@ -12,7 +9,16 @@ T = TypeVar("T")
 
 
 class UserError(ValueError):
-    """Bad input or a bad situation. The message is one line that names the cause and the fix."""
+    """Bad input or a bad situation. The message is one line that names the cause and the fix.
+
+    Example:
+        >>> from tf_equivariant import UserError, load
+        >>> try:
+        ...     load("no/such/model")
+        ... except UserError as error:
+        ...     print("no/such/model" in str(error))
+        True
+    """
 
 
 def choose(table: Mapping[str, T], name: str, kind: str) -> T:

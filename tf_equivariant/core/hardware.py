@@ -12,16 +12,10 @@ import psutil
 
 
 def gpus() -> list[Any]:
-    """Returns those that TensorFlow will use."""
+    """Returns the GPUs that TensorFlow will use."""
     import tensorflow as tf
 
     return tf.config.get_visible_devices("GPU")
-
-
-def _gpu_details() -> list[dict[str, Any]]:
-    import tensorflow as tf
-
-    return [tf.config.experimental.get_device_details(each) for each in gpus()]
 
 
 def describe_devices() -> str:
@@ -49,7 +43,7 @@ def dtype_policy(precision: str) -> str:
 
 
 def has_bfloat16() -> bool:
-    """Whether bfloat16 is faster than float32 here. Where it is emulated, it is far slower."""
+    """Returns whether bfloat16 is faster than float32 here. Emulated, it is far slower."""
     if details := _gpu_details():
         return all(each.get("compute_capability", (0, 0)) >= (8, 0) for each in details)
     return processor_has_bfloat16()
@@ -61,19 +55,13 @@ def processor_has_bfloat16() -> bool:
 
 
 def slow_on_one_image() -> bool:
-    """Whether a convolution takes hundreds of times longer on one image than on two.
+    """Returns whether a convolution takes hundreds of times longer on one image than on two.
 
     For a batch of one, TensorFlow hands oneDNN the kernel in a layout that only its AVX-512 code
-    and its reference loop can read. A constant kernel with a bias is spared.
+    and its reference loop can read. A constant kernel with a bias is not affected.
     """
     turned_on = os.environ.get("TF_ENABLE_ONEDNN_OPTS") in ("1", "true")
     return turned_on and "avx512f" not in _processor() and not gpus()
-
-
-def _processor() -> set[str]:
-    """Returns the words of Linux's description of it, its instruction sets among them."""
-    description = Path("/proc/cpuinfo")
-    return set(description.read_text().split()) if description.exists() else set()
 
 
 def free_memory() -> int:
@@ -83,3 +71,15 @@ def free_memory() -> int:
     if limit.exists() and (text := limit.read_text().strip()).isdecimal():
         free = min(free, int(text) - psutil.Process().memory_info().rss)
     return free
+
+
+def _gpu_details() -> list[dict[str, Any]]:
+    import tensorflow as tf
+
+    return [tf.config.experimental.get_device_details(each) for each in gpus()]
+
+
+def _processor() -> set[str]:
+    """Returns the words of /proc/cpuinfo, which include the processor's instruction sets."""
+    description = Path("/proc/cpuinfo")
+    return set(description.read_text().split()) if description.exists() else set()

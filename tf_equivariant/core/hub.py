@@ -31,6 +31,7 @@ ARCHITECTURES = {
     "dinov2": "tf_equivariant.backbones.pretrained.dinov2:DINOv2",
     "resnet": "tf_equivariant.backbones.pretrained.resnet:ResNet",
 }
+# The wait for the hub's metadata. It is short, so that an offline machine is told so promptly.
 _TIMEOUT_SECONDS = 5
 _OFFLINE_ADVICE = "--pretrained none needs no download, and --pretrained FOLDER takes a copy"
 
@@ -57,12 +58,17 @@ def fetch(name: PathLike) -> ModelFiles:
         try:
             folder = _from_cache_or_hub(repository, revision or "main")
         except HFValidationError as error:
-            raise UserError(f"--pretrained {name}: there is no such folder") from error
+            raise UserError(
+                f"--pretrained {name}: there is no such folder; give a model's folder, "
+                "or a Hugging Face name such as facebook/dinov2-small"
+            ) from error
         files = ModelFiles(folder, folder.name)
     _check_listing(name, {path.name for path in files.folder.iterdir()})
     _check_architecture(name, files.folder / CONFIG)
     if missing := [path.name for path in weight_files(files.folder) if not path.exists()]:
-        raise UserError(f"--pretrained {name} lacks {missing[0]}, which {SHARD_INDEX} lists")
+        raise UserError(
+            f"--pretrained {name} lacks {missing[0]}, which {SHARD_INDEX} lists; copy it there"
+        )
     return files
 
 
@@ -98,12 +104,14 @@ def _download(repository: str, revision: str) -> Path:
             "with `hf auth login`"
         ) from error
     except RevisionNotFoundError as error:
-        raise UserError(f"{repository} has no revision {revision} on Hugging Face") from error
+        raise UserError(
+            f"{repository} has no revision {revision} on Hugging Face; check what follows the @"
+        ) from error
     except HfHubHTTPError as error:
         status = error.response.status_code
         cause = "has no such public model" if 401 <= status <= 404 else f"answers with {status}"
         raise UserError(
-            f"{repository} is no folder, and Hugging Face {cause}; {_OFFLINE_ADVICE}"
+            f"{repository} is not a folder, and Hugging Face {cause}; {_OFFLINE_ADVICE}"
         ) from error
     except Exception as error:  # The client passes on whatever its transport raises.
         if isinstance(error, OSError) and error.filename:
@@ -151,10 +159,13 @@ def _download_files(repository: str, revision: str) -> Path:
 
 def _check_listing(name: str, listing: Collection[str]) -> None:
     if CONFIG not in listing:
-        raise UserError(f"--pretrained {name} has no {CONFIG}")
+        raise UserError(
+            f"--pretrained {name} has no {CONFIG}; give a model in the format of transformers"
+        )
     if WEIGHTS not in listing and SHARD_INDEX not in listing:
         raise UserError(
-            f"--pretrained {name} has no {WEIGHTS}; pickled weights can run code, and are not read"
+            f"--pretrained {name} has no {WEIGHTS}; pickled weights can run code and are not "
+            "read, so convert them to safetensors"
         )
 
 

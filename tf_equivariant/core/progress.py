@@ -1,4 +1,4 @@
-"""What a terminal shows while work goes on. A file or a pipe gets none of it."""
+"""Progress bars and the status line. They show only on a terminal, never in a file or a pipe."""
 
 import threading
 from collections.abc import Iterable, Iterator
@@ -7,12 +7,13 @@ from typing import Any
 
 from tqdm import tqdm
 
+# The status line's clock shows whole seconds, so it is redrawn twice as often.
 _TICK_SECONDS = 0.5
 _lines: list[tqdm] = []
 
 
 def bar(label: str, items: Iterable[Any] | None = None, total: int | None = None) -> tqdm:
-    """Returns a progress bar that leaves no trace."""
+    """Returns a progress bar that is erased when it ends."""
     return tqdm(items, label, total, leave=False, disable=None)
 
 

@@ -1,8 +1,9 @@
-"""From what the images show to a method and its settings.
+"""Chooses a method for a set of images, from their pixels alone. Use `choose_recipe`.
 
-What a sample of images shows of its kind, with no labels and no names.
-
-Finds burnt-in overlays, such as scale bars, date strips and logos, that many images share.
+Two measurements of a sample decide. A shared background tells isolated objects from scenes. A
+nearest-neighbour test of symmetry tells whether the objects have a preferred orientation: if they
+have none, a rotated image is as close to the other images as the original is. Burnt-in overlays,
+such as scale bars, would pass for an orientation, so they are blanked first.
 """
 
 import dataclasses
@@ -10,31 +11,161 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import ndimage
-from scipy.ndimage import gaussian_filter, shift
 from sklearn.metrics import euclidean_distances
 
 from tf_equivariant.core.settings import DataSettings
+from tf_equivariant.data.background import median_intensity
 from tf_equivariant.data.loading import select
 from tf_equivariant.exploring.state import KnownImages
 from tf_equivariant.features.preprocessing import distinct_rows, sample_rows
 
+# The most images to measure. Comparing every pair takes a time that grows as the square of this.
+_SAMPLE = 800
+# They are measured at this side, in pixels.
+_SIDE = 32
+# An image's distance to the others is the mean over this many nearest neighbours.
+_NEIGHBOURS = 3
+# The standard deviation, in pixels, of a blur that keeps small offsets from counting as distance.
+_BLUR = 0.7
+# The width, in pixels, over which a circular window fades out the corners.
+_WINDOW_FADE = 4
+
+# The share of images that must have the same background. Specimens score 0.85 and more, and
+# photographs and satellite tiles 0.3 and less.
+_SAME_BACKGROUND = 0.6
+# Objects have a preferred orientation only if both rotations increase distances by these shares.
+# A flow cell aligns objects, so that a rotation by 90° matters, and one by 180° does not.
+_ORIENTED_AT_90 = 0.3
+# Lighting from one side makes a rotation by 180° matter a little, and one by 90° even less.
+_ORIENTED_AT_180 = 0.1
+# Above this increase, mirror images are unlike the set, as letters are, and training does not flip.
+_CHIRAL = 0.25
+# The longest side for AEAE, in pixels. It reconstructs every pixel through a narrow code, which
+# suits only glyphs and silhouettes.
+_LARGEST_GLYPH = 32
+
 # Foreground differs from the background by at least this share of the image's greatest contrast.
 _FOREGROUND = 0.25
-# A detached mark in the margin is an overlay if this share of the images have one in that place.
+# A detached mark in the margin is an overlay if more than this share of the images have one there,
 _LEAST_MARKED = 0.1
+# and more than this many images, so that a coincidence in a small set does not count.
+_LEAST_MARKED_IMAGES = 3
 # Compression and resizing change an opaque overlay's intensities by up to this much, of 255.
 _STATIC_TOLERANCE = 2
 # An overlay differs from the background by more than this, of 255.
-_LEAST_CONTRAST = 8
-# A static region that covers more of the frame than this is the subject itself.
-_LARGEST_AREA = 0.25
-# Pixels of blur around an overlay.
-_HALO = 2
-_DIAGONALS_TOO = np.ones((3, 3), bool)
+_OVERLAY_CONTRAST = 8
+# A static region that covers more than this share of the frame is the subject itself.
+_LARGEST_OVERLAY = 0.25
+# Resizing blurs an overlay, so this many pixels around it are blanked too.
+_OVERLAY_HALO = 2
+# If more than this share of the frame were blanked, too little would be left to judge by.
+_MOST_BLANKED = 0.8
+_EIGHT_CONNECTED = np.ones((3, 3), bool)
 
 
-def find_overlay(images: np.ndarray, backgrounds: np.ndarray) -> np.ndarray:
-    """Returns a mask [S, S] of the pixels that overlays cover.
+class Choice(NamedTuple):
+    method: str
+    settings: dict[str, Any]  # those that differ from the method's preset
+    reason: str  # completes "Chose METHOD, since ..."
+
+
+class Measurements(NamedTuple):
+    """The first three are the increase in an image's distance to its nearest neighbours.
+
+    At 0 the set is symmetric under that transformation; at 0.2 distances grow by a fifth.
+    """
+
+    rotated_90: float
+    rotated_180: float
+    mirrored: float
+    same_background: float  # the share of the images whose border has the set's usual intensity
+
+
+def choose_recipe(data: DataSettings) -> tuple[Choice, KnownImages]:
+    """Measures a sample of the images, and returns the choice and a record of that sample."""
+    selection = select(dataclasses.replace(data, image_size=(_SIDE, _SIDE)))
+    rows = selection.rows[sample_rows(len(selection.rows), _SAMPLE)]
+    sample = dataclasses.replace(selection, rows=rows, labelled=None).load()
+    sides = sample.survey.tally(lambda form: max(form.height, form.width))
+    glyphs = max(sides) <= _LARGEST_GLYPH and sample.format.channels == 1
+    choice = _choose(measure(sample.read(slice(None))), glyphs)
+    return choice, KnownImages.of(sample, len(selection.rows))
+
+
+def measure(images: np.ndarray) -> Measurements:
+    """Measures images [N, 32, 32, C], with intensities from 0 to 255, ignoring their overlays."""
+    images = images[distinct_rows(images)[0]].astype(np.float32)
+    border = np.pad(np.zeros((_SIDE - 2, _SIDE - 2), bool), 1, constant_values=True)
+    overlay = _find_overlay(images, median_intensity(images[:, border]))
+    if overlay.mean() > _MOST_BLANKED or overlay[border].all():
+        overlay[:] = False
+    # The same places are blanked on every side, or the gap itself would show an orientation.
+    blanked = _dihedral_copies(overlay).max(0)
+    blanked = overlay if blanked.mean() > _MOST_BLANKED else blanked
+
+    # The opposite pixel stands in for a covered one, so that corners and sides keep their weights.
+    uncovered = np.where(overlay[..., None], images[:, ::-1, ::-1], images)
+    backgrounds = median_intensity(uncovered[:, border & ~(overlay & overlay[::-1, ::-1])])
+    deviations = np.sqrt(np.square(backgrounds - np.median(backgrounds, 0)).mean(1))
+    contrast = np.median(np.sqrt(images[:, ~overlay].var(1).mean(1)))
+    objects = _centred((images - backgrounds[:, None, None]) * ~blanked[..., None])
+    return Measurements(
+        rotated_90=_distance_increase(objects, np.rot90(objects, 1, (1, 2))),
+        rotated_180=_distance_increase(objects, np.rot90(objects, 2, (1, 2))),
+        mirrored=_distance_increase(objects, np.flip(objects, 2)),
+        same_background=float((deviations <= contrast / 2).mean()),
+    )
+
+
+def _choose(found: Measurements, glyphs: bool) -> Choice:
+    background = f"{found.same_background:.0%} of the images have the same background"
+    if found.same_background < _SAME_BACKGROUND:
+        reason = f"only {background}, which suggests photographs or scenes, not isolated objects"
+        return Choice("aetv2", {"pretrained_share": 0.9}, reason)
+    if found.rotated_90 < _ORIENTED_AT_90 or found.rotated_180 < _ORIENTED_AT_180:
+        angle = 90 if found.rotated_90 < _ORIENTED_AT_90 else 180
+        reason = (
+            f"{background}, and the objects have no preferred orientation: "
+            f"an image that is rotated by {angle}° still looks like the others"
+        )
+        return Choice("posefree", {}, reason)
+    oriented = (
+        "the objects have a preferred orientation: "
+        "an image that is rotated by 90° or 180° looks less like the others"
+    )
+    if glyphs:
+        reason = f"{background}, the images are small and greyscale, and {oriented}"
+        return Choice("aeae", {}, reason)
+    return Choice("aetv2", {"flip": found.mirrored < _CHIRAL}, f"{background}, and {oriented}")
+
+
+def _centred(objects: np.ndarray) -> np.ndarray:
+    """Centres, blurs and windows each object, so that an offset does not pass for orientation."""
+    offsets = np.indices((_SIDE, _SIDE)) - (_SIDE - 1) / 2
+    window = np.clip((_SIDE / 2 - np.hypot(*offsets)) / _WINDOW_FADE, 0, 1).astype(np.float32)
+    mass = np.abs(objects).sum(3) * window + 1e-6
+    centres = np.einsum("nyx,ayx->na", mass, offsets) / mass.sum((1, 2))[:, None]
+    moved = [
+        ndimage.shift(x, [*-centre, 0], order=1) for x, centre in zip(objects, centres, strict=True)
+    ]
+    return ndimage.gaussian_filter(np.array(moved), (0, _BLUR, _BLUR, 0)) * window[..., None]
+
+
+def _distance_increase(images: np.ndarray, changed: np.ndarray) -> float:
+    """Returns the relative increase in the distance to the nearest other images, as a geometric mean."""
+    if len(images) <= _NEIGHBOURS:
+        return 0.0
+
+    def nearest(queries: np.ndarray) -> np.ndarray:
+        distances = euclidean_distances(*(x.reshape(len(x), -1) for x in (queries, images)))
+        np.fill_diagonal(distances, np.inf)
+        return np.sort(distances, 1)[:, :_NEIGHBOURS].mean(1) + 1
+
+    return float(np.expm1(np.log(nearest(changed) / nearest(images)).mean()))
+
+
+def _find_overlay(images: np.ndarray, backgrounds: np.ndarray) -> np.ndarray:
+    """Returns a mask [S, S] of the burnt-in overlays that many images share.
 
     Args:
         images: Distinct square images [N, S, S, C], with intensities from 0 to 255.
@@ -42,10 +173,10 @@ def find_overlay(images: np.ndarray, backgrounds: np.ndarray) -> np.ndarray:
     """
     contrast = np.abs(images - backgrounds[:, None, None]).max(3)
     mask = _static_marks(images, contrast) | _marginal_marks(contrast)
-    return ndimage.binary_dilation(mask, _DIAGONALS_TOO, _HALO)
+    return ndimage.binary_dilation(mask, _EIGHT_CONNECTED, _OVERLAY_HALO)
 
 
-def dihedral_copies(square: np.ndarray) -> np.ndarray:
+def _dihedral_copies(square: np.ndarray) -> np.ndarray:
     """Returns the eight rotations and reflections [8, S, S, ...] of an array [S, S, ...]."""
     return np.array(
         [np.rot90(each, k) for each in (square, square.swapaxes(0, 1)) for k in range(4)]
@@ -53,137 +184,25 @@ def dihedral_copies(square: np.ndarray) -> np.ndarray:
 
 
 def _static_marks(images: np.ndarray, contrast: np.ndarray) -> np.ndarray:
-    """Finds small regions that stand out, and are the same in most images, whatever lies below."""
-    usual = np.median(images, 0)
-    is_usual = np.abs(images - usual).max(3) <= _STATIC_TOLERANCE
-    static = (is_usual & (contrast > _LEAST_CONTRAST)).mean(0) > 0.5
+    """Finds small regions that stand out, and are the same in most images, whatever they cover."""
+    median = np.median(images, 0)
+    matches_median = np.abs(images - median).max(3) <= _STATIC_TOLERANCE
+    static = (matches_median & (contrast > _OVERLAY_CONTRAST)).mean(0) > 0.5
     # What is the same on every side, such as a wafer's disc, shows no orientation, and may stay.
-    static &= np.abs(usual - np.median(dihedral_copies(usual), 0)).max(2) > _LEAST_CONTRAST
-    regions = ndimage.label(static, _DIAGONALS_TOO)[0]
-    return static & (np.bincount(regions.ravel())[regions] <= _LARGEST_AREA * static.size)
+    static &= np.abs(median - np.median(_dihedral_copies(median), 0)).max(2) > _OVERLAY_CONTRAST
+    regions = ndimage.label(static, _EIGHT_CONNECTED)[0]
+    return static & (np.bincount(regions.ravel())[regions] <= _LARGEST_OVERLAY * static.size)
 
 
 def _marginal_marks(contrast: np.ndarray) -> np.ndarray:
-    """Finds where marks recur that do not reach the middle. Their length and text may vary."""
+    """Finds where marks recur that do not reach the middle, even if their length or text varies."""
     side = contrast.shape[1]
     middle = slice(side // 4, side - side // 4)
     marked = np.zeros((side, side))
     for each in contrast:
         foreground = each > _FOREGROUND * each.max()
-        regions = ndimage.label(foreground, _DIAGONALS_TOO)[0]
+        regions = ndimage.label(foreground, _EIGHT_CONNECTED)[0]
         marked += foreground & ~np.isin(regions, regions[middle, middle])
     # Clutter, such as the red cells around a white one, is as common on every side.
-    excess = marked - np.median(dihedral_copies(marked), 0)
-    return excess > max(_LEAST_MARKED * len(contrast), 3)
-
-
-SIDE = 32
-_NEIGHBOURS = 3
-# If more of the frame than this were blanked, too little would be left to judge by.
-_MOST_BLANKED = 0.8
-
-
-class Signs(NamedTuple):
-    """The first three say how much farther from the others an image lies after that change.
-
-    At 0 it is as much at home as before; at 0.2 it lies a fifth farther away.
-    """
-
-    quarter_turn: float
-    half_turn: float
-    mirror: float
-    same_ground: float  # the share of the images whose edge has the set's usual level
-
-
-def read_signs(images: np.ndarray) -> Signs:
-    """Measures images [N, SIDE, SIDE, C], with intensities from 0 to 255, apart from overlays."""
-    images = images[distinct_rows(images)[0]].astype(np.float32)
-    border = np.pad(np.zeros((SIDE - 2, SIDE - 2), bool), 1, constant_values=True)
-    overlay = find_overlay(images, np.median(images[:, border], 1))
-    if overlay.mean() > _MOST_BLANKED or overlay[border].all():
-        overlay[:] = False
-    # The same places are blanked on every side, or the gap itself would show an orientation.
-    blanked = dihedral_copies(overlay).max(0)
-    blanked = overlay if blanked.mean() > _MOST_BLANKED else blanked
-
-    # The opposite pixel stands in for a covered one, so that corners and sides keep their weights.
-    uncovered = np.where(overlay[..., None], images[:, ::-1, ::-1], images)
-    grounds = np.median(uncovered[:, border & ~(overlay & overlay[::-1, ::-1])], 1)
-    gaps = np.sqrt(np.square(grounds - np.median(grounds, 0)).mean(1))
-    contrast = np.median(np.sqrt(images[:, ~overlay].var(1).mean(1)))
-    objects = _centred((images - grounds[:, None, None]) * ~blanked[..., None])
-    changed = np.rot90(objects, 1, (1, 2)), np.rot90(objects, 2, (1, 2)), np.flip(objects, 2)
-    quarter, half, mirror = (_distance_increase(objects, each) for each in changed)
-    return Signs(quarter, half, mirror, float((gaps <= contrast / 2).mean()))
-
-
-def _centred(contrasts: np.ndarray) -> np.ndarray:
-    """Centres, blurs and windows each object, so that an offset does not pass for orientation."""
-    places = np.indices((SIDE, SIDE)) - (SIDE - 1) / 2
-    window = np.clip((SIDE / 2 - np.hypot(*places)) / 4, 0, 1).astype(np.float32)
-    mass = np.abs(contrasts).sum(3) * window + 1e-6
-    centres = np.einsum("nyx,ayx->na", mass, places) / mass.sum((1, 2))[:, None]
-    moved = [shift(x, [*-centre, 0], order=1) for x, centre in zip(contrasts, centres, strict=True)]
-    return gaussian_filter(np.array(moved), (0, 0.7, 0.7, 0)) * window[..., None]
-
-
-def _distance_increase(images: np.ndarray, changed: np.ndarray) -> float:
-    """Returns the relative increase in the distance to the nearest other images, on average."""
-    if len(images) <= _NEIGHBOURS:
-        return 0.0
-
-    def nearest(queries: np.ndarray) -> np.ndarray:
-        gaps = euclidean_distances(*(x.reshape(len(x), -1) for x in (queries, images)))
-        np.fill_diagonal(gaps, np.inf)
-        return np.sort(gaps, 1)[:, :_NEIGHBOURS].mean(1) + 1
-
-    return float(np.expm1(np.log(nearest(changed) / nearest(images)).mean()))
-
-
-_SAMPLE = 800
-# Specimens score 0.85 and more, and photographs and satellite tiles 0.3 and less.
-_SAME_GROUND = 0.6
-# Objects have a preferred orientation only if both rotations matter. A flow cell aligns objects,
-# so that a rotation by 90° matters, and one by 180° does not.
-_QUARTER_TURN = 0.3
-# Lighting from one side makes a rotation by 180° matter a little, and one by 90° even less.
-_HALF_TURN = 0.1
-# Above this, mirror images are unlike the set, as letters are, so training does not flip them.
-_HANDED = 0.25
-# AEAE reconstructs every pixel through a narrow code, which suits only glyphs and silhouettes.
-_LARGEST_GLYPH = 32
-
-
-class Choice(NamedTuple):
-    method: str
-    settings: dict[str, Any]
-    reason: str
-
-
-def choose_recipe(data: DataSettings) -> tuple[Choice, KnownImages]:
-    """Looks at a sample of the images; returns the choice, and a record of that sample."""
-    selection = select(dataclasses.replace(data, image_size=(SIDE, SIDE)))
-    rows = selection.rows[sample_rows(len(selection.rows), _SAMPLE)]
-    sample = dataclasses.replace(selection, rows=rows, labelled=None).load()
-    sides = sample.survey.tally(lambda form: max(form.height, form.width))
-    glyphs = max(sides) <= _LARGEST_GLYPH and sample.format.channels == 1
-    choice = _from_signs(read_signs(sample.read(slice(None))), glyphs)
-    return choice, KnownImages.of(sample, len(selection.rows))
-
-
-def _from_signs(signs: Signs, glyphs: bool) -> Choice:
-    ground = f"{signs.same_ground:.0%} of the images have the same background"
-    if signs.same_ground < _SAME_GROUND:
-        reason = f"only {ground}, which suggests photographs or scenes, not isolated objects"
-        return Choice("aetv2", {"pretrained_share": 0.9}, reason)
-    evidence = (
-        "(rotation increases an image's distance to its nearest neighbours by "
-        f"{max(signs.quarter_turn, 0):.0%} at 90° and {max(signs.half_turn, 0):.0%} at 180°)"
-    )
-    if signs.quarter_turn < _QUARTER_TURN or signs.half_turn < _HALF_TURN:
-        reason = f"{ground}, and the objects have no preferred orientation {evidence}"
-        return Choice("posefree", {}, reason)
-    oriented = f"the objects have a preferred orientation {evidence}"
-    if glyphs:
-        return Choice("aeae", {}, f"{ground}, the images are small and greyscale, and {oriented}")
-    return Choice("aetv2", {"flip": signs.mirror < _HANDED}, f"{ground}, and {oriented}")
+    excess = marked - np.median(_dihedral_copies(marked), 0)
+    return excess > max(_LEAST_MARKED * len(contrast), _LEAST_MARKED_IMAGES)

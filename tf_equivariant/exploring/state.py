@@ -1,8 +1,7 @@
-"""What `explore` has decided, and all that it can refuse before it writes anything.
+"""The state of an `explore` folder: the stored plan, its lock, and which data set it is for.
 
-Tells whether images belong to the data set that a folder of results was made from.
-
-Images are compared by their pixels, so a folder that was moved or renamed is recognised, and
+`check_request` makes every refusal that is possible before anything is written. Data sets are
+compared by digests of their pixels, so a folder that was moved or renamed is recognised, and
 another data set is not, whatever its path and its file names.
 """
 
@@ -15,6 +14,7 @@ from typing import Any, Self
 from filelock import FileLock, Timeout
 
 from tf_equivariant.clustering.cluster import check_clustering
+from tf_equivariant.core import migrations
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.hub import fetch
 from tf_equivariant.core.paths import Guard, real
@@ -30,6 +30,17 @@ from tf_equivariant.features.provenance import current_digests, digests_by_id
 from tf_equivariant.training.checkpoints import has_trained
 from tf_equivariant.training.run_folder import RunFolder
 
+# The settings that say which images to read. They may change on resuming, and `embed` takes them.
+SOURCE_SETTINGS = (
+    "data",
+    "labels",
+    "id_column",
+    "label_column",
+    "data_dir",
+    "strict",
+    "keep_masks",
+)
+_FILE = "explore.json"
 # This many images estimate the share that two sets have in common to within a few points.
 _SAMPLE = 200
 # Two sets are one data set if at least this share of the smaller is in the larger.
@@ -47,6 +58,92 @@ class KnownImages:
     @classmethod
     def of(cls, sample: Dataset, count: int) -> Self:
         return cls(count, sample.format, digests_by_id(sample.sample(_SAMPLE)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What `explore` decided. A resumed run keeps it, since a new timing would change the budget."""
+
+    asked: dict[str, Any]  # the `fixed_settings` that the user gave
+    method: str
+    settings: dict[str, Any]  # those that are not the preset's
+    reason: str
+    sample: KnownImages | None = None  # recognises the data set until there is a feature file
+
+    def save(self, out: Path) -> None:
+        write_json(out / _FILE, dataclasses.asdict(self))
+
+    def trainer_settings(self, asked: Mapping[str, Any], out: Path) -> dict[str, Any]:
+        """Returns the trainer's settings, with the images where `asked` has them now."""
+        folders = {"run_dir": str(out / "run"), "export_dir": str(out / "model")}
+        return {**source_settings(asked), **self.settings, **folders}
+
+
+def source_settings(asked: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: asked[name] for name in SOURCE_SETTINGS if name in asked}
+
+
+def fixed_settings(asked: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings that cannot change once training has begun."""
+    return {name: value for name, value in asked.items() if name not in SOURCE_SETTINGS}
+
+
+def check_request(asked: Mapping[str, Any], out: Path, clusters: int | str) -> Plan | None:
+    """Returns the plan of the run that `out` holds, if there is one to resume.
+
+    Args:
+        asked: Settings by name. It has "data" and "minutes", and may have "method".
+        out: The folder of results.
+        clusters: Their number, or "auto".
+    """
+    source_kind(asked["data"])
+    guard, path = Guard(asked["data"], asked.get("labels")), out / _FILE
+    guard.chosen(path)
+    guard.chosen(out / "features.npz")
+    check_clustering(clusters, out, guard)
+    stored = None
+    if path.exists():
+        stored = parsed(Plan, migrations.upgraded_exploration(read_json(path)), path)
+    resumed = stored if any((out / "run").glob("*/step-*")) else None
+    if resumed:
+        before, now = resumed.asked, fixed_settings(asked)
+        if changed := [name for name in now | before if now.get(name) != before.get(name)]:
+            raise UserError(f"{out} was begun with another {flag(changed[0])}; give a new --out")
+    data = DataSettings(split="all", **source_settings(asked))
+    check_same_data(data, out, stored.sample if stored else None)
+    if asked.get("pretrained"):
+        fetch(asked["pretrained"])
+    return resumed
+
+
+def plan_bytes(out: Path) -> bytes | None:
+    return (out / _FILE).read_bytes() if (out / _FILE).is_file() else None
+
+
+@contextmanager
+def locked(out: Path, checked: bytes | None) -> Iterator[None]:
+    """Keeps other commands out of the folder, from the first write to the last.
+
+    Args:
+        out: The folder.
+        checked: Its `plan_bytes` from before `check_request`, whose answer must still hold.
+    """
+    busy = UserError(f"another run is using {out}; wait for it, or give a new --out")
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(out / ".lock").acquire(blocking=False)
+    except Timeout as error:
+        raise busy from error
+    with lock:
+        if plan_bytes(out) != checked:
+            raise busy
+        # A trainer that was started by hand holds only the lock of the run's folder.
+        try:
+            with RunFolder(out / "run").locked():
+                pass
+        except UserError as error:
+            raise busy from error
+        yield
 
 
 def check_same_data(data: DataSettings, out: Path, sample: KnownImages | None) -> None:
@@ -68,10 +165,9 @@ def check_same_data(data: DataSettings, out: Path, sample: KnownImages | None) -
                 f"{out} holds the results for another data set than {data.data}; give a new --out"
             )
     elif has_trained(run.checkpoints):
-        # With no digests, only the very same set can be recognised.
+        # With no digests, only an identical set can be recognised.
         stored = run.stored()
-        # The run may have begun with masks among its images.
-        readings = data, dataclasses.replace(data, keep_masks=True)
+        readings = data, *migrations.earlier_readings(data)
         found = (_fingerprint(select(each, stored.image)) for each in readings)
         if stored.data_fingerprint not in found:
             raise UserError(
@@ -126,87 +222,3 @@ def _overlaps(known: KnownImages, data: DataSettings, is_second_folder: bool) ->
     familiar = present.intersection(known.digests.values())
     shared_by_content = len(new_ids) * len(familiar) / max(len(present), 1)
     return max(shared_by_name, shared_by_content) >= _LEAST_OVERLAP * min(known.count, len(new_ids))
-
-
-# `embed` takes these flags too. They say which images to read, which may change on resuming.
-PLACES = ("data", "labels", "id_column", "label_column", "data_dir", "strict", "keep_masks")
-_FILE = "explore.json"
-
-
-@dataclasses.dataclass(frozen=True)
-class Agenda:
-    """A second start goes by the stored one, since its minutes come from a timing."""
-
-    asked: dict[str, Any]
-    method: str
-    settings: dict[str, Any]  # those that are not the preset's
-    reason: str
-    sample: KnownImages | None = None  # recognises the data set until there is a feature file
-
-    def save(self, out: Path) -> None:
-        write_json(out / _FILE, dataclasses.asdict(self))
-
-    def flags(self, asked: Mapping[str, Any], out: Path) -> dict[str, Any]:
-        """Returns the trainer's settings, with the images where `asked` has them now."""
-        places = {name: asked[name] for name in PLACES if name in asked}
-        folders = {"run_dir": str(out / "run"), "export_dir": str(out / "model")}
-        return {**places, **self.settings, **folders}
-
-
-def binding(asked: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in asked.items() if name not in PLACES}
-
-
-def check_request(asked: Mapping[str, Any], out: Path, clusters: int | str) -> Agenda | None:
-    """Returns the agenda of the run that `out` holds, if there is one to go on with.
-
-    Args:
-        asked: Settings by name, "data" and "minutes" among them; and maybe a "method".
-        out: The folder for everything.
-        clusters: As `cluster` takes them.
-    """
-    source_kind(asked["data"])
-    guard, path, begun = Guard(asked["data"], asked.get("labels")), out / _FILE, None
-    guard.chosen(path)
-    guard.chosen(out / "features.npz")
-    check_clustering(clusters, out, guard)
-    stored = parsed(Agenda, read_json(path), path) if path.exists() else None
-    if stored and any((out / "run").glob("*/step-*")):
-        begun, own = stored, binding(asked)
-        if changed := [k for k in own | begun.asked if own.get(k) != begun.asked.get(k)]:
-            raise UserError(f"{out} was begun with another {flag(changed[0])}; give a new --out")
-    data = DataSettings(split="all", **{name: asked[name] for name in PLACES if name in asked})
-    check_same_data(data, out, stored.sample if stored else None)
-    if asked.get("pretrained"):
-        fetch(asked["pretrained"])
-    return begun
-
-
-def agenda_bytes(out: Path) -> bytes | None:
-    return (out / _FILE).read_bytes() if (out / _FILE).is_file() else None
-
-
-@contextmanager
-def locked(out: Path, checked: bytes | None) -> Iterator[None]:
-    """Keeps other commands out of the folder, from the first write to the last.
-
-    Args:
-        out: The folder.
-        checked: Its `agenda_bytes` from before `check_request`, whose answer must still hold.
-    """
-    busy = UserError(f"another run is using {out}; wait for it, or give a new --out")
-    out.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(out / ".lock").acquire(blocking=False)
-    except Timeout as error:
-        raise busy from error
-    with lock:
-        if agenda_bytes(out) != checked:
-            raise busy
-        # A trainer that was started by hand holds only the lock of the run's folder.
-        try:
-            with RunFolder(out / "run").locked():
-                pass
-        except UserError as error:
-            raise busy from error
-        yield

@@ -1,0 +1,224 @@
+"""The verbs for a first look at a set of images."""
+
+import logging
+from argparse import ArgumentParser, BooleanOptionalAction
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tf_equivariant.commands.console import Outcome, Run
+from tf_equivariant.commands.flags import (
+    DATA_HELP,
+    EVERY_SPLIT,
+    LABEL_SETTINGS,
+    add_cluster_count,
+    add_settings,
+    as_flags,
+    module_command,
+    none_or_text,
+    setting_names,
+)
+from tf_equivariant.commands.train import exit_if_interrupted
+from tf_equivariant.commands.verbs.clustering import cluster_lines
+from tf_equivariant.core.errors import UserError
+from tf_equivariant.core.paths import Guard, check_picture_name
+from tf_equivariant.core.settings import TrainingSettings
+from tf_equivariant.recipes import RECIPES, preset_config
+
+logger = logging.getLogger(__name__)
+
+PRETRAINED = "facebook/dinov2-small"
+# What to advise in place of each flag that the trainers have and `explore` lacks.
+_EXPLORE_ADVICE = {
+    "--learning-rate": "try another --seed or --method, with a new --out",
+    "--batch-size": "give a smaller --image-size",
+    "--run-dir": "give a new --out",
+}
+# `inspect` lists this many classes, sizes and so on, to keep each tally short. --json has them all.
+_MOST_LISTED = 12
+
+
+def explore(parser: ArgumentParser) -> Run:
+    """Choose a method, train, embed and cluster, all in one command."""
+    parser.usage = "%(prog)s DATA [options]"
+    add = parser.add_argument
+    add("data", metavar="DATA", help=DATA_HELP)
+    add("--out", type=Path, default="explored", metavar="DIR", help="for the results [explored]")
+    add("--minutes", type=none_or_text, default="5", help="the training budget [5]")
+    add_cluster_count(parser)
+    model = parser.add_argument_group("the model")
+    model.add_argument(
+        "--method", choices=["posefree", "aetv2", "aeae"], help="by default chosen from the images"
+    )
+    model.add_argument("--flip", action=BooleanOptionalAction, help="train on mirror images too")
+    model.add_argument(
+        "--pretrained",
+        type=none_or_text,
+        default=PRETRAINED,
+        metavar="MODEL",
+        help="a frozen encoder whose features are joined to the trained ones: a Hugging Face name, "
+        f"a folder, or none for no download [{PRETRAINED}]",
+    )
+    add_settings(model, TrainingSettings(), ["seed", "pretrained_size", "pretrained_share"])
+    reading = {*setting_names(EVERY_SPLIT)} - {"data", "split"}
+    add_settings(parser.add_argument_group("reading the images"), EVERY_SPLIT, reading)
+
+    def run(
+        data: str, out: Path, clusters: str, method: str | None, flip: bool | None, **settings: Any
+    ) -> Outcome:
+        # The values take the form that JSON stores, so that `--minutes 5.0` resumes `--minutes 5`.
+        checked = preset_config("aetv2").replace(**settings).flat()
+        asked = {k: list(v) if isinstance(v := checked[k], tuple) else v for k in settings}
+        given = {"data": data, "method": method, "flip": flip}
+        asked |= {name: value for name, value in given.items() if value is not None}
+        with _messages_for_explore():
+            found = _explore(asked, out, clusters)
+        return found, [f"Model: {found['export']}", *cluster_lines(found, clusters, out)]
+
+    return run
+
+
+def inspect(parser: ArgumentParser) -> Run:
+    """Count and check images, and draw their training augmentations."""
+    parser.usage = "%(prog)s DATA [options]"
+    parser.epilog = "It also takes --seed and the method's own flags, such as --crop-area."
+    add = parser.add_argument
+    add("data", metavar="DATA", help=DATA_HELP)
+    add("--method", default="aetv2", help=f"{', '.join(RECIPES)} [aetv2]")
+    add("--preset", default="fast", help="one of that method's presets [fast]")
+    add("--out", type=Path, metavar="NAME.png", help="the picture to draw [inspect.png]")
+    reading = {*setting_names(EVERY_SPLIT)} - {"data"}
+    add_settings(parser.add_argument_group("reading the images"), EVERY_SPLIT, reading)
+    add_settings(parser, TrainingSettings(), ["seed"], hidden=["seed"])
+    # Methods share names such as --backbone, and a flag can be added only once.
+    added: set[str] = set()
+    for recipe in RECIPES.values():
+        settings = recipe.presets["fast"].model
+        new = {*setting_names(settings)} - added
+        add_settings(parser, settings, new, hidden=new)
+        added |= new
+
+    def run(method: str, preset: str, out: Path | None, **settings: Any) -> Outcome:
+        config = preset_config(method, preset).replace(**{"split": "all", **settings})
+        guard = Guard(config.data.data, config.data.labels)
+        out = guard.named(out) if out else guard.chosen(Path("inspect.png"))
+        check_picture_name(out)
+        from tf_equivariant.data.loading import source_kind
+
+        source_kind(config.data.data)  # Refuses missing images before TensorFlow loads.
+        from tf_equivariant.training.inspection import inspect_data
+
+        found = inspect_data(config, out)
+        return found, _inspection_lines(found)
+
+    return run
+
+
+def _explore(asked: Mapping[str, Any], out: Path, clusters: str) -> dict[str, Any]:
+    from tf_equivariant.exploring.state import check_request, locked, plan_bytes
+
+    before = plan_bytes(out)
+    resumed = check_request(asked, out, clusters)
+    logger.info("Looking at %s.", asked["data"])
+    from tf_equivariant.exploring.explore import carry_out, decide
+
+    plan = resumed or decide(asked, clusters)
+    with locked(out, before), exit_if_interrupted():
+        if not resumed:
+            plan.save(out)
+        settings = plan.trainer_settings(asked, out)
+        commands = _equivalent_commands(plan.method, settings, out, clusters)
+        logger.info("Chose %s, since %s.", plan.method, plan.reason)
+        logger.info("To choose another, give --method. To run the steps one by one:")
+        for command in commands:
+            logger.info("  %s", command)
+        found = carry_out(preset_config(plan.method).replace(**settings), out, clusters)
+    return {**found, "recipe": plan.method, "reason": plan.reason, "commands": commands}
+
+
+def _equivalent_commands(
+    method: str, settings: Mapping[str, Any], out: Path, clusters: str
+) -> list[str]:
+    from tf_equivariant.exploring.state import SOURCE_SETTINGS
+
+    def flags(*names: str) -> list[str]:
+        return as_flags({name: settings[name] for name in names if name in settings})
+
+    features = out / "features.npz"
+    embed = ["embed", out / "model", *flags(*SOURCE_SETTINGS), "--out", features]
+    cluster = ["cluster", features, "--clusters", clusters, *flags("seed", *LABEL_SETTINGS)]
+    return [
+        module_command(f"trainers.{method}", *as_flags(settings)),
+        module_command("tf_equivariant", *embed),
+        module_command("tf_equivariant", *cluster, "--out", out),
+    ]
+
+
+@contextmanager
+def _messages_for_explore() -> Iterator[None]:
+    """Adapts the advice in the steps' errors and notes, and shows each note only once."""
+    seen: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        record.msg, record.args = _with_explore_advice(record.getMessage()), ()
+        new = record.msg not in seen
+        seen.add(record.msg)
+        return new
+
+    handlers = list(logging.getLogger("tf_equivariant").handlers)
+    for handler in handlers:
+        handler.addFilter(is_new)
+    try:
+        yield
+    except UserError as error:
+        raise UserError(_with_explore_advice(str(error))) from error
+    finally:
+        for handler in handlers:
+            handler.removeFilter(is_new)
+
+
+def _with_explore_advice(message: str) -> str:
+    """Replaces a message's advice, which follows its last semicolon, if it is for a trainer."""
+    # The images are a positional argument here.
+    message = message.removeprefix("--data ").removesuffix(" as --data")
+    cause, _, advice = message.rpartition("; ")
+    for trainer_flag, replacement in _EXPLORE_ADVICE.items():
+        if cause and trainer_flag in advice.split():
+            return f"{cause}; {replacement}"
+    return message
+
+
+def _inspection_lines(found: dict[str, Any]) -> list[str]:
+    tallies = ["splits", "classes", "sizes", "modes", "types", "axes"]
+    if found["frames"].keys() != {"1"}:
+        tallies.append("frames")
+    image = found["image"]
+    kind, rows = "grey" if image["channels"] == 1 else "colour", " and their training views"
+    if image["channels"] > 1 and not image["colour"]:
+        kind, rows = f"{image['channels']} channels", ", their training views, and each channel"
+    return [
+        f"Images: {found['images']:,} ({found['unlabelled']:,} unlabelled)",
+        *(f"{name.title()}: {_tally(found[name])}" for name in tallies),
+        f"Model input: {image['width']}×{image['height']}, {kind}",
+        *(_channel_line(image, index, *ends) for index, ends in enumerate(found["ranges"])),
+        f"Unusable files: {len(found['unusable'])}",
+        *(f"  {name}: {reason}" for name, reason in found["unusable"].items()),
+        f"Images (top row){rows}: {found['picture']}",
+    ]
+
+
+def _channel_line(image: dict[str, Any], index: int, least: float, greatest: float) -> str:
+    number = image["picked"][index] if image["picked"] else index
+    line = f"  Channel {number}: {least:g} to {greatest:g} in a sample"
+    if intensity := image["intensity"]:
+        black, white = (intensity[end][index % len(intensity[end])] for end in ("black", "white"))
+        line += f"; black is {black:g} and white {white:g}"
+    return line
+
+
+def _tally(counts: Mapping[str, int]) -> str:
+    shown = [f"{name} ({count:,})" for name, count in list(counts.items())[:_MOST_LISTED]]
+    if len(counts) > _MOST_LISTED:
+        shown.append(f"and {len(counts) - _MOST_LISTED:,} more")
+    return ", ".join(shown) or "none"
