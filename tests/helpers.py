@@ -52,8 +52,9 @@ def tiny(method, folder, preset="fast", **changes):
         "patch_size": 64,
         "network_width": 4,
         "image_size": None,
-        "centre_crop": False,
     }
+    if config.data.fit == "crop":
+        small["fit"] = None
     small = {name: value for name, value in small.items() if name in config.flat()}
     return config.replace(**settings | small | changes)
 
@@ -205,7 +206,7 @@ def cli(program, *words):
             if program == "trainers.tune":
                 tune.main(None, words)
             elif program.startswith("trainers."):
-                train.main(program.removeprefix("trainers."), None, words)
+                train.trainer_main(program.removeprefix("trainers."), None, words)
             else:
                 commands.main([program, *words])
         except SystemExit as end:

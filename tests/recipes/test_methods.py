@@ -20,6 +20,10 @@ from tf_equivariant.recipes.aet.recipe import AETSettings
 PRESETS = [(m, preset) for m in RECIPES for preset in RECIPES[m].presets if preset != "imagenet"]
 
 
+def paper_aeae(**changes):
+    return AEAE((8, 8, 1), preset_config("aeae", "paper").replace(**SMALL_NETWORK, **changes).model)
+
+
 def make(method, images, folder, preset="fast", **options):
     changes = {"classes": 3} if method == "supervised" else {}
     settings = tiny(method, folder, preset, **changes, **cut_short(method, preset)).model
@@ -45,6 +49,21 @@ def test_fits_with_keras_and_round_trips(method, preset, tmp_path):
     loaded = keras.saving.load_model("model.keras")
     assert loaded.settings == model.settings and loaded.optimizer.iterations == 3
     np.testing.assert_array_equal(loaded(images), model(images))
+
+
+@pytest.mark.parametrize("method", [name for name in RECIPES if name != "aetv1"])
+def test_the_class_defaults_are_the_fast_preset(method):
+    assert RECIPES[method].model_class().settings_class() == preset_config(method).model
+
+
+def test_a_changed_default_keeps_its_description_and_limits():
+    assert "side" in AETSettings.__pydantic_fields__["view_scale"].description
+    with pytest.raises(UserError, match="--view-scale cannot be 2"):
+        preset_config("aetv2").replace(view_scale=2)
+
+
+def test_keep_size_replaces_a_presets_cropping():
+    assert preset_config("aligner").replace(keep_size=True).data.fit is None
 
 
 @pytest.mark.parametrize("channels", [1, 3, 5])
@@ -92,6 +111,7 @@ def test_the_papers_aetv1_differs_from_aetv2_in_loss_and_decoder_alone():
 def test_any_decoder_starts_at_the_identity_and_learns_under_any_loss(decoder, loss):
     keras.utils.set_random_seed(0)
     settings = {"last_block": "block2", "feature_layers": ["block2"], "contrastive_weight": 0}
+    settings |= {"backbone": "small"}
     model = AET((8, 8, 1), {"decoder": decoder, "loss": loss, **settings})
     pairs, true = tf.eye(1, 1_024), tf.constant([[[1.1, 0, 0.1], [0, 0.9, 0], [0.05, 0, 1]]])
     with tf.GradientTape() as tape:
@@ -136,7 +156,7 @@ def test_the_supervised_model_asks_for_labels():
         Supervised((8, 8, 3), {"classes": 2}).objective(pictures(2, 8, 8), 0)
 
 
-def test_the_turn_decoder_is_convex_whatever_its_input():
+def test_the_rotation_decoder_is_convex_whatever_its_input():
     pairs = tf.random.stateless_normal((500, 6), [0, 0], stddev=1e5)
     corners = transform_points(TurnDecoder(AETSettings())(pairs)[0], UNIT_CORNERS).numpy()
     edges = np.roll(corners, -1, 1) - corners
@@ -152,7 +172,7 @@ def test_the_papers_aeae_network():
 
 
 def test_aeae_terms_are_objective_six(monkeypatch):
-    model = AEAE((8, 8, 1), {**SMALL_NETWORK, "code_size": 7})
+    model = paper_aeae(code_size=7)
     monkeypatch.setattr(model, "_draw", lambda draws: tf.constant([[0, 2, 0, 1, 0.0]] * 3))
     images = tf.constant(pictures(3, 8, 8, 1), tf.float32)
     clean = model.canvas(images)
@@ -171,7 +191,7 @@ def test_aeae_terms_are_objective_six(monkeypatch):
 
 def test_aeae_with_its_additions_off_is_the_papers():
     images = pictures(3, 8, 8, 1)
-    paper, whole = PaperAEAE((8, 8, 1), SMALL_NETWORK), AEAE((8, 8, 1), SMALL_NETWORK)
+    paper, whole = PaperAEAE((8, 8, 1), SMALL_NETWORK), paper_aeae()
     whole.set_weights(paper.get_weights())
     np.testing.assert_equal(
         *(tf.nest.map_structure(np.array, m.objective(images, 0)) for m in (paper, whole))
@@ -196,7 +216,7 @@ def test_the_clustering_content_cannot_shrink(tmp_path):
     np.testing.assert_allclose(np.linalg.norm(codes[:, :-5], axis=1), 1, rtol=1e-5)
 
 
-def test_an_autoencoder_starts_at_the_mean_level():
+def test_an_autoencoder_starts_at_the_mean_intensity():
     model = AE((8, 8, 1), {**SMALL_NETWORK, "padding": 0})
     model.adapt(np.full((2, 8, 8, 1), 51, np.uint8))
     np.testing.assert_allclose(model.decode(tf.zeros((1, 15))), 0.2, rtol=1e-5)

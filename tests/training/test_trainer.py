@@ -186,7 +186,7 @@ def test_clashes_get_one_line_and_lose_nothing():
     before = files(".")
     assert "--seed was 0, not 1" in refusal(*flags, "--seed", 1)
     assert "--method" in refusal("trainers.aeae", *flags[1:])
-    assert "--method" in refusal("trainers.aetv2", "--preset", "align", *flags[3:])
+    assert "--method" in refusal("trainers.aligner", *flags[3:])
     assert "images are not those" in refusal(*flags, "--data", "digits")
     with RunFolder(Path("run")).locked():
         assert "another run" in refusal(*flags)
@@ -239,7 +239,7 @@ def test_a_record_that_lacks_a_key_gets_one_line(key, trained):
 
 
 def test_a_batch_that_cannot_fit_is_refused_before_decoding_with_one_that_can(monkeypatch):
-    monkeypatch.setattr("tf_equivariant.training.building.free_memory", lambda: 4e9)
+    monkeypatch.setattr("tf_equivariant.training.memory.free_memory", lambda: 4e9)
     monkeypatch.setattr(Selection, "load", lambda _: Path("decoded").read_text())
     flags = ["trainers.aetv2", "--image-size", 384, "--precision", "float32"]
     fitting = re.search(r"needs about .* --batch-size (\d+) or", refusal(*flags))[1]

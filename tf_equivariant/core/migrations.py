@@ -9,6 +9,7 @@ The tables record what those releases wrote, so they must not follow later chang
 """
 
 import dataclasses
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -112,12 +113,15 @@ def upgraded_run(stored: Mapping[str, Any]) -> dict[str, Any]:
     return upgraded
 
 
-def earlier_readings(data: DataSettings) -> list[DataSettings]:
-    """Returns other ways in which a stored run may have read `data`, without recording them.
+def earlier_readings(data: DataSettings, file_splits: bool) -> list[tuple[DataSettings, bool]]:
+    """Returns other values of both arguments that a stored run may have used without recording it.
 
-    Release 0.1.0 took the segmentation masks in a folder for images.
+    Release 0.1.0 took the segmentation masks in a folder for images, and could miss the split
+    column of a wide label table.
     """
-    return [] if data.keep_masks else [dataclasses.replace(data, keep_masks=True)]
+    settings = [data] if data.keep_masks else [data, dataclasses.replace(data, keep_masks=True)]
+    splits = [True, False] if file_splits and data.labels else [file_splits]
+    return list(itertools.product(settings, splits))[1:]
 
 
 def upgraded_checkpoint(

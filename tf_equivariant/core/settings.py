@@ -1,6 +1,8 @@
-"""Typed, frozen settings. Flags, `config.json` and the tuner's trials are all made from these.
+"""Typed, frozen settings, from which flags, `config.json` and the tuner's trials are all made.
 
-A stored run lacks the fields added after it, so a new field's default must mean the old behaviour.
+`Config` holds the four groups that decide a run. A method declares its own group with
+`setting_group` and `option`. Stored models are relative to the defaults, so see `migrations` before
+changing one.
 """
 
 import dataclasses
@@ -16,23 +18,48 @@ from pydantic import (
     ValidationError,
 )
 from pydantic.dataclasses import dataclass
+from pydantic.fields import FieldInfo
 
 from tf_equivariant.core.errors import UserError, choose
 
 T = TypeVar("T")
 BUDGETS = ("epochs", "steps", "minutes")
+# The channels of an image. More bands make every first layer, and the cache, larger.
 MOST_CHANNELS = 64
 
 
 @dataclass_transform()
 def setting_group(kind: type[T]) -> type[T]:
-    """Makes a class of `option` fields into frozen settings, which check and convert values."""
+    """Turns a class of `option` fields into frozen settings, which check and convert their values.
+
+    A subclass changes an inherited default by assigning a plain value, which keeps the setting's
+    description and limits.
+
+    Example:
+        >>> from tf_equivariant.recipes import ModelSettings, option, setting_group
+        >>> @setting_group
+        ... class Settings(ModelSettings):
+        ...     width: int = option(64, "channels of the first layer", ge=1)
+        >>> Settings(width="32")
+        Settings(width=32)
+    """
+    for name, inherited in getattr(kind, "__pydantic_fields__", {}).items():
+        if name in vars(kind) and not isinstance(default := vars(kind)[name], FieldInfo):
+            field = option(default, inherited.description)
+            field.metadata = list(inherited.metadata)
+            setattr(kind, name, field)
     config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
     return dataclass(kind, frozen=True, config=config)  # type: ignore[return-value]
 
 
 def option(default: Any, description: str, **limits: Any) -> Any:
-    """Declares a setting, and so a flag. `limits` are pydantic's, such as `ge=0`."""
+    """Declares a setting, and so a flag. `limits` are pydantic's, such as `ge=0`.
+
+    Example:
+        >>> from tf_equivariant.recipes import option
+        >>> option(0.1, "temperature of the contrastive loss", gt=0).default
+        0.1
+    """
     return Field(default, description=description, **limits)
 
 
@@ -68,19 +95,19 @@ class DataSettings:
     )
     centre_crop: bool = option(False, "the same as --fit crop")
     channels: int | None = option(
-        None, "by default the data's, and 1 if pictures are grey", ge=1, le=MOST_CHANNELS
+        None, "how many; by default the data's, and 1 for grey images", ge=1, le=MOST_CHANNELS
     )
     intensity_range: tuple[float, float] | None = option(
         None, "BLACK WHITE for images of more than 8 bits, such as 0 4095; by default fitted"
     )
     fit: Literal["stretch", "crop", "pad"] | None = option(
         None,
-        "how images meet that shape: stretch (the default), crop, or pad with their background",
+        "how images are fitted to --image-size; by default stretch, and pad uses their background",
     )
-    keep_size: bool = option(False, "pad, with one scale for all, so that small things stay small")
-    zoom: float = option(1.0, "keep only the middle: 3 keeps a third of each side", ge=1, le=1_000)
+    keep_size: bool = option(False, "pad, with one scale for all, so that small objects stay small")
+    zoom: float = option(1.0, "keep only the centre: 3 keeps a third of each side", ge=1, le=1_000)
     pick_channels: tuple[NonNegativeInt, ...] | None = option(
-        None, "use only these, counted from 0", min_length=1, max_length=MOST_CHANNELS
+        None, "use only these channels, counted from 0", min_length=1, max_length=MOST_CHANNELS
     )
     colour: bool | None = option(
         None, "whether the channels are colours, not stains or bands; by default as the files say"
@@ -89,9 +116,9 @@ class DataSettings:
         None, "what a stack is: its first frame, each frame, their mean or their max"
     )
     intensity_curve: Literal["linear", "asinh"] | None = option(
-        None, "asinh brings out what is faint in deep data, as astronomers do"
+        None, "asinh brings out faint detail in high-bit-depth data"
     )
-    no_data: float | None = option(None, "the value of a missing pixel, beside NaN")
+    no_data: float | None = option(None, "the value that marks a missing pixel, as NaN does")
     keep_masks: bool = option(
         False, "also read the segmentation masks that lie beside their images"
     )
@@ -105,7 +132,13 @@ class DataSettings:
 
 @setting_group
 class TrainingSettings:
-    """The budget and the optimiser."""
+    """The training budget, the optimiser, and any weights to start from or to join.
+
+    Example:
+        >>> from tf_equivariant.recipes import TrainingSettings
+        >>> TrainingSettings(optimizer="muon", minutes=5).batch_size
+        128
+    """
 
     epochs: float | None = option(None, "budget in passes over the data", ge=0)
     steps: int | None = option(None, "budget in updates; 0 exports the untrained model", ge=0)
@@ -113,27 +146,31 @@ class TrainingSettings:
     batch_size: int = option(128, "images in one update, over all replicas", ge=1)
     seed: int = option(0, "decides the initial weights and every random draw", ge=0, lt=2**31)
     optimizer: str = option("adam", "adam, muon, sgd, nesterov, rmsprop or lion")
-    learning_rate: float = option(1e-3, "the peak rate", gt=0)
+    learning_rate: float = option(1e-3, "the peak learning rate", gt=0)
     schedule: Literal["cosine", "trapezoid", "constant", "aetv1-cifar", "aetv1-imagenet"] = option(
         "cosine",
         "the rate after the warm-up: cosine, trapezoid, constant, aetv1-cifar or aetv1-imagenet",
     )
     warmup: float = option(0.05, "share of the budget in which the rate rises", ge=0, lt=1)
-    weight_decay: float = option(0.0, "decoupled decay of kernels, as in AdamW", ge=0)
-    l2: float = option(0.0, "this times each weight is added to its gradient", ge=0)
+    weight_decay: float = option(0.0, "decoupled weight decay of kernels, as in AdamW", ge=0)
+    l2: float = option(0.0, "L2 penalty: this times each weight is added to its gradient", ge=0)
     clip_norm: float | None = option(None, "limit on the global gradient's norm", gt=0)
     precision: Literal["auto", "float32", "bfloat16"] = option(
         "auto", "auto is bfloat16 where the hardware has it"
     )
-    holdout: int = option(1000, "images kept out for scores; at most a tenth of all", ge=0)
+    holdout: int = option(1000, "images held out for validation; at most a tenth of all", ge=0)
     init_from: str | None = option(None, "a run folder, of any method, to take weights from")
     pretrained: str | None = option(
         None,
         "a frozen encoder to export beside the trained one, or with --steps 0 alone: a folder, "
         "or a Hugging Face name such as facebook/dinov2-small",
     )
-    pretrained_size: Size | None = option(None, "what it sees, in pixels; by default its own")
-    pretrained_share: float = option(0.55, "its share of the features' variance", ge=0, le=1)
+    pretrained_size: Size | None = option(
+        None, "the pretrained encoder's input size, in pixels; by default its own"
+    )
+    pretrained_share: float = option(
+        0.55, "the pretrained encoder's share of the features' variance", ge=0, le=1
+    )
 
     @property
     def trains_nothing(self) -> bool:
@@ -156,13 +193,22 @@ class RunSettings:
     )
     xla: Literal["auto", "on", "off"] = option("auto", "compile the step; auto does so on GPUs")
     deterministic: bool = option(False, "on a GPU, use only kernels that repeat exactly; slower")
-    checkpoint_seconds: float = option(20.0, "time between checkpoints", ge=0)
+    checkpoint_seconds: float = option(20.0, "seconds between checkpoints", ge=0)
     worker_timeout: float = option(300.0, "seconds to wait for the other workers", gt=0)
 
 
 @setting_group
 class ModelSettings:
-    """What a method's own settings derive from."""
+    """The base class of a method's own settings. Each field becomes a flag of its trainer.
+
+    Example:
+        >>> from tf_equivariant.recipes import ModelSettings, option, setting_group
+        >>> @setting_group
+        ... class Settings(ModelSettings):
+        ...     dropout: float = option(0.1, "probability of dropping a unit", ge=0, lt=1)
+        >>> Settings().dropout
+        0.1
+    """
 
     def search_space(self) -> dict[str, str]:
         """Returns what the tuner varies beside the learning rate, as "LOW:HIGH" or "A,B,C"."""
@@ -187,7 +233,7 @@ def checked(kind: type[T], values: Mapping[str, Any]) -> T:
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """All that decides one training run."""
+    """Every setting of one training run."""
 
     method: str
     preset: str
@@ -211,8 +257,8 @@ class Config:
             choose(values, name, "setting")
         if any(name in changes for name in BUDGETS):
             values |= dict.fromkeys(BUDGETS)
-        if changes.get("centre_crop") and values["fit"] == "pad":
-            values["fit"] = None  # A preset's padding gives way.
+        if changes.get("keep_size") and values["fit"] == "crop":
+            values["fit"] = None  # --keep-size pads, so a preset's cropping gives way to it.
         values |= changes
         groups = {
             key: checked(type(group), {name: values[name] for name in dataclasses.asdict(group)})

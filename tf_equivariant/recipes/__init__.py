@@ -1,8 +1,12 @@
-"""The methods. Each folder holds one: its settings and presets in `recipe.py`, and its model.
+"""The table of methods, and what is needed to add one.
+
+Each folder holds one method: its settings and presets in `recipe.py`, and its model in `model.py`.
+To add your own, subclass `ModelSettings` and `Method`, and pass a `Recipe` to `register_method`.
 
 Importing this package does not import TensorFlow. `tf_equivariant.methods` has the Keras models.
 """
 
+from tf_equivariant.core import migrations
 from tf_equivariant.core.errors import choose
 from tf_equivariant.core.settings import (
     Config,
@@ -30,39 +34,40 @@ __all__ = [
 ]
 
 RECIPES = {each.name: each for each in (AETV2, AETV1, SUPERVISED, AEAE, AE, DAE, ALIGNER, POSEFREE)}
-# Other names for a method's preset. Scripts, stored runs and default folders use them.
-_ALIASES = {("aetv2", "align"): (ALIGNER, "fast")}
 
 
 def register_method(recipe: Recipe) -> None:
-    """Lets `train` and `trainer_main` find a method of your own by its name."""
+    """Lets `train` and `trainer_main` find a method of your own by its name.
+
+    Example:
+        >>> from tf_equivariant.recipes import ModelSettings, Preset, Recipe, register_method
+        >>> recipe = Recipe("rotnet", "my_package:RotNet", {"fast": Preset(ModelSettings())})
+        >>> register_method(recipe)  # doctest: +SKIP
+    """
     if RECIPES.setdefault(recipe.name, recipe) is not recipe:
-        raise ValueError(f"there is a method called {recipe.name!r} already")
+        raise ValueError(f"there is a method called {recipe.name!r} already; choose another name")
 
 
-def presets_of(method: str) -> dict[str, tuple[Recipe, Preset]]:
-    """Returns what each `--preset` of a trainer stands for."""
-    own = choose(RECIPES, method, "method")
-    found = {name: (own, preset) for name, preset in own.presets.items()}
-    for (trainer, alias), (recipe, name) in _ALIASES.items():
-        if trainer == method:
-            found[alias] = recipe, recipe.presets[name]
-    return found
+def presets_of(method: str) -> dict[str, Preset]:
+    return dict(find_recipe(method).presets)
 
 
-def find_recipe(method: str, preset: str) -> Recipe:
-    return choose(presets_of(method), preset, "preset")[0]
+def find_recipe(method: str, preset: str = "fast") -> Recipe:
+    return choose(RECIPES, method, "method")
 
 
 def find_preset(method: str, name: str) -> Preset:
-    return choose(presets_of(method), name, "preset")[1]
+    return choose(find_recipe(method).presets, name, "preset")
 
 
 def preset_config(method: str, name: str = "fast") -> Config:
+    """Returns every setting of a run that takes a preset as it is."""
     preset = find_preset(method, name)
     return Config(method, name, preset.model, preset.training, preset.data, preset.run)
 
 
 def default_config(method: str, name: str) -> Config:
     """Returns what a stored run's settings are laid over: a preset may change, but not these."""
-    return Config(method, name, type(find_preset(method, name).model)(), TrainingSettings())
+    settings_class = type(find_preset(method, name).model)
+    model = settings_class(**migrations.implied_settings(settings_class))
+    return Config(method, name, model, TrainingSettings())

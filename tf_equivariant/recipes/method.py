@@ -1,15 +1,20 @@
-"""What every method states, and how that makes it an ordinary Keras model."""
+"""`Method`, the base class of every model that the trainers train.
+
+A method states named per-example losses. From those, this class makes an ordinary Keras model that
+`fit` can train, and the trainers' own loop calls `objective`.
+"""
 
 import dataclasses
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_equivariant.core import migrations
 from tf_equivariant.core.description import Traits
 from tf_equivariant.core.draws import Draws
 from tf_equivariant.core.errors import UserError
@@ -24,7 +29,7 @@ Tensors = dict[str, tf.Tensor]
 
 
 class Method(keras.Model):
-    """A model that learns from images alone. Calling it on images gives float32 features [N, D].
+    """A self-supervised model. Calling it on images gives float32 features [N, D].
 
     Images are [N, H, W, C] in 0–255, uint8 or float. `compile(optimizer)` and `fit(images)` train
     it; labels, if given, are dropped unless it `uses_labels`.
@@ -35,16 +40,34 @@ class Method(keras.Model):
 
     Args:
         image_shape: (H, W, C), with C of 1 to 64.
-        settings: The method's settings, or a mapping of some of them.
+        settings: The method's settings, or a mapping of those that differ from its `fast` preset.
         seed: Decides the transformations drawn in training.
-        centre_crop: Whether the export cuts other shapes to this one, instead of stretching them.
-        reading: More of the export's `image` entry, such as `{"colour": False}` for three
-            stains, or `{"background": [255]}`.
+        reading: Further fields of the export's `image` entry, such as `{"centre_crop": True}` to
+            crop images of other shapes, `{"colour": False}` for three stains, or
+            `{"background": [255]}`.
+
+    Example:
+        >>> import keras, numpy as np, tensorflow as tf
+        >>> from tf_equivariant.methods import Method
+        >>> from tf_equivariant.recipes import ModelSettings
+        >>> class Shrink(Method):
+        ...     settings_class = ModelSettings
+        ...     def create_layers(self):
+        ...         self.dense = keras.layers.Dense(4)
+        ...         self.dense.build((None, self.channels))
+        ...     def call(self, images):
+        ...         return self.dense(tf.reduce_mean(tf.cast(images, "float32"), (1, 2)))
+        ...     def term_weights(self):
+        ...         return {"norm": 1.0}
+        ...     def terms(self, images, draws, training):
+        ...         return {"norm": tf.norm(self(images), axis=1)}
+        >>> Shrink((8, 8, 3))(np.zeros((2, 8, 8, 3), np.uint8)).shape
+        TensorShape([2, 4])
     """
 
     settings_class: ClassVar[type]
     uses_labels: ClassVar[bool] = False
-    # False if its job is not its features, so that `--pretrained` would add nothing to it.
+    # False if the model is not used for its features, so that `--pretrained` would add nothing.
     joins_pretrained: ClassVar[bool] = True
 
     def __init__(
@@ -53,7 +76,6 @@ class Method(keras.Model):
         settings: Any = None,
         seed: int = 0,
         *,
-        centre_crop: bool = False,
         reading: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
@@ -70,13 +92,11 @@ class Method(keras.Model):
         self.height, self.width, self.channels = map(int, image_shape)
         self.settings = settings
         self.seed = seed
-        facts = {"height": self.height, "width": self.width, "channels": self.channels}
+        image = {"height": self.height, "width": self.width, "channels": self.channels}
         if self.channels not in (1, 3):
-            facts |= {"bands": self.channels, "colour": False}
-        self.image = parsed(
-            ImageFormat, {**facts, "centre_crop": centre_crop, **(reading or {})}, "reading"
-        )
-        # A method that has one ends with it, and the trainer adapts it after the last step.
+            image |= {"bands": self.channels, "colour": False}
+        self.image = parsed(ImageFormat, {**image, **(reading or {})}, "reading")
+        # An optional last layer, which the trainer fits to the features after the last step.
         self.whitening: FeatureWhitening | None = None
         self.create_layers()
         self.term_means = {
@@ -107,9 +127,9 @@ class Method(keras.Model):
         return {"features": self(images)}
 
     def pictures(self, images: tf.Tensor, draws: Draws) -> dict[str, list[tf.Tensor]]:
-        """Returns named grids, as lists of rows [N, h, w, C] in 0–255, for float32 images.
+        """Returns image grids for TensorBoard, as lists of rows [N, h, w, C] in 0–255.
 
-        The grid called "views" shows what training does to the images.
+        `images` are float32. The grid called "views" shows their augmentations.
         """
         return {"views": [images]}
 
@@ -118,7 +138,7 @@ class Method(keras.Model):
         return {}
 
     def traits(self) -> Traits:
-        """Returns what the export is to say of this model."""
+        """Returns what the export's manifest says about this model."""
         return Traits()
 
     def endpoints(self) -> dict[str, Callable[..., Tensors]]:
@@ -130,7 +150,7 @@ class Method(keras.Model):
         return {}
 
     def adapt(self, images: Any) -> None:
-        """Fits to a sample of the training images whatever must be set before the first step."""
+        """Does any data-dependent initialisation, from a sample of the training images."""
 
     @property
     def compares_examples(self) -> bool:
@@ -142,35 +162,27 @@ class Method(keras.Model):
         return self.height, self.width
 
     @property
-    def centre_crop(self) -> bool:
-        return self.image.centre_crop
-
-    @property
     def colour(self) -> bool:
         """Whether the channels are red, green and blue."""
         return self.image.is_rgb
 
     @property
     def background(self) -> np.ndarray:
-        """The level of the images' own background, float32 [C]."""
+        """The intensity of the images' background, float32 [C]."""
         return self.image.fill()
 
     def jitter(self, images: tf.Tensor, draws: Draws, strength: float) -> tf.Tensor:
-        """Changes the colours of float32 pictures at random; or of stains and bands, the gains."""
+        """Applies colour jitter to float32 images; or to stains and bands, random gains."""
         change = jitter_colour if self.colour or self.channels == 1 else jitter_bands
         return change(images, draws, strength)
 
     def resize(self, images: tf.Tensor) -> tf.Tensor:
-        """Brings a signature's `images` to the model's shape. Float32 ones lack only its size."""
-        return fit(images, self._reading(images))
+        """Fits a signature's `images` to the model's shape. Float32 ones are only resized."""
+        return fit(images, self._format_for(images))
 
     def resizing_matrix(self, images: tf.Tensor) -> tf.Tensor:
-        """Returns what `resize` does to the pixels of `images`, as float32 [3, 3]."""
-        return fitting_matrix(tf.shape(images)[1:3], self._reading(images))
-
-    def _reading(self, images: tf.Tensor) -> ImageFormat:
-        prepared = images.dtype == tf.float32
-        return self.image.without_fitting() if prepared else self.image
+        """Returns the float32 [3, 3] matrix by which `resize` maps pixel coordinates."""
+        return fitting_matrix(tf.shape(images)[1:3], self._format_for(images))
 
     def objective(self, batch: Any, step: tf.Tensor, training: bool = True) -> Tensors:
         """Returns the terms [N], and their weighted sum as "loss", with the draws of `step`.
@@ -205,11 +217,6 @@ class Method(keras.Model):
     def test_step(self, data: Any) -> Tensors:
         return self._track(self.objective(data, tf.constant(0), training=False))
 
-    def _track(self, terms: Tensors) -> Tensors:
-        for name, mean in self.term_means.items():
-            mean.update_state(terms[name])
-        return {name: mean.result() for name, mean in self.term_means.items()}
-
     def get_config(self) -> dict[str, Any]:
         return {
             "name": self.name,
@@ -220,6 +227,11 @@ class Method(keras.Model):
             "seed": self.seed,
             "reading": self.image.particulars(),
         }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        config = migrations.upgraded_keras_config(config, cls.settings_class)
+        return super().from_config(config, custom_objects)
 
     def named_weights(self) -> dict[str, keras.Variable]:
         """Returns every weight by the name that checkpoints keep: "part/layer/weight:N".
@@ -240,3 +252,12 @@ class Method(keras.Model):
             seen[name] += 1
             named[f"{name}:{seen[name]}"] = weight
         return named
+
+    def _format_for(self, images: tf.Tensor) -> ImageFormat:
+        # Float32 images have been cropped, padded and zoomed already.
+        return self.image.without_fitting() if images.dtype == tf.float32 else self.image
+
+    def _track(self, terms: Tensors) -> Tensors:
+        for name, mean in self.term_means.items():
+            mean.update_state(terms[name])
+        return {name: mean.result() for name, mean in self.term_means.items()}

@@ -1,4 +1,4 @@
-"""What a method is called, which model it trains, and with which settings."""
+"""A method as the trainers know it: its name, its model's class, and its presets."""
 
 import dataclasses
 import pkgutil
@@ -10,7 +10,7 @@ from tf_equivariant.core.settings import DataSettings, ModelSettings, RunSetting
 if TYPE_CHECKING:
     from tf_equivariant.recipes.method import Method
 
-# The optimiser that learns most in minutes.
+# Muon (Jordan et al., 2024), which learns most when the budget is minutes.
 QUICK_TRAINING = TrainingSettings(
     optimizer="muon",
     learning_rate=8e-3,
@@ -19,20 +19,32 @@ QUICK_TRAINING = TrainingSettings(
     weight_decay=0.05,
     clip_norm=5.0,
 )
+# Steps. This bounds a quick preset's time on a large data set.
+_MAX_QUICK_STEPS = 50_000
+
+
+def quick_budget(epochs: int, min_steps: int) -> Callable[[int, int], int]:
+    """Returns a `default_steps` of some epochs, lengthened for small data and cut for large."""
+    return lambda images, epoch: min(max(epochs * epoch, min_steps), _MAX_QUICK_STEPS)
 
 
 @dataclasses.dataclass(frozen=True)
 class Preset:
-    """A named set of settings.
+    """A named set of settings, which `--preset` chooses and other flags override.
 
     Args:
         model: The method's own settings.
-        training: The optimiser and the batch.
-        default_steps: From the number of images and the steps in an epoch to the budget, if the
-            user gives none.
+        training: The optimiser and the batch size.
+        default_steps: Maps the number of images and the steps in an epoch to the number of steps to
+            train for, if the user gives no budget.
         data: How images are read.
-        run: How often to save, and the like.
-        former: Settings that it once had. A run that began with them keeps them when it resumes.
+        run: How often to save a checkpoint, and the like.
+
+    Example:
+        >>> from tf_equivariant.recipes import ModelSettings, Preset
+        >>> ten_epochs = Preset(ModelSettings(), default_steps=lambda images, epoch: 10 * epoch)
+        >>> ten_epochs.default_steps(6_400, 50)
+        500
     """
 
     model: ModelSettings
@@ -45,12 +57,18 @@ class Preset:
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """A method, as the trainers know it.
+    """A method's name, model and presets.
 
     Args:
-        name: As in `python -m trainers.NAME`.
+        name: The name in `python -m trainers.NAME` and `train(data, NAME)`.
         model: A subclass of `Method`; or "MODULE:CLASS", so that `--help` need not import it.
-        presets: By name. "fast" is the default.
+        presets: The presets by name. "fast" is required, and is the default.
+
+    Example:
+        >>> from tf_equivariant.recipes import ModelSettings, Preset, Recipe
+        >>> recipe = Recipe("rotnet", "my_package:RotNet", {"fast": Preset(ModelSettings())})
+        >>> list(recipe.presets)
+        ['fast']
     """
 
     name: str
@@ -63,7 +81,9 @@ class Recipe:
         groups = DataSettings, TrainingSettings, RunSettings, self.presets["fast"].model
         names = [field.name for group in groups for field in dataclasses.fields(group)]
         if taken := {name for name in names if names.count(name) > 1}:
-            raise ValueError(f"every trainer has these settings already: {sorted(taken)}")
+            raise ValueError(
+                f"every trainer has the settings {sorted(taken)} already; rename yours"
+            )
 
     def model_class(self) -> "type[Method]":
         """Returns the model's class, importing it if need be."""

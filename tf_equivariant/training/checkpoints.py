@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tf_equivariant.core import migrations
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.storage import (
     FORMAT_VERSIONS,
@@ -27,12 +28,13 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_KEPT = 3
+# Checkpoints kept in a run, so that a damaged one has others to fall back on.
+_CHECKPOINTS_KEPT = 3
 
 
 @dataclasses.dataclass
 class Position:
-    """How far a run is. The step alone fixes the random draws and the place in the data."""
+    """How far a run has got. The step alone fixes the random draws and the next batch."""
 
     step: int = 0
     seconds: float = 0.0
@@ -46,18 +48,15 @@ class Checkpoint:
     arrays: dict[str, np.ndarray]
     version: int
 
-    def renamed(self, model: Method) -> Self:
-        """Gives a checkpoint of format 1 today's names. Both list a model's weights in order."""
-        old = [name for name in self.arrays if name.startswith("model/")]
-        names = dict(zip(old, named_variables(model), strict=False))
-        if len(old) != len(model.weights):
-            raise UserError(f"{self.path} is not of the network that its config.json describes")
-        arrays = {names.get(name, name): array for name, array in self.arrays.items()}
-        return dataclasses.replace(self, arrays=arrays, version=FORMAT_VERSIONS["run"])
+    def named_arrays(self, weight_names: Callable[[], Iterable[str]]) -> dict[str, np.ndarray]:
+        """Returns the arrays as `named_variables` names them; see `upgraded_checkpoint`."""
+        return migrations.upgraded_checkpoint(self.arrays, self.version, weight_names, self.path)
 
     def restore(self, variables: Mapping[str, keras.Variable]) -> None:
+        """Assigns the stored values to the `named_variables` of the same network."""
+        arrays = self.named_arrays(lambda: [n for n in variables if n.startswith("model/")])
         for name, variable in variables.items():
-            stored = self.arrays.get(name)
+            stored = arrays.get(name)
             if stored is None or stored.shape != tuple(variable.shape):
                 found = "missing" if stored is None else list(stored.shape)
                 raise UserError(
@@ -70,7 +69,7 @@ class Checkpoint:
 def named_variables(
     model: Method, optimizer: keras.Optimizer | None = None
 ) -> dict[str, keras.Variable]:
-    """Lists the variables ourselves: `tf.train.Checkpoint` skips layers in lists and dicts."""
+    """Returns every variable by name. `tf.train.Checkpoint` would skip layers in containers."""
     slots = optimizer.variables if optimizer else []
     return {f"model/{name}": weight for name, weight in model.named_weights().items()} | {
         f"optimizer/{index}": slot for index, slot in enumerate(slots)
@@ -80,19 +79,21 @@ def named_variables(
 def save_checkpoint(
     folder: Path, position: Position, variables: Mapping[str, keras.Variable]
 ) -> None:
-    # Copied one at a time, here and as they are written: with Adam they are three models' worth.
+    # Variables are copied one at a time, since with Adam they are three times the model's size.
     if not all(np.isfinite(variable.numpy()).all() for variable in variables.values()):
         raise diverged(position.step)
     path = folder / f"step-{position.step:09d}.npz"
-    place = json.dumps(dataclasses.asdict(position))
-    write_arrays(path, {**variables, "position": place, "format_version": FORMAT_VERSIONS["run"]})
+    progress = json.dumps(dataclasses.asdict(position))
+    write_arrays(
+        path, {**variables, "position": progress, "format_version": FORMAT_VERSIONS["run"]}
+    )
     # Any later ones are damaged, or the run would have started from them.
-    for old in [each for each in _paths(folder) if each <= path][:-_KEPT]:
+    for old in [each for each in _paths(folder) if each <= path][:-_CHECKPOINTS_KEPT]:
         old.unlink()
 
 
 def latest_checkpoint(folder: Path) -> Checkpoint | None:
-    """Returns the newest checkpoint that is whole."""
+    """Returns the newest checkpoint that is not damaged."""
     paths = _paths(folder)
     for path in reversed(paths):
         try:
@@ -109,6 +110,7 @@ def latest_checkpoint(folder: Path) -> Checkpoint | None:
 
 
 def has_trained(folder: Path) -> bool:
+    """Returns whether a folder holds a checkpoint later than step 0."""
     return any(int(path.stem.removeprefix("step-")) for path in _paths(folder))
 
 

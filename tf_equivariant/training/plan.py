@@ -1,4 +1,4 @@
-"""What a run will do: which images make each batch, and when it ends."""
+"""A run's plan: the validation split, the images in each batch, and the budget."""
 
 import dataclasses
 import functools
@@ -15,11 +15,14 @@ from tf_equivariant.training.checkpoints import Position
 
 logger = logging.getLogger(__name__)
 
-_MOST_STAND_INS = 500
+# Training images that are scored when none are held out. More would slow each evaluation.
+_MAX_MONITORED = 500
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
+    """Each batch is a function of the seed and the step, so a run can resume at any step."""
+
     training: Dataset
     held_out: Dataset
     batch_size: int
@@ -33,17 +36,17 @@ class Plan:
         return len(self.training) // self.batch_size
 
     def watched(self) -> tuple[Dataset, Dataset]:
-        """Returns the images to score, and the others. With none held out, a sample stands in."""
+        """Returns the held-out images, or else a training sample; and the other training images."""
         order = np.random.RandomState(0).permutation(len(self.training))
-        count = 0 if len(self.held_out) else min(_MOST_STAND_INS, len(order) // 2)
+        count = 0 if len(self.held_out) else min(_MAX_MONITORED, len(order) // 2)
         watched = self.training.take(order[:count]) if count else self.held_out
         return watched, self.training.take(order[count:])
 
     def batch(self, step: int) -> np.ndarray:
         """Returns the indices of a step's global batch."""
-        epoch, place = divmod(step, self.steps_per_epoch)
-        order = _order(self.seed, epoch, len(self.training))
-        return order[place * self.batch_size : (place + 1) * self.batch_size]
+        epoch, index = divmod(step, self.steps_per_epoch)
+        order = _epoch_order(self.seed, epoch, len(self.training))
+        return order[index * self.batch_size : (index + 1) * self.batch_size]
 
     def progress(self, position: Position) -> float:
         """Returns the share of the budget that is spent; 1 or more is the end."""
@@ -58,10 +61,11 @@ class Plan:
 
 
 def make_plan(config: Config, dataset: Dataset, replicas: int, stratified: bool = False) -> Plan:
+    """Splits the data, in proportion to the classes if `stratified`, and sets the budget."""
     settings = config.training
     order = np.random.RandomState(0).permutation(len(dataset))
     if stratified:
-        order = order[_interleaved(np.asarray(dataset.catalog.labels)[order])]
+        order = order[_stratified_order(np.asarray(dataset.catalog.labels)[order])]
     held, rest = np.split(order, [min(settings.holdout, len(dataset) // 10)])
     batch_size = settings.batch_size
     if batch_size % replicas:
@@ -83,16 +87,16 @@ def make_plan(config: Config, dataset: Dataset, replicas: int, stratified: bool 
     return Plan(training, held_out, batch_size, settings.seed, steps, 60 * (settings.minutes or 0))
 
 
-def _interleaved(labels: np.ndarray) -> np.ndarray:
-    """Returns an order in which any first part has each class in proportion."""
-    places = np.empty(len(labels))
+def _stratified_order(labels: np.ndarray) -> np.ndarray:
+    """Returns an order in which every prefix has each class in proportion."""
+    quantiles = np.empty(len(labels))
     for label in np.unique(labels):
         members = np.flatnonzero(labels == label)
-        places[members] = (np.arange(len(members)) + 0.5) / len(members)
-    return np.argsort(places, kind="stable")
+        quantiles[members] = (np.arange(len(members)) + 0.5) / len(members)
+    return np.argsort(quantiles, kind="stable")
 
 
 @functools.lru_cache(maxsize=1)
-def _order(seed: int, epoch: int, count: int) -> np.ndarray:
+def _epoch_order(seed: int, epoch: int, count: int) -> np.ndarray:
     # NumPy promises that RandomState's numbers never change, so a run resumes after an upgrade.
     return np.random.RandomState([seed, epoch]).permutation(count)

@@ -1,48 +1,53 @@
-"""Opens a run: its data, its model, and the step that it starts from on every worker."""
+"""Opens a run: its data, its model, and the step that it starts from on every worker.
+
+Use `open_run`. It resolves the command's settings once, into a `Record`, and builds the rest from
+that.
+"""
 
 import dataclasses
 import hashlib
 import json
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
+from tf_equivariant.core import migrations
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.hardware import dtype_policy
 from tf_equivariant.core.progress import doing
 from tf_equivariant.core.settings import Config
 from tf_equivariant.core.storage import parsed
+from tf_equivariant.data.dataset import Dataset
 from tf_equivariant.data.loading import Selection, select
 from tf_equivariant.recipes import find_preset
 from tf_equivariant.recipes.method import Method, Tensors
 from tf_equivariant.training.building import (
     build_model,
-    check_memory,
     fit_to_labels,
     inherit,
     model_class,
-    with_backbone_of,
 )
 from tf_equivariant.training.checkpoints import (
     Position,
-    has_trained,
     named_variables,
     save_checkpoint,
 )
 from tf_equivariant.training.joining import check_encoder
+from tf_equivariant.training.memory import check_memory
 from tf_equivariant.training.plan import Plan, make_plan
 from tf_equivariant.training.run_folder import (
     Record,
     RunFolder,
     Stored,
-    as_begun,
     binding_settings,
     default_folders,
+    origin_run,
+    resolve_settings,
 )
 from tf_equivariant.training.step import make_optimizer, make_update
 from tf_equivariant.training.workers import Workers
@@ -62,7 +67,7 @@ class Run:
     model: Method
     optimizer: keras.Optimizer
     update: Callable[[Any], Tensors]
-    untrained: list[np.ndarray]  # the seed's weights, if there are labels to score them on
+    untrained: list[np.ndarray]  # the initial weights, if there are labels to score them on
     position: Position = dataclasses.field(default_factory=Position)
     resumed_from_step: int = 0
 
@@ -85,7 +90,7 @@ def open_run(config: Config) -> Iterator[Run]:
     with ExitStack() as stack:
         if run.workers.is_chief:
             stack.enter_context(run.folder.locked())
-            # Before the hours of training, not after them.
+            # A folder that cannot be made should fail now, not after hours of training.
             run.export_dir.mkdir(parents=True, exist_ok=True)
             _start(run)
         if run.workers.count > 1:
@@ -95,62 +100,84 @@ def open_run(config: Config) -> Iterator[Run]:
 
 
 @doing("preparing the run")
-def _prepare(config: Config, workers: Workers) -> Run:
-    run_dir, export_dir = default_folders(config)
+def _prepare(asked: Config, workers: Workers) -> Run:
+    run_dir, export_dir = default_folders(asked)
     folder = RunFolder(run_dir)
-    if config.training.pretrained and workers.is_chief:
-        check_encoder(config)
-    config, selection, begun = _select(config, folder, workers)
-    if not config.training.trains_nothing:
-        batch = min(config.training.batch_size, len(selection.rows)) // workers.count
-        check_memory(config, selection.format, batch)
-    config, dataset, fingerprint = fit_to_labels(config, selection.load())
-    if begun and fingerprint != begun.data_fingerprint and not config.data.keep_masks:
-        # A run of release 0.1.0 took a folder's masks for images, and goes on with what it had.
-        with_masks = dataclasses.replace(config.data, keep_masks=True)
-        whole = select(with_masks, begun.image, begun.file_splits)
-        if len(whole.rows) > len(selection.rows):
-            config, dataset, fingerprint = fit_to_labels(config, whole.load())
-        if fingerprint == begun.data_fingerprint:
-            logger.warning("this run began with the masks among its images, so it keeps them")
-    stratified = begun.stratified if begun else model_class(config).uses_labels
-    plan = make_plan(config, dataset, workers.replicas, stratified)
+    if asked.training.pretrained and workers.is_chief:
+        check_encoder(asked)
+    record, dataset = _resolve(asked, folder, workers)
+    config = record.config
+    plan = make_plan(config, dataset, workers.replicas, record.stratified)
     with workers.together(), workers.strategy.scope():
-        model = build_model(config, dataset.format, dtype_policy(config.training.precision))
+        model = build_model(config, record.image, dtype_policy(config.training.precision))
         optimizer = make_optimizer(config.training, model.trainable_weights)
     update = make_update(model, optimizer, config, workers.replicas)
-    classes = dataset.catalog.class_names if model.uses_labels else ()
-    file_splits = begun.file_splits if begun else True
-    record = Record(config, dataset.format, fingerprint, classes, file_splits, stratified)
     untrained = model.get_weights() if len(dataset.catalog.labelled()) else []
     return Run(record, folder, export_dir, workers, plan, model, optimizer, update, untrained)
 
 
-def _select(
-    config: Config, folder: RunFolder, workers: Workers
-) -> tuple[Config, Selection, Stored | None]:
-    """Returns the settings and images, as far as an earlier run has decided them; and that run."""
-    begun = folder.stored() if has_trained(folder.checkpoints) else None
-    origin = config.training.init_from
-    other = (begun or RunFolder(Path(origin)).stored()) if origin else None
-    config = with_backbone_of(config, other) if other else config
+def _resolve(asked: Config, folder: RunFolder, workers: Workers) -> tuple[Record, Dataset]:
+    """Returns the run's final settings and its images, given what earlier runs have decided."""
+    begun = _chiefs_run(folder, workers)
+    origin = origin_run(asked, begun)
+    config = resolve_settings(asked, begun, origin)
     if workers.is_chief:
-        folder.check_settings(as_begun(config, begun.settings if begun else None))
-    if workers.count > 1:
-        # Only the chief need have the run's folder, and a format that is fitted anew may differ.
-        stored = json.loads(
-            workers.text_from_chief(json.dumps(begun and dataclasses.asdict(begun)))
-        )
-        begun = stored and parsed(Stored, stored, "the chief's run")
+        folder.check_settings(config)
+    if begun and config != asked:
+        logger.info("This run keeps the settings that it began with, in place of the preset's.")
+
     if begun:
-        if config != (config := as_begun(config, begun.settings)):
-            logger.info("This run began under an earlier preset, whose settings it keeps.")
-        return config, select(config.data, begun.image, begun.file_splits), begun
-    usual = find_preset(config.method, config.preset).data.channels
-    return config, select(config.data, None, True, other.image if other else None, usual), None
+        selection = select(config.data, begun.image, begun.file_splits)
+    else:
+        channels = find_preset(config.method, config.preset).data.channels
+        selection = select(config.data, None, True, origin.image if origin else None, channels)
+    if not config.training.trains_nothing:
+        batch = min(config.training.batch_size, len(selection.rows)) // workers.count
+        check_memory(config, selection.format, batch)
+
+    final, dataset, fingerprint = _load(config, selection, begun)
+    uses_labels = model_class(config).uses_labels
+    record = Record(
+        final,
+        dataset.format,
+        fingerprint,
+        class_names=dataset.catalog.class_names if uses_labels else (),
+        file_splits=begun.file_splits if begun else True,
+        stratified=begun.stratified if begun else uses_labels,
+    )
+    return record, dataset
+
+
+def _chiefs_run(folder: RunFolder, workers: Workers) -> Stored | None:
+    """Returns the run to resume, on every worker. Only the chief need have its folder."""
+    begun = folder.begun() if workers.is_chief else None
+    if workers.count == 1:
+        return begun
+    stored = json.loads(workers.text_from_chief(json.dumps(begun and dataclasses.asdict(begun))))
+    return stored and parsed(Stored, stored, "the chief's run")
+
+
+def _load(
+    config: Config, selection: Selection, begun: Stored | None
+) -> tuple[Config, Dataset, str]:
+    """Returns what `fit_to_labels` does, for the images as a resumed run first read them."""
+    counted, dataset, fingerprint = fit_to_labels(config, selection.load())
+    if not begun or fingerprint == begun.data_fingerprint:
+        return counted, dataset, fingerprint
+    for data, file_splits in migrations.earlier_readings(config.data, begun.file_splits):
+        with suppress(UserError):  # Read in this way, the data may lack the run's split.
+            earlier = select(data, begun.image, file_splits)
+            if np.array_equal(earlier.rows, selection.rows):
+                continue
+            loaded = fit_to_labels(config, earlier.load())
+            if loaded[2] == begun.data_fingerprint:
+                logger.warning("this run began with other files from its data, so it keeps those")
+                return loaded
+    return counted, dataset, fingerprint  # `RunFolder.begin` refuses these.
 
 
 def _start(run: Run) -> None:
+    # Another process may have written the folder before this one took the lock.
     run.folder.check_settings(run.config)
     if checkpoint := run.folder.begin(run.record):
         checkpoint.restore(run.variables)
@@ -163,14 +190,14 @@ def _start(run: Run) -> None:
 
 
 def _follow_the_chief(run: Run) -> None:
-    """Checks that this worker has the chief's run, and takes its place and its variables."""
+    """Checks that this worker has the chief's run, and copies its position and its variables."""
     facts = repr((binding_settings(run.config), run.record.data_fingerprint)).encode()
     mine = np.frombuffer(hashlib.sha256(facts).digest(), np.uint8).astype(np.int64)
-    place = np.array([run.position.step, run.position.seconds], np.float64)
-    chiefs, place = run.workers.from_chief([mine, place])
+    progress = np.array([run.position.step, run.position.seconds], np.float64)
+    chiefs, progress = run.workers.from_chief([mine, progress])
     if (chiefs != mine).any():
         raise UserError("this worker's settings or images differ from the chief's; make them equal")
-    run.position = dataclasses.replace(run.position, step=int(place[0]), seconds=place[1])
+    run.position = dataclasses.replace(run.position, step=int(progress[0]), seconds=progress[1])
     variables = list(run.variables.values())
     values = run.workers.from_chief([variable.numpy() for variable in variables])
     for variable, value in zip(variables, values, strict=True):

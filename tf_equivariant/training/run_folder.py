@@ -1,6 +1,7 @@
-"""A run's folder: its lock, and the record of what it was started with.
+"""A run's folder: its lock, its checkpoints, and the record of what it was started with.
 
-The mistakes in a training command that show without TensorFlow.
+`resolve_settings` combines a command's settings with those of the run that it resumes or starts
+from. Nothing here loads TensorFlow, so `check_command` can refuse a mistake at once.
 """
 
 import dataclasses
@@ -13,6 +14,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from tf_equivariant.core import migrations
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.paths import Guard
 from tf_equivariant.core.settings import Config, RunSettings, flag
@@ -28,12 +30,13 @@ from tf_equivariant.data.folder import ImageFolder
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.label_tables import may_have_splits
 from tf_equivariant.data.loading import data_name, source_kind
-from tf_equivariant.recipes import default_config, find_preset, find_recipe, preset_config
+from tf_equivariant.recipes import default_config, preset_config
 from tf_equivariant.training.checkpoints import Checkpoint, has_trained, latest_checkpoint
 
-# These do not change what is learned, or are checked through the data and the weights.
-_FREE = {"data", "data_dir", "labels", "id_column", "label_column", "strict", "classes"}
-_FREE |= {*dataclasses.asdict(RunSettings())}
+# Settings that may change when a run resumes. They do not affect what is learned, or are checked
+# through the data's fingerprint and the weights' shapes.
+_CHANGEABLE = {"data", "data_dir", "labels", "id_column", "label_column", "strict", "classes"}
+_CHANGEABLE |= {*dataclasses.asdict(RunSettings())}
 _ADVICE = "give a new --run-dir and --export-dir, with --init-from {} to start from its weights"
 
 
@@ -46,19 +49,19 @@ def default_folders(config: Config) -> tuple[Path, Path]:
 
 @dataclasses.dataclass(frozen=True)
 class Record:
-    """What `config.json` holds."""
+    """What a run was started with: its resolved settings, and what it found in the data."""
 
     config: Config
     image: ImageFormat
     data_fingerprint: str
-    class_names: tuple[str, ...] = ()
-    file_splits: bool = True
-    stratified: bool = False
+    class_names: tuple[str, ...]
+    file_splits: bool  # whether a label table's split column overrides the data's own splits
+    stratified: bool  # whether the holdout was drawn class by class
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Stored:
-    """The same, as it is written. It can be read without knowing the method."""
+    """A `Record` as `config.json` holds it. It can be read even if its method is not registered."""
 
     method: str
     preset: str
@@ -66,12 +69,13 @@ class Stored:
     image: ImageFormat
     data_fingerprint: str
     class_names: tuple[str, ...] = ()
-    # Runs of format 1 ignored a label file's splits, and go on with the images that they had.
-    file_splits: bool = False
-    stratified: bool = False  # whether the holdout was drawn class by class
+    file_splits: bool
+    stratified: bool
 
 
 class RunFolder:
+    """The files of one run."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints = path / "checkpoints"
@@ -98,7 +102,11 @@ class RunFolder:
         if "format_version" not in stored:
             raise UserError(f"{self.path} is not a run folder; give one such as runs/NAME")
         check_version("run", stored["format_version"], self.path)
-        return parsed(Stored, stored, self.config_file)
+        return parsed(Stored, migrations.upgraded_run(stored), self.config_file)
+
+    def begun(self) -> Stored | None:
+        """Returns the run that there is to resume, if the folder has saved a step."""
+        return self.stored() if has_trained(self.checkpoints) else None
 
     def record(self) -> Record:
         stored = vars(self.stored())
@@ -108,16 +116,10 @@ class RunFolder:
     def checkpoint(self) -> Checkpoint:
         if not (checkpoint := latest_checkpoint(self.checkpoints)):
             raise UserError(f"{self.path} has no checkpoint yet; let the run go on for longer")
-        if checkpoint.version > 1:
-            return checkpoint
-        # Imported here, so that a command can check its folder before TensorFlow loads.
-        from tf_equivariant.training.building import build_model
-
-        record = self.record()
-        return checkpoint.renamed(build_model(record.config, record.image))
+        return checkpoint
 
     def check_settings(self, config: Config) -> None:
-        """Refuses to go on with other settings. Until a step is saved, nothing can be lost."""
+        """Refuses to resume with other settings. Until a step is saved, nothing can be lost."""
         Guard().chosen(self.summary_file)
         if not self.config_file.exists() and not has_trained(self.checkpoints):
             return
@@ -125,9 +127,6 @@ class RunFolder:
         if not has_trained(self.checkpoints):
             return
         old, new = binding_settings(before), binding_settings(config)
-        old["method"], new["method"] = (
-            find_recipe(each.method, each.preset).name for each in (before, config)
-        )
         changed = ["method"] if old["method"] != new["method"] else old
         if changes := [
             f"{flag(k)} was {old[k]}, not {new[k]}" for k in changed if old[k] != new[k]
@@ -165,19 +164,36 @@ def binding_settings(config: Config) -> dict[str, str]:
     return {
         name: "unset" if value is None else json.dumps(value)
         for name, value in values.items()
-        if name not in _FREE
+        if name not in _CHANGEABLE
     }
 
 
-def as_begun(config: Config, stored: Mapping[str, Any] | None) -> Config:
-    """Keeps the `stored` settings that the preset once had, unless the user gives others."""
-    former = find_preset(config.method, config.preset).former
-    if not stored or not former:
-        return config
-    before = {**default_config(config.method, config.preset).flat(), **stored}
-    asked, usual = config.flat(), preset_config(config.method, config.preset).flat()
-    kept = {k: old for k, old in former.items() if json.dumps(before[k]) == json.dumps(old)}
-    return config.replace(**{k: old for k, old in kept.items() if asked[k] == usual[k]})
+def origin_run(config: Config, begun: Stored | None) -> Stored | None:
+    """Returns the run that `--init-from` names. A run that has begun stands in for it."""
+    path = config.training.init_from
+    return (begun or RunFolder(Path(path)).stored()) if path else None
+
+
+def resolve_settings(asked: Config, begun: Stored | None, origin: Stored | None) -> Config:
+    """Returns the settings to train with.
+
+    Where `asked` has the preset's value, the `origin` run's backbone replaces it, and so does a
+    value that the preset had when the run was `begun`.
+    """
+    inherited = migrations.former_settings(asked, begun.settings) if begun else {}
+    if origin and origin.settings.get("backbone") and asked.flat().get("backbone"):
+        inherited["backbone"] = origin.settings["backbone"]
+    return unless_given(asked, inherited)
+
+
+def unless_given(config: Config, values: Mapping[str, Any]) -> Config:
+    """Returns `config` with those `values` whose settings the user has left at the preset's."""
+    asked, preset = config.flat(), preset_config(config.method, config.preset).flat()
+    return config.replace(**{k: value for k, value in values.items() if asked[k] == preset[k]})
+
+
+def as_begun(config: Config, stored: Mapping[str, Any]) -> Config:
+    return unless_given(config, migrations.former_settings(config, stored))
 
 
 def check_command(config: Config) -> None:
@@ -189,9 +205,6 @@ def check_command(config: Config) -> None:
         kind(data).catalog.in_split(data.split)
     if os.environ.get("TF_CONFIG"):
         return  # Only the chief's folders count.
-    folder, origin = RunFolder(default_folders(config)[0]), config.training.init_from
-    begun = folder.stored() if has_trained(folder.checkpoints) else None
-    if not origin:
-        folder.check_settings(as_begun(config, begun.settings if begun else None))
-    elif not begun:
-        RunFolder(Path(origin)).stored()
+    folder = RunFolder(default_folders(config)[0])
+    begun = folder.begun()
+    folder.check_settings(resolve_settings(config, begun, origin_run(config, begun)))

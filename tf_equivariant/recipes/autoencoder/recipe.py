@@ -1,9 +1,9 @@
-"""The settings and presets of the plain and the denoising autoencoder."""
+"""The settings and presets of AEAE's baselines: the autoencoder and the denoising autoencoder."""
 
 from pydantic import PositiveInt
 
 from tf_equivariant.core.settings import ModelSettings, TrainingSettings, option, setting_group
-from tf_equivariant.recipes.recipe import Preset, Recipe
+from tf_equivariant.recipes.recipe import Preset, Recipe, quick_budget
 
 
 @setting_group
@@ -11,7 +11,7 @@ class AESettings(ModelSettings):
     """The fully connected autoencoder. The defaults are the AEAE paper's."""
 
     hidden_sizes: tuple[PositiveInt, ...] = option(
-        (500, 500, 2000), "the encoder's layers; the decoder mirrors them", min_length=1
+        (500, 500, 2000), "widths of the encoder's layers; the decoder mirrors them", min_length=1
     )
     code_size: PositiveInt = option(15, "values in the code")
     padding: int = option(2, "black pixels added on each side", ge=0)
@@ -22,15 +22,16 @@ class AESettings(ModelSettings):
 
 @setting_group
 class DAESettings(AESettings):
-    """The denoising autoencoder."""
+    """The denoising autoencoder (Vincent et al., 2008)."""
 
-    dropout: float = option(0.2, "chance that an input value is dropped", ge=0, lt=1)
+    dropout: float = option(0.2, "probability that an input value is dropped", ge=0, lt=1)
 
     def search_space(self) -> dict[str, str]:
         return super().search_space() | {"dropout": "0.05:0.5"}
 
 
 def paper_preset(model: AESettings) -> Preset:
+    """Returns the AEAE paper's training: Adam, and more epochs for a small data set."""
     return Preset(
         model,
         TrainingSettings(batch_size=256, holdout=0),
@@ -39,11 +40,7 @@ def paper_preset(model: AESettings) -> Preset:
 
 
 def _presets(model: AESettings) -> dict[str, Preset]:
-    fast = Preset(
-        model,
-        TrainingSettings(batch_size=256),
-        lambda images, epoch: min(max(25 * epoch, 3_000), 50_000),
-    )
+    fast = Preset(model, TrainingSettings(batch_size=256), quick_budget(epochs=25, min_steps=3_000))
     return {"fast": fast, "paper": paper_preset(model)}
 
 

@@ -1,4 +1,4 @@
-"""The supervised bound's settings and presets."""
+"""The settings and presets of the supervised baseline, an upper bound for the other methods."""
 
 from tf_equivariant.core.settings import option, setting_group
 from tf_equivariant.recipes.encoder.recipe import (
@@ -14,17 +14,17 @@ from tf_equivariant.recipes.recipe import Recipe
 
 @setting_group
 class SupervisedSettings(EncoderSettings):
-    """The classifier that bounds what a backbone can learn."""
+    """A backbone with a classifier, trained on labels. The defaults are the `fast` preset."""
 
-    classes: int | None = option(None, "by default as many as the data has", ge=2)
+    classes: int | None = option(None, "the number of classes; by default the data's", ge=2)
 
 
-# The papers quote this bound from others, with no recipe; these are usual ones.
+# The papers quote this baseline from others, with no recipe; these are usual ones.
 SUPERVISED = Recipe(
     "supervised",
     "tf_equivariant.recipes.supervised.model:Supervised",
     {
-        "fast": fast_preset(SupervisedSettings(backbone="quick")),
+        "fast": fast_preset(SupervisedSettings()),
         "paper": cifar_preset(
             SupervisedSettings(**NIN, last_block="block3"),
             200,
