@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tf_equivariant.commands.explore import PRETRAINED
 
 from benchmarks.field_scores import Scores, load_set, score
 from benchmarks.tables import cells, markdown
 from tf_equivariant.commands.console import Parser, console
-from tf_equivariant.commands.explore import PRETRAINED
 from tf_equivariant.core.storage import read_json, write_json
 from tf_equivariant.features.files import read_features
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from tf_equivariant import UserError, load_image
 from tf_equivariant.commands.console import Parser, console
-from tf_equivariant.core.storage import write_picture
+from tf_equivariant.data.io.writing import write_picture
 
 _LEAST_SIDE = 128
 

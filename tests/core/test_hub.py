@@ -28,7 +28,8 @@ MODELS = {
 }
 PROGRAM = """
 import logging, sys
-from tf_equivariant import UserError, hub
+from tf_equivariant import UserError
+from tf_equivariant.core import hub
 logging.getLogger("tf_equivariant").setLevel("INFO")
 logging.getLogger("tf_equivariant").addHandler(logging.StreamHandler(sys.stdout))
 for name in sys.argv[1:]:

@@ -209,7 +209,7 @@ def _value_options(name: str, annotation: Any) -> dict[str, Any]:
     value_name = _VALUE_NAMES.get(name) or _value_name(name, types)
     if isinstance(value_name, tuple):
         return {"nargs": len(value_name), "metavar": value_name}
-    if tuple in map(get_origin, types):
+    if any(get_origin(each) is tuple for each in types):
         return {"nargs": "+", "metavar": value_name}
     return {"type": none_or_text, "metavar": value_name}
 

@@ -4,8 +4,6 @@ Write to the name that `staged` yields, or call `write_json` or `write_arrays`, 
 reading, `check_version` and `parsed` turn a newer or damaged file into a one-line error.
 """
 
-import csv
-import itertools
 import json
 import os
 import re
@@ -14,7 +12,7 @@ import sys
 import uuid
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,15 +21,13 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from tf_equivariant.core.errors import UserError
-from tf_equivariant.core.ownership import SOFTWARE, prepare_replacement
-from tf_equivariant.core.paths import PICTURE_SUFFIXES
+from tf_equivariant.core.ownership import prepare_replacement
 
 T = TypeVar("T")
 
 # Raising one of these needs a migration from every older version, and a new test fixture.
 FORMAT_VERSIONS = {"run": 2, "export": 2, "feature file": 1, "clustering": 2}
 _PARTIAL = re.compile(r"\.partial-[0-9a-f]{8}")
-_LONGEST_SIDES = {".webp": 16_383, ".jpg": 65_500, ".jpeg": 65_500}
 
 
 def check_version(kind: str, found: Any, where: object) -> int:
@@ -137,59 +133,6 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
                 "numbers or of str (labels.astype(str)), with images all of one size"
             ) from error
         raise UserError(f"{path} is damaged or is not an .npz file ({error})") from error
-
-
-def write_csv(
-    path: Path,
-    columns: Mapping[str, Sequence[Any] | np.ndarray],
-    wide: tuple[Sequence[str], Iterable[Iterable[Any]]] | None = None,
-) -> None:
-    """Writes a table that a spreadsheet shows as it is.
-
-    Args:
-        path: The file.
-        columns: Values by heading.
-        wide: More headings, and their values a row at a time.
-    """
-    # Without a byte-order mark Excel garbles other scripts; plain ASCII needs none.
-    plain = all(str(cell).isascii() for column in columns.values() for cell in column)
-    headings, rest = wide or ((), itertools.repeat(()))
-    with (
-        staged(path) as partial,
-        partial.open("w", -1, "utf-8" if plain else "utf-8-sig", "backslashreplace", "") as file,
-    ):
-        writer = csv.writer(file)
-        writer.writerow([*columns, *headings])
-        for row, more in zip(zip(*columns.values(), strict=True), rest, strict=False):
-            writer.writerow([*map(_as_text, row), *more])
-
-
-def _as_text(cell: Any) -> Any:
-    """Puts a quote before text that a spreadsheet would run as a formula."""
-    risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@", "'"))
-    return f"'{cell}" if risky else cell
-
-
-def check_picture_name(path: Path) -> None:
-    if path.suffix.lower() not in PICTURE_SUFFIXES:
-        raise UserError(
-            f"a picture's name must end in .png, .jpg, .webp or .tif, and {path} does not"
-        )
-
-
-def write_picture(path: Path, pixels: np.ndarray) -> None:
-    """Writes uint8 [H, W, 3] or [H, W], or to PNG uint16 [H, W], in the format that is named."""
-    from PIL import Image, PngImagePlugin
-
-    check_picture_name(path)
-    if (side := max(pixels.shape[:2])) > (most := _LONGEST_SIDES.get(path.suffix.lower(), side)):
-        raise UserError(
-            f"{path} would have a side of {side:,} px, and its format holds {most:,}; use .png"
-        )
-    header = PngImagePlugin.PngInfo()
-    header.add_text("Software", SOFTWARE)
-    with staged(path) as partial:
-        Image.fromarray(pixels).save(partial, pnginfo=header)
 
 
 def _sync(path: Path) -> None:

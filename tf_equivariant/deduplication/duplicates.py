@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tf_equivariant.core.errors import UserError, counted
-from tf_equivariant.core.paths import Guard, PathLike, as_path
-from tf_equivariant.core.storage import check_picture_name, write_csv
+from tf_equivariant.core.paths import Guard, PathLike, as_path, check_picture_name
+from tf_equivariant.data.csv_files import write_csv
 from tf_equivariant.deduplication.confirmation import Collection
 from tf_equivariant.deduplication.originals import Original, originals
 from tf_equivariant.deduplication.search import Summary, summarise

@@ -5,7 +5,7 @@ Whether a file can be deleted depends on the rest too.
 """
 
 import dataclasses
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -69,7 +69,7 @@ class Original:
 
 def originals(pixels: Pixels) -> list[Original]:
     """Returns the images of a feature file, in its order."""
-    ids = pixels.source.catalog.ids if pixels.source else []
+    ids: Iterable[str] = pixels.source.catalog.ids if pixels.source else []
     source_rows = {name: row for row, name in enumerate(ids)}
     return [Original(pixels, row, source_rows.get(name)) for row, name in enumerate(pixels.ids)]
 

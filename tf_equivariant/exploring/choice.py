@@ -152,7 +152,7 @@ def _centred(objects: np.ndarray) -> np.ndarray:
 
 
 def _distance_increase(images: np.ndarray, changed: np.ndarray) -> float:
-    """Returns the relative increase in the distance to the nearest other images, as a geometric mean."""
+    """Returns the geometric mean of the relative increase in distance to the nearest images."""
     if len(images) <= _NEIGHBOURS:
         return 0.0
 

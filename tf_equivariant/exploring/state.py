@@ -62,7 +62,7 @@ class KnownImages:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """What `explore` decided. A resumed run keeps it, since a new timing would change the budget."""
+    """What `explore` decided. A resumed run keeps it, as a new timing would change the budget."""
 
     asked: dict[str, Any]  # the `fixed_settings` that the user gave
     method: str
@@ -167,8 +167,8 @@ def check_same_data(data: DataSettings, out: Path, sample: KnownImages | None) -
     elif has_trained(run.checkpoints):
         # With no digests, only an identical set can be recognised.
         stored = run.stored()
-        readings = data, *migrations.earlier_readings(data)
-        found = (_fingerprint(select(each, stored.image)) for each in readings)
+        readings = (data, True), *migrations.earlier_readings(data, file_splits=True)
+        found = (_fingerprint(select(each, stored.image, splits)) for each, splits in readings)
         if stored.data_fingerprint not in found:
             raise UserError(
                 f"the images in {data.data} are not those that the model in {out} was trained on; "

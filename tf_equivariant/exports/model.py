@@ -221,9 +221,7 @@ class LocalExport:
                 # Unwrapping drops a deprecation warning, which tells users to call another loader.
                 load = inspect.unwrap(tf.compat.v1.saved_model.load)
                 stored = load(session, ["serve"], str(self._version))
-        except (
-            Exception
-        ) as error:  # Files, protocol buffers and kernels each have their own type.
+        except Exception as error:  # Files, protocol buffers and kernels each have their own type.
             raise UserError(
                 f"the export {self._version} is damaged; copy or export it again"
             ) from error

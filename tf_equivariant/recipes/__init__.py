@@ -48,11 +48,7 @@ def register_method(recipe: Recipe) -> None:
         raise ValueError(f"there is a method called {recipe.name!r} already; choose another name")
 
 
-def presets_of(method: str) -> dict[str, Preset]:
-    return dict(find_recipe(method).presets)
-
-
-def find_recipe(method: str, preset: str = "fast") -> Recipe:
+def find_recipe(method: str) -> Recipe:
     return choose(RECIPES, method, "method")
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import pkgutil
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tf_equivariant.core.settings import DataSettings, ModelSettings, RunSettings, TrainingSettings
 
@@ -52,7 +52,6 @@ class Preset:
     default_steps: Callable[[int, int], int] = lambda images, epoch: max(20 * epoch, 1_000)
     data: DataSettings = dataclasses.field(default_factory=DataSettings)
     run: RunSettings = dataclasses.field(default_factory=RunSettings)
-    former: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)

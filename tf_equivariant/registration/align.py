@@ -12,13 +12,13 @@ import numpy as np
 
 from tf_equivariant.core import progress
 from tf_equivariant.core.errors import UserError, choose
-from tf_equivariant.core.paths import Guard, PathLike, as_path
-from tf_equivariant.core.storage import check_picture_name, write_picture
+from tf_equivariant.core.paths import Guard, PathLike, as_path, check_picture_name
 from tf_equivariant.data.format import IntensityRange
 from tf_equivariant.data.frames import array_frame, frame_of
 from tf_equivariant.data.images import load_image
 from tf_equivariant.data.io import UnreadableImage
 from tf_equivariant.data.io.tiff_metadata import Grid
+from tf_equivariant.data.io.writing import write_picture
 from tf_equivariant.exports.model import Model, loaded
 from tf_equivariant.registration import tiff_output as tiffs
 from tf_equivariant.registration.estimation import Match, Reference

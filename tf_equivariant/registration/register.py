@@ -13,7 +13,8 @@ import numpy as np
 from tf_equivariant.core.errors import UserError, choose
 from tf_equivariant.core.ownership import SOFTWARE
 from tf_equivariant.core.paths import Guard, PathLike, as_path
-from tf_equivariant.core.storage import staged, write_csv
+from tf_equivariant.core.storage import staged
+from tf_equivariant.data.csv_files import write_csv
 from tf_equivariant.data.io import UnreadableImage
 from tf_equivariant.data.io.tiff_metadata import Grid
 from tf_equivariant.exports.model import Model

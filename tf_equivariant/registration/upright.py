@@ -17,7 +17,7 @@ from tf_equivariant.core import progress
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.ownership import SOFTWARE
 from tf_equivariant.core.paths import Guard, PathLike, as_path
-from tf_equivariant.core.storage import write_csv
+from tf_equivariant.data.csv_files import write_csv
 from tf_equivariant.data.dataset import Dataset
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.frames import Frame
@@ -116,7 +116,7 @@ def _turner(image: ImageFormat) -> Callable[..., tuple[Isometry, tf.Tensor]]:
 
 
 def _picture(frame: Frame, image: ImageFormat) -> tuple[np.ndarray, np.ndarray]:
-    levels = frame.levels(image)
+    levels = frame.intensities(image)
     return levels, image.fill(levels.shape[2])
 
 

@@ -192,10 +192,6 @@ def unless_given(config: Config, values: Mapping[str, Any]) -> Config:
     return config.replace(**{k: value for k, value in values.items() if asked[k] == preset[k]})
 
 
-def as_begun(config: Config, stored: Mapping[str, Any]) -> Config:
-    return unless_given(config, migrations.former_settings(config, stored))
-
-
 def check_command(config: Config) -> None:
     """Refuses at once what the run itself would refuse some seconds later."""
     data, kind = config.data, source_kind(config.data.data)

@@ -7,7 +7,6 @@ images. A search resumes from `search.json` and from each trial's `scores.json`.
 
 import dataclasses
 import itertools
-import json
 import logging
 import math
 import tempfile
@@ -22,6 +21,7 @@ import numpy as np
 import tensorflow as tf
 from scipy.stats import spearmanr
 
+from tf_equivariant.core import migrations
 from tf_equivariant.core.errors import UserError, choose, is_disk_full
 from tf_equivariant.core.paths import Guard
 from tf_equivariant.core.settings import BUDGETS, Config, DataSettings, RunSettings, flag
@@ -30,10 +30,9 @@ from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.loading import load_dataset
 from tf_equivariant.evaluation.retrieval import retrieval_score
 from tf_equivariant.exports.model import Model, load
-from tf_equivariant.recipes import find_preset
 from tf_equivariant.training.loop import Interrupted
 from tf_equivariant.training.plan import make_plan
-from tf_equivariant.training.run_folder import RunFolder, as_begun, binding_settings
+from tf_equivariant.training.run_folder import RunFolder, binding_settings, unless_given
 from tf_equivariant.training.trainer import train
 from tf_equivariant.training.workers import Workers
 
@@ -56,8 +55,7 @@ def default_space(config: Config) -> dict[str, str]:
 def as_searched(config: Config, out: Path) -> Config:
     """Returns `config` with the preset's values as they were when the search in `out` began."""
     terms = read_json(out / "search.json") if (out / "search.json").is_file() else {}
-    former = find_preset(config.method, config.preset).former
-    return as_begun(config, {k: v for k, v in former.items() if terms.get(k) == json.dumps(v)})
+    return unless_given(config, migrations.former_search_settings(config, terms))
 
 
 def tune(
@@ -302,7 +300,7 @@ def _oracle(algorithm: str, objective: str, hyperparameters: Any, seed: int) -> 
 def _record_search(out: Path, terms: dict[str, Any]) -> None:
     """Records the search's definition in `search.json`, and refuses to resume a different one."""
     path = out / "search.json"
-    old = read_json(path) if path.exists() else terms
+    old = migrations.upgraded_search(read_json(path)) if path.exists() else terms
     if changed := [name for name in old if old[name] != terms.get(name)]:
         raise UserError(f"{out} holds a search with another {changed[0]}; give a new --out")
     write_json(path, terms)

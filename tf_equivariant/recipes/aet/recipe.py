@@ -1,11 +1,10 @@
 """The settings and presets of auto-encoding transformations (AET).
 
 AETv1 (Zhang et al., 2019) regresses the homography between two views with a squared error, and
-AETv2 (Lin et al., 2019) with a geodesic loss. `paper` and `imagenet` are the published recipes.
+AETv2 (Lin et al., 2021) with a geodesic loss. `paper` and `imagenet` are the published recipes.
 `fast` adds a multi-crop contrastive loss, and for AETv2 decodes by dense matching.
 """
 
-import dataclasses
 from typing import Any, Literal
 
 from pydantic import PositiveInt
@@ -108,9 +107,7 @@ AETV2 = Recipe(
     "aetv2",
     _MODEL,
     {
-        "fast": dataclasses.replace(
-            fast_preset(AETSettings()), former={**_POOLED, "decoder": "turns"}
-        ),
+        "fast": fast_preset(AETSettings()),
         "paper": _cifar({"decoder": "corners"}, learning_rate=1e-5, schedule="constant"),
         "imagenet": _imagenet({"decoder": "corners"}, learning_rate=1e-5, schedule="constant"),
     },
