@@ -13,8 +13,8 @@ from tf_equivariant.geometry.matrices import UNIT_CORNERS
 from tf_equivariant.methods import AE, AEAE, AET, DAE, Supervised
 from tf_equivariant.recipes import RECIPES, preset_config
 from tf_equivariant.recipes.aeae.model import PaperAEAE, slope_error
+from tf_equivariant.recipes.aet import AETSettings
 from tf_equivariant.recipes.aet.pooled import DECODERS, TurnDecoder
-from tf_equivariant.recipes.aet.recipe import AETSettings
 
 # The ImageNet recipes differ in their backbone and their margin, which have tests of their own.
 PRESETS = [(m, preset) for m in RECIPES for preset in RECIPES[m].presets if preset != "imagenet"]

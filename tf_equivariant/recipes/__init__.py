@@ -1,6 +1,6 @@
 """The table of methods, and what is needed to add one.
 
-Each folder holds one method: its settings and presets in `recipe.py`, and its model in `model.py`.
+Each folder holds one method: its settings and presets in `__init__.py`, and its model in `model.py`.
 To add your own, subclass `ModelSettings` and `Method`, and pass a `Recipe` to `register_method`.
 
 Importing this package does not import TensorFlow. `tf_equivariant.methods` has the Keras models.
@@ -15,13 +15,13 @@ from tf_equivariant.core.settings import (
     option,
     setting_group,
 )
-from tf_equivariant.recipes.aeae.recipe import AEAE
-from tf_equivariant.recipes.aet.recipe import AETV1, AETV2
-from tf_equivariant.recipes.aligner.recipe import ALIGNER
-from tf_equivariant.recipes.autoencoder.recipe import AE, DAE
-from tf_equivariant.recipes.posefree.recipe import POSEFREE
+from tf_equivariant.recipes.aeae import AEAE
+from tf_equivariant.recipes.aet import AETV1, AETV2
+from tf_equivariant.recipes.aligner import ALIGNER
+from tf_equivariant.recipes.autoencoder import AE, DAE
+from tf_equivariant.recipes.posefree import POSEFREE
 from tf_equivariant.recipes.recipe import Preset, Recipe
-from tf_equivariant.recipes.supervised.recipe import SUPERVISED
+from tf_equivariant.recipes.supervised import SUPERVISED
 
 __all__ = [
     "ModelSettings",

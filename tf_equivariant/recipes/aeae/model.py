@@ -20,7 +20,7 @@ from tf_equivariant.geometry.affine import CODE_UNITS, IDENTITY, PARAMETER_NAMES
 from tf_equivariant.geometry.warping import resize, to_uint8
 from tf_equivariant.layers.augmentation import bend, scribble, vary_brightness
 from tf_equivariant.losses import contrastive_loss
-from tf_equivariant.recipes.aeae.recipe import AEAESettings, PaperSettings
+from tf_equivariant.recipes.aeae import AEAESettings, PaperSettings
 from tf_equivariant.recipes.autoencoder.model import AE, flatten, squared_error
 from tf_equivariant.recipes.memory_bank import NeighbourMemory
 from tf_equivariant.recipes.method import Tensors

@@ -1,1 +1,130 @@
-"""Auto-encoding transformations (AETv1 and AETv2): features from predicting homographies."""
+"""The settings and presets of auto-encoding transformations (AET).
+
+AETv1 (Zhang et al., 2019) regresses the homography between two views with a squared error, and
+AETv2 (Lin et al., 2021) with a geodesic loss. `paper` and `imagenet` are the published recipes.
+`fast` adds a multi-crop contrastive loss, and for AETv2 decodes by dense matching.
+"""
+
+from typing import Any, Literal
+
+from pydantic import PositiveInt
+
+from tf_equivariant.core.settings import option, setting_group
+from tf_equivariant.recipes.encoder import (
+    ALEXNET,
+    NIN,
+    EncoderSettings,
+    cifar_preset,
+    fast_preset,
+    imagenet_preset,
+)
+from tf_equivariant.recipes.recipe import Preset, Recipe
+
+_MODEL = "tf_equivariant.recipes.aet.model:AET"
+
+
+@setting_group
+class AETSettings(EncoderSettings):
+    """The model that decodes homographies. The defaults are AETv2's `fast` preset."""
+
+    feature_layers: tuple[str, ...] = ("block2", "block3", "last")
+    mirror_features: bool = True
+    whiten_features: bool = True
+    # Several small crops teach more than two large ones of the same cost. At 32 px, where views
+    # cannot shrink and crops grow instead, these give the same crops as `_POOLED`.
+    view_scale: float = 0.375
+    crop_area: float = 0.085
+    largest_crop: float = 0.4
+    decoder: Literal["correlation", "turns", "corners", "matrix"] = option(
+        "correlation",
+        "correlation: dense matches between two feature maps; turns: a multiple of 90° and bounded "
+        "corner offsets; corners: four free points; matrix: eight free entries",
+    )
+    decoder_grid: PositiveInt = option(2, "the other decoders pool the last layer to this grid")
+    loss: Literal["geodesic", "corners", "matrix"] = option(
+        "geodesic", "the geodesic loss, or the squared error of the corners or the matrix"
+    )
+    scale_range: float = option(0.2, "homographies scale by 1 ± this", ge=0, le=0.2)
+    corner_shift: float = option(0.125, "corners move by this share of a side", ge=0, le=0.125)
+    geodesic_weight: float = option(1.0, "weight of the --loss", ge=0)
+    residual_weight: float = option(1.0, "weight, in the geodesic loss, of shear and tilt", ge=0)
+    turn_weight: float = option(1.0, "weight of the rotation-prediction loss", ge=0)
+    matching_weight: float = option(2.5, "weight of the dense matching loss between crops", ge=0)
+    contrastive_weight: float = option(1.0, "weight of the contrastive loss between crops", ge=0)
+    crops: int = option(3, "crops of each image for the contrastive loss", ge=2, le=32)
+    temperature: float = option(0.15, "temperature of the contrastive loss", gt=0)
+
+    def __post_init__(self) -> None:
+        weights = (
+            self.geodesic_weight,
+            self.matching_weight,
+            self.turn_weight,
+            self.contrastive_weight,
+        )
+        if self.decoder == "correlation" and not any(weights):
+            raise ValueError("with every weight at 0 there is nothing to learn; raise one")
+
+    def search_space(self) -> dict[str, str]:
+        contrastive = {"temperature": "0.05:0.5"} if self.contrastive_weight else {}
+        crops = {"crop_area": "0.04:0.35"} if self.largest_crop < 0.5 else {}
+        return contrastive | super().search_space() | crops
+
+
+# The features and crops that go with a decoder of pooled features.
+_POOLED: dict[str, Any] = {
+    "feature_layers": ("block2", "block3"),
+    "view_scale": 0.5,
+    "crop_area": 0.15,
+    "largest_crop": 0.7,
+}
+# The papers train on the transformation alone. The last two entries act only if a user gives a
+# --contrastive-weight.
+_PUBLISHED: dict[str, Any] = {
+    "mirror_features": False,
+    "whiten_features": False,
+    "decoder_grid": 1,
+    "contrastive_weight": 0.0,
+    "crops": 2,
+    "temperature": 0.1,
+}
+_MATRIX: dict[str, Any] = {"decoder": "matrix", "loss": "matrix"}
+
+
+def _cifar(model: dict[str, Any], **training: Any) -> Preset:
+    """The AETv2 paper gives no length or batch size for CIFAR-10, so both use AETv1's."""
+    return cifar_preset(
+        AETSettings(**NIN, **_PUBLISHED, **model), 1_500, batch_size=512, **training
+    )
+
+
+def _imagenet(model: dict[str, Any], **training: Any) -> Preset:
+    """The AETv2 paper gives no length for ImageNet, so both use AETv1's."""
+    settings = AETSettings(**ALEXNET, **_PUBLISHED, **model)
+    return imagenet_preset(settings, 200, batch_size=768, **training)
+
+
+AETV2 = Recipe(
+    "aetv2",
+    _MODEL,
+    {
+        "fast": fast_preset(AETSettings()),
+        "paper": _cifar({"decoder": "corners"}, learning_rate=1e-5, schedule="constant"),
+        "imagenet": _imagenet({"decoder": "corners"}, learning_rate=1e-5, schedule="constant"),
+    },
+)
+AETV1 = Recipe(
+    "aetv1",
+    _MODEL,
+    {
+        "fast": fast_preset(AETSettings(**_POOLED, **_MATRIX)),
+        "paper": _cifar(_MATRIX, optimizer="nesterov", learning_rate=0.1, schedule="aetv1-cifar"),
+        "imagenet": _imagenet(
+            _MATRIX,
+            optimizer="nesterov",
+            learning_rate=0.01,
+            schedule="aetv1-imagenet",
+            # At this rate, a linear layer on 8,192 positive features diverges at any batch size.
+            clip_norm=1.0,
+        ),
+    },
+)

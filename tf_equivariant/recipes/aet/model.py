@@ -17,9 +17,9 @@ from tf_equivariant.geometry import corner_error, to_pixels, warp
 from tf_equivariant.geometry.warping import GREY, resize, to_uint8
 from tf_equivariant.layers.pooling import pool_to_grid
 from tf_equivariant.losses import contrastive_loss
+from tf_equivariant.recipes.aet import AETSettings
 from tf_equivariant.recipes.aet.correlation import CorrelationTask, refine_on_pixels
 from tf_equivariant.recipes.aet.pooled import PooledTask
-from tf_equivariant.recipes.aet.recipe import AETSettings
 from tf_equivariant.recipes.aet.task import Task
 from tf_equivariant.recipes.encoder.model import ConvolutionalMethod
 from tf_equivariant.recipes.method import Tensors

@@ -19,7 +19,7 @@ from tf_equivariant.geometry.homography import (
 from tf_equivariant.geometry.matrices import UNIT_CORNERS, adjugate
 from tf_equivariant.geometry.warping import GREY
 from tf_equivariant.layers.pooling import pool_to_grid
-from tf_equivariant.recipes.aet.recipe import AETSettings
+from tf_equivariant.recipes.aet import AETSettings
 from tf_equivariant.recipes.aet.task import Task
 from tf_equivariant.recipes.method import Tensors
 

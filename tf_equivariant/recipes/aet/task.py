@@ -10,7 +10,7 @@ from tf_equivariant.core.draws import Draws
 from tf_equivariant.geometry import geodesic_loss
 from tf_equivariant.geometry.geodesic import corner_loss, matrix_loss
 from tf_equivariant.geometry.homography import coefficient_deviations
-from tf_equivariant.recipes.aet.recipe import AETSettings
+from tf_equivariant.recipes.aet import AETSettings
 from tf_equivariant.recipes.method import Tensors
 
 

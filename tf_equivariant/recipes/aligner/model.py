@@ -18,8 +18,8 @@ from tf_equivariant.core.draws import Draws
 from tf_equivariant.geometry import geodesic_loss
 from tf_equivariant.geometry.warping import GREY, grey, resize
 from tf_equivariant.layers.pooling import pool_to_grid
+from tf_equivariant.recipes.aligner import AlignerSettings
 from tf_equivariant.recipes.aligner.patch_pairs import draw_pairs
-from tf_equivariant.recipes.aligner.recipe import AlignerSettings
 from tf_equivariant.recipes.aligner.search import DESCRIPTOR_SIZE, MATCHER, register
 from tf_equivariant.recipes.method import Method, Tensors
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_equivariant.core.draws import Draws
 from tf_equivariant.geometry import homography_from_points, to_pixels, warp
 from tf_equivariant.geometry.matrices import UNIT_CORNERS
-from tf_equivariant.recipes.aligner.recipe import AlignerSettings
+from tf_equivariant.recipes.aligner import AlignerSettings
 
 # The descriptors learn to tolerate half of each step, and the search covers wider ranges in steps.
 ROTATION_STEP = 45.0  # degrees

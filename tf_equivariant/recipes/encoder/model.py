@@ -13,7 +13,7 @@ from tf_equivariant.geometry import to_pixels, warp
 from tf_equivariant.geometry.homography import draw_crops
 from tf_equivariant.layers.pooling import pool_to_grid
 from tf_equivariant.layers.whitening import FeatureWhitening
-from tf_equivariant.recipes.encoder.recipe import EncoderSettings
+from tf_equivariant.recipes.encoder import EncoderSettings
 from tf_equivariant.recipes.method import Method, Tensors
 
 _MIN_VIEW = 16  # pixels; images are too small to shrink any further for a training view

@@ -1,1 +1,40 @@
-"""Self-supervised features that are invariant to rotation, reflection and translation."""
+"""The settings and preset of the method for objects with no preferred orientation."""
+
+import dataclasses
+
+from tf_equivariant.core.settings import DataSettings, ModelSettings, option, setting_group
+from tf_equivariant.recipes.recipe import QUICK_TRAINING, Preset, Recipe, quick_budget
+
+
+@setting_group
+class PoseFreeSettings(ModelSettings):
+    """The model that separates an object's content from its position, rotation and reflection."""
+
+    flip: bool = option(True, "a mirror image shows the same object")
+    find_centre: bool = option(True, "localise one object in each image; turn it off for tiles")
+    network_width: int = option(
+        32, "channels of the first block; each later one doubles them", ge=4
+    )
+    content_size: int = option(32, "values in the content code", ge=2)
+    temperature: float = option(0.4, "contrastive temperature; lower gives more clusters", gt=0)
+    neighbours: int = option(
+        10, "a positive is one of this many nearest neighbours", ge=0, le=1_000
+    )
+    distortion: float = option(1.0, "strength of the geometric augmentation", ge=0, le=2)
+    shading: float = option(1.0, "strength of the intensity augmentation", ge=0, le=2)
+    pose_weight: float = option(0.3, "weight of the pose loss; at 0 no pose is learned", ge=0)
+    sync_batch_norm: bool = option(False, "normalise over the global batch, not each replica's")
+
+    def search_space(self) -> dict[str, str]:
+        return {"temperature": "0.1:0.5", "distortion": "0.3:1.5", "shading": "0.0:1.5"}
+
+
+_FAST = Preset(
+    PoseFreeSettings(),
+    # The images given are the ones to be clustered, so none are held out.
+    dataclasses.replace(QUICK_TRAINING, holdout=0, batch_size=64),
+    quick_budget(epochs=20, min_steps=3_000),
+    # Stretching does not commute with rotation. An object often fills only a third of its image.
+    DataSettings(image_size=(96, 96), fit="pad"),
+)
+POSEFREE = Recipe("posefree", "tf_equivariant.recipes.posefree.model:PoseFree", {"fast": _FAST})

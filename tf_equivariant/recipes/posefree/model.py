@@ -19,10 +19,9 @@ from tf_equivariant.geometry.warping import to_uint8
 from tf_equivariant.losses import contrastive_loss
 from tf_equivariant.recipes.memory_bank import NeighbourMemory
 from tf_equivariant.recipes.method import Method, Tensors
-from tf_equivariant.recipes.posefree import polar
+from tf_equivariant.recipes.posefree import PoseFreeSettings, polar
 from tf_equivariant.recipes.posefree.localisation import ObjectLocaliser, crop_windows
 from tf_equivariant.recipes.posefree.pose import Templates, pose_loss, read_pose
-from tf_equivariant.recipes.posefree.recipe import PoseFreeSettings
 
 # The content clusters best, the blocks keep more detail, and the harmonics tell instances apart.
 _FEATURES = ("content", "block3", "block4", "harmonics")

@@ -9,7 +9,7 @@ from tf_equivariant.core.draws import Draws
 from tf_equivariant.layers.pooling import pool_to_grid
 from tf_equivariant.recipes.encoder.model import ConvolutionalMethod
 from tf_equivariant.recipes.method import Tensors
-from tf_equivariant.recipes.supervised.recipe import SupervisedSettings
+from tf_equivariant.recipes.supervised import SupervisedSettings
 
 
 @keras.saving.register_keras_serializable("tf_equivariant")
