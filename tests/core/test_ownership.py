@@ -10,8 +10,7 @@ import pytest
 
 from tests.helpers import ROOT, read_csv
 from tf_equivariant import UserError
-from tf_equivariant.core.ownership import RECORD
-from tf_equivariant.core.paths import Guard
+from tf_equivariant.core.paths import RECORD, Guard
 from tf_equivariant.core.storage import write_arrays, write_json
 from tf_equivariant.data.csv_files import write_csv
 

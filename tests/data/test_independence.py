@@ -15,7 +15,7 @@ from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.data import folder
 from tf_equivariant.data.format import ImageFormat, Intensity
 from tf_equivariant.data.loading import load_dataset, select
-from tf_equivariant.data.resizing import value_levels
+from tf_equivariant.data.resizing import to_intensities
 
 LEVELS = pictures(4, 16, 16, 1)
 NOISE = np.random.default_rng(0).integers(0, 256, (6, 32, 32, 4), np.uint8)
@@ -151,7 +151,7 @@ def test_missing_8_bit_pixels_become_the_background(tags, flags):
     other = dataclasses.replace(dataset.format, background=(1, 2, 3))
     assert every(load(other))[0, 0, 0].tolist() == [1, 2, 3]
     if flags:
-        served = value_levels(tf.constant(stored[None], tf.float32), dataset.format)
+        served = to_intensities(tf.constant(stored[None], tf.float32), dataset.format)
         np.testing.assert_array_equal(served[0], wanted)
 
 

@@ -12,7 +12,7 @@ from tf_equivariant import UserError
 from tf_equivariant.core.pictures import composite
 from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.data.format import ImageFormat
-from tf_equivariant.data.images import conform, read_levels
+from tf_equivariant.data.images import conform, read_intensities
 from tf_equivariant.data.loading import load_dataset, select
 from tf_equivariant.data.resizing import fitting_matrix
 from tf_equivariant.geometry import warp
@@ -137,7 +137,7 @@ def test_stacks(caplog):
         np.testing.assert_allclose(every(dataset)[..., 0], wanted / 16, atol=0.01)
     assert not caplog.text and list(dataset.catalog.ids[3:5]) == ["0.tif#3", "1.tif#0"]
     np.testing.assert_allclose(
-        read_levels("set/1.tif#0", dataset.format), every(dataset)[4], atol=0.01
+        read_intensities("set/1.tif#0", dataset.format), every(dataset)[4], atol=0.01
     )
 
     Path("labels.csv").write_text("file,label\n0.tif,a\n1.tif#2,b\n2#0,c")

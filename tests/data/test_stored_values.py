@@ -13,7 +13,7 @@ from pydicom import uid
 
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.data.format import ImageFormat
-from tf_equivariant.data.images import load_image, read_frames, read_levels
+from tf_equivariant.data.images import load_image, read_frames, read_intensities
 from tf_equivariant.data.io import open_stack
 
 VALUES = np.random.default_rng(0).integers(0, 4_096, (3, 32, 48, 3), np.uint16)
@@ -152,7 +152,7 @@ def test_an_enhanced_dicom_is_rescaled_by_its_functional_groups():
     image = ImageFormat(32, 48, 1, (-1_000, 9_200))
     for number, (slope, intercept) in enumerate([(2.0, -1_000), (0.5, 7), (2.0, -1_000)]):
         wanted = (VALUES[number, ..., :1] * slope + intercept + 1_000) / 40
-        assert np.abs(read_levels(f"x#{number}", image) - wanted).max() < 0.51
+        assert np.abs(read_intensities(f"x#{number}", image) - wanted).max() < 0.51
 
 
 @pytest.mark.parametrize("syntax", [uid.JPEGLossless, uid.JPEGLosslessSV1, uid.JPEGLSLossless])

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from tests.helpers import pictures
 from tf_equivariant import load_image, read_frames
-from tf_equivariant.core.ownership import Origin, origin_of
+from tf_equivariant.core.paths import Origin, origin_of
 from tf_equivariant.data.io.tiff_writing import save_channels
 from tf_equivariant.data.io.writing import save_picture, write_figure, write_picture
 

@@ -9,7 +9,7 @@ from PIL import Image
 from tests.helpers import picture, relative_error, save
 from tf_equivariant import embed, load
 from tf_equivariant.data.format import ImageFormat, Intensity
-from tf_equivariant.data.images import conform, read_levels
+from tf_equivariant.data.images import conform, read_intensities
 from tf_equivariant.exports.image_decoding import decode_files
 
 FORMS = {
@@ -83,7 +83,7 @@ def test_pixels_equal_load_images(files, image):
     decode = tf.function(lambda file: decode_files(file[None], image))
     errors = {}
     for path in files:
-        wanted = conform(read_levels(path, image)[None], image).astype(float)
+        wanted = conform(read_intensities(path, image)[None], image).astype(float)
         try:
             errors[path.name] = np.abs(
                 decode(tf.constant(path.read_bytes())).numpy() - wanted

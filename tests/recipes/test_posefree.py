@@ -188,5 +188,5 @@ def test_harmonics_ignore_rotation_gain_and_reflection_and_peak_at_the_frequency
     assert (first.argmax(0) == 2).all() and (first * second).sum() > 0.98
 
 
-def test_centre_crop_takes_the_place_of_the_presets_padding():
-    assert preset_config("posefree").replace(centre_crop=True).data.fit is None
+def test_cropping_takes_the_place_of_the_presets_padding():
+    assert preset_config("posefree").replace(fit="crop").data.fit == "crop"

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from tf_equivariant.clustering.partition import columns_by_heading, read_saved_table
 from tf_equivariant.core import migrations
 from tf_equivariant.core.errors import UserError, counted
-from tf_equivariant.core.ownership import Origin, origin_of
+from tf_equivariant.core.paths import Origin, origin_of
 from tf_equivariant.data.csv_files import Table, read_text, write_csv
 from tf_equivariant.data.dataset import Catalog, encode_labels
 from tf_equivariant.data.label_tables import UNKNOWN_MARKS, LabelTable

@@ -2,7 +2,7 @@
 
 No other module knows of an older format. A reader passes what it has read through the `upgraded_*`
 function for its kind, which leaves current data as it is. There is a section for each kind:
-settings, runs, `.keras` files, exports, clusters, reports, and outputs with no ownership record.
+settings, runs, `.keras` files, exports, clusters, reports, and unrecorded outputs.
 
 The tables record what those releases wrote, so they must not follow later changes to the methods.
 `tests/fixtures` holds an example of each version.
@@ -317,7 +317,7 @@ def _given_labels(data: dict[str, Any]) -> dict[str, str]:
     return {name: label for name, label in (*shown, *data.get("elsewhere", ())) if label}
 
 
-# Outputs with no ownership record, which only their contents identify
+# Outputs from before `paths` kept a record of them, which only their contents identify
 
 # Every pattern below matches in the lines that start within this many bytes.
 _HEAD_BYTES = 4_096

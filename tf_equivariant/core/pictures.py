@@ -1,4 +1,9 @@
-"""Showing images of any channels as RGB (`composite`), and tiling them as a montage (`grid`)."""
+"""Operations on images in memory, in NumPy.
+
+`composite` shows any number of channels as RGB, and `grid` tiles images as a montage. An image's
+background is the `median_intensity` of its `border_pixels`: an object seldom reaches the border,
+and the median ignores the pixels where it does.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -38,3 +43,13 @@ def grid(rows: Sequence[Any], least_side: int = 0) -> np.ndarray:
         top, left = (cell.shape[0] - tiles.shape[0]) // 2, (cell.shape[2] - tiles.shape[2]) // 2
         cell[top : top + tiles.shape[0], :, left : left + tiles.shape[2]] = tiles
     return cells.reshape(cells.shape[0] * cells.shape[1], -1, 3)
+
+
+def border_pixels(image: np.ndarray) -> np.ndarray:
+    """Returns the top, bottom, left and right lines of [H, W, ...], joined as [2H + 2W, ...]."""
+    return np.concatenate([image[0], image[-1], image[:, 0], image[:, -1]])
+
+
+def median_intensity(pixels: np.ndarray) -> np.ndarray:
+    """Returns the median [..., C] of the finite values in pixels [..., P, C], or 0 if none is."""
+    return np.ma.median(np.ma.masked_invalid(pixels), -2).filled(0)

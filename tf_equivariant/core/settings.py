@@ -93,7 +93,6 @@ class DataSettings:
     image_size: Size | None = option(
         None, "SIDE, or HEIGHT WIDTH, in pixels; by default the images' own, up to 64"
     )
-    centre_crop: bool = option(False, "the same as --fit crop")
     channels: int | None = option(
         None, "how many; by default the data's, and 1 for grey images", ge=1, le=MOST_CHANNELS
     )

@@ -21,7 +21,7 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from tf_equivariant.core.errors import UserError
-from tf_equivariant.core.ownership import prepare_replacement
+from tf_equivariant.core.paths import prepare_replacement
 
 T = TypeVar("T")
 

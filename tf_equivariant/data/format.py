@@ -41,7 +41,7 @@ class Intensity:
     def apply(self, values: Any, missing: Any, ops: ModuleType = np) -> Any:
         """Maps float32 values [..., C] to intensities; NaN, infinity and no-data to `missing`.
 
-        `ops` is NumPy or TensorFlow, so that the cache and the export fraction one formula.
+        `ops` is NumPy or TensorFlow, so that the cache and the export share one formula.
         """
         black, white = np.array([self.black, self.white], np.float32)
         known = abs(values) < np.inf
@@ -52,8 +52,6 @@ class Intensity:
             bend = np.array(self.bend, np.float32)
             fraction = ops.asinh(fraction * bend) / np.asinh(bend)
         return ops.where(known, fraction * np.float32(255), np.array(missing, np.float32))
-
-    levels = apply
 
     def between(self, black: float, white: float) -> Self:
         return dataclasses.replace(self, black=(black,), white=(white,))
@@ -110,7 +108,7 @@ class ImageFormat:
         """Whether even an image of this shape is resized, so that none may be prepared twice."""
         return self.zoom != 1 or self.scale is not None
 
-    def without_fitting(self) -> "ImageFormat":
+    def without_fitting(self) -> Self:
         """Returns the format for images that are already cropped, padded and zoomed."""
         return dataclasses.replace(self, centre_crop=False, pad=False, zoom=1.0, scale=None)
 
@@ -123,15 +121,6 @@ class ImageFormat:
         """Returns the fields, beside the shape, that are not at their defaults."""
         defaults = dataclasses.asdict(ImageFormat(*self.shape))
         return {k: v for k, v in dataclasses.asdict(self).items() if v != defaults[k]}
-
-    def conform(self, images: np.ndarray) -> np.ndarray:
-        """Prepares levels [N, H, W, C] of any size, uint8 or float32, as the export does."""
-        if images.shape[1:] == self.shape and not self.rescales:
-            return self.unpack(self.pack(images))
-        # Imported here, so that work on feature files does not wait for TensorFlow.
-        from tf_equivariant.data.resizing import traced_fit
-
-        return traced_fit(self, images.shape[-1], images.dtype.name)(images).numpy()
 
     def pack(self, prepared: np.ndarray) -> np.ndarray:
         """Returns prepared images as the integers that are stored: uint8 or uint16."""

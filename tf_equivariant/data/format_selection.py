@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tf_equivariant.core.errors import UserError, counted
+from tf_equivariant.core.pictures import border_pixels, median_intensity
 from tf_equivariant.core.settings import MOST_CHANNELS, DataSettings
-from tf_equivariant.data.background import border_pixels, median_intensity
 from tf_equivariant.data.dataset import Source
 from tf_equivariant.data.format import ImageFormat, Intensity, IntensityRange
 from tf_equivariant.data.frames import Frame, is_opacity

@@ -95,8 +95,6 @@ class Frame:
             return pixels
         return np.where(missing, image.fill().round().astype(np.uint8), pixels)
 
-    levels = intensities
-
     def intensities_with_nan(self, image: ImageFormat) -> np.ndarray:
         """Returns the intensities as float32, with NaN for missing pixels."""
         image = dataclasses.replace(image, background=(np.nan,) * image.channels)

@@ -1,7 +1,7 @@
 """Reading single image files.
 
-`load_image` gives 8-bit RGB, `read_frames` the stored values, and `read_levels` the intensities
-that a model takes. `conform` then brings those to the model's shape.
+`load_image` gives 8-bit RGB, `read_frames` the stored values, and `read_intensities` what a model
+takes. `conform` then brings that to the model's shape.
 """
 
 import logging
@@ -43,7 +43,7 @@ def load_image(path: PathLike, intensity_range: IntensityRange = None) -> np.nda
         >>> load_image("grey.png").shape
         (20, 30, 3)
     """
-    return composite(read_levels(path, ImageFormat(0, 0, 3, intensity_range, frames="first")))
+    return composite(read_intensities(path, ImageFormat(0, 0, 3, intensity_range, frames="first")))
 
 
 def read_frames(path: PathLike, channels: int | None = None) -> np.ndarray:
@@ -80,7 +80,7 @@ def read_frames(path: PathLike, channels: int | None = None) -> np.ndarray:
     return frames
 
 
-def read_levels(name: PathLike, image: ImageFormat) -> np.ndarray:
+def read_intensities(name: PathLike, image: ImageFormat) -> np.ndarray:
     """Reads a file, or `FILE#INDEX`, as a model does; returns intensities [H, W, C], unresized."""
     path, number = as_path(name, "the image"), None
     if not path.exists():

@@ -52,7 +52,7 @@ def traced_fit(image: ImageFormat, channels: int, dtype: str) -> Callable[[np.nd
     return on_cpu
 
 
-def value_levels(values: tf.Tensor, image: ImageFormat) -> tf.Tensor:
+def to_intensities(values: tf.Tensor, image: ImageFormat) -> tf.Tensor:
     """Maps float32 values [N, H, W, C] to intensities, as `Frame.intensities` does a file's."""
     values = tf.gather(values, image.picked, axis=3) if image.picked else values
     if image.intensity:

@@ -13,8 +13,8 @@ import numpy as np
 from scipy import ndimage
 from sklearn.metrics import euclidean_distances
 
+from tf_equivariant.core.pictures import median_intensity
 from tf_equivariant.core.settings import DataSettings
-from tf_equivariant.data.background import median_intensity
 from tf_equivariant.data.loading import select
 from tf_equivariant.exploring.state import KnownImages
 from tf_equivariant.features.preprocessing import distinct_rows, sample_rows

@@ -21,7 +21,7 @@ from tf_equivariant.core.paths import PathLike, as_path
 from tf_equivariant.core.progress import doing
 from tf_equivariant.core.settings import Config, TrainingSettings
 from tf_equivariant.data.format import ImageFormat
-from tf_equivariant.data.resizing import fit, value_levels
+from tf_equivariant.data.resizing import fit, to_intensities
 from tf_equivariant.exports.image_decoding import decode_files
 from tf_equivariant.exports.manifest import Manifest
 from tf_equivariant.exports.saved_model import add_version
@@ -140,7 +140,7 @@ def _endpoints(model: Method | Frozen, image: ImageFormat) -> Endpoints:
     endpoints: Endpoints = {
         "serving_default": lambda images: encode(model.resize(images)),
         "encode_bytes": lambda image_bytes: encode(decode_files(image_bytes, image)),
-        "encode_values": lambda values: encode(fit(value_levels(values, image), image)),
+        "encode_values": lambda values: encode(fit(to_intensities(values, image), image)),
         "feature_maps": lambda images: maps(model.resize(images)),
         **model.endpoints(),
     }

@@ -26,7 +26,7 @@ from tf_equivariant.core.paths import PathLike, as_path
 from tf_equivariant.core.progress import doing
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.frames import array_frame
-from tf_equivariant.data.images import conform, read_levels
+from tf_equivariant.data.images import conform, read_intensities
 from tf_equivariant.exports.manifest import Manifest, find_version, read_manifest
 
 Arrays = dict[str, np.ndarray]
@@ -153,7 +153,7 @@ class Model:
             return
         for image in images:
             if isinstance(image, str | os.PathLike):
-                yield read_levels(image, image_format)[None]
+                yield read_intensities(image, image_format)[None]
             else:
                 yield _intensities(_checked(np.atleast_3d(image)[None], image_format), image_format)
 

@@ -26,7 +26,7 @@ from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.data.dataset import Source
 from tf_equivariant.data.folder import ImageFolder
 from tf_equivariant.data.format import ImageFormat
-from tf_equivariant.data.images import read_levels
+from tf_equivariant.data.images import read_intensities
 from tf_equivariant.data.io.writing import write_picture
 from tf_equivariant.data.loading import load_dataset, source_kind
 from tf_equivariant.data.tfds import Tfds
@@ -164,7 +164,7 @@ def draw_neighbours(
     pixels = Pixels(features, data)
     found = iter(thumbnails(pixels, [row for rows in groups for row in rows]))
     lines = [
-        [thumbnail(read_levels(query, pixels.format)), _blank(), *(next(found) for _ in rows)]
+        [thumbnail(read_intensities(query, pixels.format)), _blank(), *(next(found) for _ in rows)]
         for query, rows in zip(queries, groups, strict=True)
     ]
     write_contact_sheet(path, lines)

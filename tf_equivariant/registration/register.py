@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from tf_equivariant.core.errors import UserError, choose
-from tf_equivariant.core.ownership import SOFTWARE
-from tf_equivariant.core.paths import Guard, PathLike, as_path
+from tf_equivariant.core.paths import SOFTWARE, Guard, PathLike, as_path
 from tf_equivariant.core.storage import staged
 from tf_equivariant.data.csv_files import write_csv
 from tf_equivariant.data.io import UnreadableImage

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import tifffile
 
-from tf_equivariant.core.ownership import SOFTWARE
+from tf_equivariant.core.paths import SOFTWARE
 from tf_equivariant.core.storage import staged
 from tf_equivariant.data.io.stack import Stack
 from tf_equivariant.data.io.tiff_metadata import Grid, Options, kept_options

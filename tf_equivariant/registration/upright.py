@@ -15,8 +15,7 @@ from PIL import Image, PngImagePlugin
 
 from tf_equivariant.core import progress
 from tf_equivariant.core.errors import UserError
-from tf_equivariant.core.ownership import SOFTWARE
-from tf_equivariant.core.paths import Guard, PathLike, as_path
+from tf_equivariant.core.paths import SOFTWARE, Guard, PathLike, as_path
 from tf_equivariant.data.csv_files import write_csv
 from tf_equivariant.data.dataset import Dataset
 from tf_equivariant.data.format import ImageFormat

@@ -27,6 +27,7 @@ from tf_equivariant.core.paths import Guard
 from tf_equivariant.core.settings import BUDGETS, Config, DataSettings, RunSettings, flag
 from tf_equivariant.core.storage import read_json, write_json
 from tf_equivariant.data.format import ImageFormat
+from tf_equivariant.data.images import conform
 from tf_equivariant.data.loading import load_dataset
 from tf_equivariant.evaluation.retrieval import retrieval_score
 from tf_equivariant.exports.model import Model, load
@@ -180,9 +181,9 @@ class Trials:
     def _retrieval(self, model: Model) -> float:
         image = model.manifest.image
         # A trial may have a size of its own.
-        stretch = ImageFormat(*image.shape).conform
+        stretched = ImageFormat(*image.shape)
         return retrieval_score(
-            lambda x: model.encode_prepared(stretch(x)), self.held_out, image.colour
+            lambda x: model.encode_prepared(conform(x, stretched)), self.held_out, image.colour
         )
 
     def _run(self, folder: Path, terms: dict[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tf_equivariant.core.errors import UserError
-from tf_equivariant.data.io import dicom, pillow, scientific, tiff
+from tf_equivariant.data.io import pillow, scientific, tiff
 from tf_equivariant.data.io.stack import Stack
 
 # Enough to reach the last magic bytes, which are MRC's.
@@ -47,7 +47,7 @@ READERS = {
     "NumPy": Reader(scientific.open_npy, (".npy",), (b"\x93NUMPY",)),
     "FITS": Reader(scientific.open_fits, (".fits", ".fit", ".fts", ".fits.gz"), (b"SIMPLE  =",)),
     "MRC": Reader(scientific.open_mrc, (".mrc", ".mrcs"), (b"MAP ", b"MAP\0"), 208),
-    "DICOM": Reader(dicom.open_dicom, (".dcm", ".dicom"), (b"DICM",), 128),
+    "DICOM": Reader(scientific.open_dicom, (".dcm", ".dicom"), (b"DICM",), 128),
 }
 # These may lack their magic bytes: gzip hides FITS's, and old programs did not write MRC's.
 _KNOWN_BY_NAME = {".fits.gz": "FITS", ".mrc": "MRC", ".mrcs": "MRC"}

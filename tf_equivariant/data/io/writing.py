@@ -1,7 +1,7 @@
 """Writing pictures and Matplotlib figures. `tiff_writing` writes scientific images and stacks.
 
 Use `write_picture` for pixels and `write_figure` for a plot. A PNG file names this software in its
-header, by which `core.ownership` recognises it later.
+header, by which `core.paths` recognises it later.
 """
 
 from pathlib import Path
@@ -11,8 +11,7 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 
 from tf_equivariant.core.errors import UserError
-from tf_equivariant.core.ownership import SOFTWARE
-from tf_equivariant.core.paths import check_picture_name
+from tf_equivariant.core.paths import SOFTWARE, check_picture_name
 from tf_equivariant.core.storage import staged
 
 if TYPE_CHECKING:
