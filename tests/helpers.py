@@ -19,7 +19,7 @@ from scipy.ndimage import gaussian_filter, map_coordinates
 from tensorflow.core.protobuf import saved_model_pb2
 
 from tf_equivariant import commands
-from tf_equivariant.commands import train, tune
+from tf_equivariant.commands import train
 from tf_equivariant.recipes import preset_config
 from tf_equivariant.training.checkpoints import latest_checkpoint
 from tf_equivariant.training.loop import fit
@@ -204,7 +204,7 @@ def cli(program, *words):
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         try:
             if program == "trainers.tune":
-                tune.main(None, words)
+                train.tuner_main(None, words)
             elif program.startswith("trainers."):
                 train.trainer_main(program.removeprefix("trainers."), None, words)
             else:

@@ -1,4 +1,4 @@
-"""The command lines: `tf-equivariant VERB` here, and the trainers in `train` and `tune`.
+"""The command lines: `tf-equivariant VERB` here, and the trainers and the tuner in `train`.
 
 The verbs are in `verbs/`, which says how to add one. `flags` declares what several commands share,
 `console` prints results and errors, and `startup` configures TensorFlow.
@@ -8,8 +8,9 @@ import argparse
 from collections.abc import Sequence
 
 from tf_equivariant.commands.console import Parser, console, show
+from tf_equivariant.commands.flags import JSON, together
 from tf_equivariant.commands.startup import prepare_tensorflow
-from tf_equivariant.commands.verbs import JOBS, VERBS, verb_name
+from tf_equivariant.commands.verbs import JOBS, VERBS
 from tf_equivariant.core.progress import status_line
 from tf_equivariant.recipes import RECIPES
 
@@ -37,17 +38,17 @@ def _parser() -> Parser:
     verbs = parser.add_subparsers(
         prog=parser.prog, metavar="VERB", required=True, help=argparse.SUPPRESS
     )
-    for name, declare in VERBS.items():
-        verb = verbs.add_parser(name, description=declare.__doc__)
-        verb.set_defaults(run=declare(verb))
-        verb.add_argument("--json", action="store_true", help="print the result as JSON")
+    for name, verb in VERBS.items():
+        own = verbs.add_parser(name, description=verb.run.__doc__, **verb.texts)
+        together(*verb.flags, JSON)(own)
+        own.set_defaults(run=verb.run)
     return parser
 
 
 def _overview() -> str:
     lines = ["Self-supervised image features, and tools that use them."]
     for job, verbs in JOBS.items():
-        lines += ["", f"{job}:", *(f"  {verb_name(each):16}{each.__doc__}" for each in verbs)]
+        lines += ["", f"{job}:", *(f"  {each.name:16}{each.run.__doc__}" for each in verbs)]
     lines += [
         "",
         "To see a verb's flags: tf-equivariant VERB --help",

@@ -12,7 +12,7 @@ import signal
 import sqlite3
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -26,7 +26,6 @@ from tf_equivariant.core.settings import flag
 
 # A verb's result, which --json prints, and the lines that are printed otherwise.
 Outcome = tuple[Any, list[str]]
-Run = Callable[..., Outcome]
 
 # Control codes, line breaks, changes of direction, and the bytes of names that are not UTF-8.
 _CONTROLS = re.compile(r"[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")

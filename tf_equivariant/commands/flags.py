@@ -1,19 +1,25 @@
-"""Flags that several commands share, and flags that are made from the fields of settings."""
+"""Declaring flags: one at a time with `argument`, or from a class of settings with `settings_of`.
+
+Flags that several verbs share are constants here. `parse_config` parses a training command.
+"""
 
 import argparse
 import dataclasses
 import shlex
 import sys
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
-from tf_equivariant.commands.console import Parser, short_path
+from tf_equivariant.commands.console import Outcome, Parser, short_path
 from tf_equivariant.core import migrations
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.settings import Config, DataSettings, flag
 from tf_equivariant.core.storage import read_json
 from tf_equivariant.recipes import default_config, find_recipe, preset_config
+
+# A declaration adds one flag or several to a parser, or to a group of its arguments.
+Declaration = Callable[[Any], object]
 
 DATA_HELP = "an image folder, a stack, an .npz file, a folder of IDX files, a TFDS name, or digits"
 MODEL_HELP = "an export folder, one version in it, or a TF Serving URL"
@@ -52,19 +58,107 @@ _VALUE_NAMES = {
 }
 
 
+class Verb(NamedTuple):
+    run: Callable[..., Outcome]
+    flags: Sequence[Declaration]
+    texts: Mapping[str, Any]  # Any `usage` or `epilog` for its --help.
+
+    @property
+    def name(self) -> str:
+        return self.run.__name__.replace("_", "-")
+
+
+def verb(*flags: Declaration, **texts: str) -> Callable[[Callable[..., Outcome]], Verb]:
+    """Makes a verb of a function that receives the values of these flags as keywords."""
+    return lambda run: Verb(run, flags, texts)
+
+
+def argument(name: str, value_name: str, text: str, **options: Any) -> Declaration:
+    """Declares a flag or a positional argument, with argparse's `options`."""
+    text += " [%(default)s]" if "default" in options else ""
+    return lambda parser: parser.add_argument(name, metavar=value_name, help=text, **options)
+
+
+def switch(name: str, text: str) -> Declaration:
+    """Declares a flag that takes no value."""
+    return lambda parser: parser.add_argument(name, action="store_true", help=text)
+
+
+def together(*flags: Declaration, title: str | None = None) -> Declaration:
+    """Declares several flags, which `--help` lists under the `title` if there is one."""
+
+    def declare(parser: Any) -> None:
+        group = parser.add_argument_group(title) if title else parser
+        for each in flags:
+            each(group)
+
+    return declare
+
+
+def settings_of(
+    settings: Any, only: Collection[str] | None = None, hidden: Collection[str] = ()
+) -> Declaration:
+    """Declares a flag for each field of a settings object, whose values `--help` shows.
+
+    Values are parsed as text, for the settings' own class to convert and check, and "none" as None.
+    A flag that is not given is absent from the parsed arguments. `hidden` ones are not in `--help`.
+    """
+
+    def declare(parser: Any) -> None:
+        for name, field in type(settings).__pydantic_fields__.items():
+            if only is None or name in only:
+                text = field.description + _default_note(getattr(settings, name))
+                parser.add_argument(
+                    flag(name),
+                    default=argparse.SUPPRESS,
+                    help=argparse.SUPPRESS if name in hidden else text.replace("%", "%%"),
+                    **_value_options(name, field.annotation),
+                )
+
+    return declare
+
+
+def model_and_data(*settings: str, model_help: str = MODEL_HELP) -> Declaration:
+    """Declares MODEL, `--data`, the `READING_SETTINGS` and these other `settings`."""
+    data = argument("--data", "DATA", DATA_HELP, required=True)
+    reading = settings_of(EVERY_SPLIT, [*settings, *READING_SETTINGS])
+    model = argument("model", "MODEL", model_help)
+    return together(model, together(data, reading, title="reading the images"))
+
+
+def label_table(purpose: str) -> Declaration:
+    table = argument("--labels", "TABLE.csv", f"a table of file name and label{purpose}")
+    return together(table, settings_of(EVERY_SPLIT, TABLE_COLUMNS))
+
+
+def head_export(head: str) -> Declaration:
+    """Declares the flags that export the features' model with a classifier or clusters on top."""
+    return together(
+        argument("--export-dir", "DIR", f"export the model with {head} on top"),
+        argument("--model", "MODEL", "the features' model; by default where `embed` found it"),
+    )
+
+
+CLUSTER_COUNT = argument("--clusters", "K", "a number, or auto", default="auto")
+FEATURES = argument("features", "FEATURES", FEATURES_HELP, nargs="+")
+JSON = switch("--json", "print the result as JSON")
+MOVED_DATA = argument("--data", "DATA", "where the images are, if they have moved since `embed`")
+OUT_TABLE = argument("--out", "NAME.csv", "the table to write", required=True)
+SEED = argument("--seed", "N", "for random choices", type=int, default=0)
+TIMEOUT = argument(
+    "--timeout", "SECONDS", "the wait for each reply, if MODEL is a URL", type=float, default=60
+)
+
+
 def parse_config(
     method: str,
     parser: Parser,
     argv: Sequence[str] | None,
     common: Collection[str] = COMMON_SETTINGS,
 ) -> tuple[Config, argparse.Namespace]:
-    """Parses a training command. Flags override the `--config` file, which overrides the preset.
+    """Adds a method's settings to a parser, whose `--help` lists the `common` ones, and parses.
 
-    Args:
-        method: The method whose settings become flags.
-        parser: A parser that has the command's other flags.
-        argv: The words to parse; by default the program's own.
-        common: The settings that `--help` lists.
+    Flags override the `--config` file, which overrides the preset.
     """
     # The preset and the file are read first, so that the help shows their values.
     early = Parser(parser.prog, add_help=False)
@@ -79,7 +173,7 @@ def parse_config(
 
     hidden = set() if first.help_all else config.flat().keys() - common
     for title, group in config.groups().items():
-        add_settings(parser.add_argument_group(title), group, hidden=hidden)
+        settings_of(group, hidden=hidden)(parser.add_argument_group(title))
     if hidden:
         parser.epilog = f"--help-all lists {len(hidden)} more flags, with all of this method's own."
     arguments, names = parser.parse_args(argv), config.flat()
@@ -88,72 +182,6 @@ def parse_config(
 
 def setting_names(settings: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(settings)]
-
-
-def add_settings(
-    parser: Any, settings: Any, only: Collection[str] | None = None, hidden: Collection[str] = ()
-) -> None:
-    """Adds a flag for each field of a settings object.
-
-    Values are parsed as text, for the settings' own class to convert and check, and "none" as None.
-    A flag that is not given is absent from the parsed arguments.
-
-    Args:
-        parser: A parser, or a group of its arguments.
-        settings: The object, whose values `--help` shows as the defaults.
-        only: The fields to add; by default all.
-        hidden: The fields whose flags work, but are left out of `--help`.
-    """
-    for name, field in type(settings).__pydantic_fields__.items():
-        if only is None or name in only:
-            text = field.description + _default_note(getattr(settings, name))
-            parser.add_argument(
-                flag(name),
-                default=argparse.SUPPRESS,
-                help=argparse.SUPPRESS if name in hidden else text.replace("%", "%%"),
-                **_value_options(name, field.annotation),
-            )
-
-
-def add_model_and_data(parser: Any, *settings: str, model_help: str = MODEL_HELP) -> None:
-    """Adds MODEL, `--data`, and flags for the `READING_SETTINGS` and these other `settings`."""
-    parser.add_argument("model", metavar="MODEL", help=model_help)
-    reading = parser.add_argument_group("reading the images")
-    reading.add_argument("--data", required=True, help=DATA_HELP)
-    add_settings(reading, EVERY_SPLIT, [*settings, *READING_SETTINGS])
-
-
-def add_timeout(parser: Any) -> None:
-    text = "how long to wait for each reply, if MODEL is a URL [60]"
-    parser.add_argument("--timeout", type=float, default=60, metavar="SECONDS", help=text)
-
-
-def add_features(parser: Any, text: str = FEATURES_HELP) -> None:
-    parser.add_argument("features", nargs="+", metavar="FEATURES", help=text)
-
-
-def add_labels(parser: Any, purpose: str) -> None:
-    text = f"a table of file name and label{purpose}"
-    parser.add_argument("--labels", metavar="TABLE.csv", help=text)
-    add_settings(parser, EVERY_SPLIT, TABLE_COLUMNS)
-
-
-def add_moved_data(parser: Any) -> None:
-    parser.add_argument("--data", help="where the images are, if they have moved since `embed`")
-
-
-def add_head_export(parser: Any, head: str) -> None:
-    """Adds the flags that export the features' model with a classifier or clusters on top."""
-    parser.add_argument("--export-dir", metavar="DIR", help=f"export the model with {head} on top")
-    parser.add_argument("--model", help="the features' model; by default where `embed` found it")
-
-
-def add_seed(parser: Any) -> None:
-    parser.add_argument("--seed", type=int, default=0, metavar="N", help="for random choices [0]")
-
-
-def add_cluster_count(parser: Any) -> None:
-    parser.add_argument("--clusters", default="auto", metavar="K", help="a number, or auto [auto]")
 
 
 def none_or_text(text: str) -> str | None:

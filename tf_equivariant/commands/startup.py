@@ -5,7 +5,7 @@ CPU seconds, are why a command does not simply import TensorFlow as it starts:
 
 - The import takes 4 s. `--help`, `cluster` and most refusals never need it, and for other verbs
   only the library can tell: a model may be a URL, and a data set may be in TFDS.
-- TensorFlow imports Keras if it can, which takes 2 s more. A verb that runs an export needs none.
+- TensorFlow imports Keras if it can, which takes 2.1 s more. A verb that runs an export needs none.
 """
 
 import dataclasses

@@ -1,25 +1,23 @@
-"""The verbs of `tf-equivariant`, in a module for each job.
+"""The verbs of `tf-equivariant`, by job.
 
-To add a verb, write a function in its job's module and name it in `JOBS`. Its docstring is its line
-in `--help`. It declares its flags on a parser, and returns a function that receives them as
-keywords and returns an `Outcome`. That function does its own imports, so that `--help` is quick.
+To add a verb, write a function in its job's module, declare its flags with `flags.verb`, and name
+it in `JOBS`. Its docstring is its line in `--help`, and it returns an `Outcome`. So that `--help`
+is quick, it calls the package's lazy public names, or does its own imports.
 """
 
-from argparse import ArgumentParser
-from collections.abc import Callable
-
-from tf_equivariant.commands.console import Run
-from tf_equivariant.commands.verbs.clustering import assign, cluster
-from tf_equivariant.commands.verbs.evaluation import equivariance, evaluate, probe
 from tf_equivariant.commands.verbs.exploring import explore, inspect
-from tf_equivariant.commands.verbs.exports import export, serving_config
-from tf_equivariant.commands.verbs.features import duplicates, embed, search
+from tf_equivariant.commands.verbs.features import assign, cluster, duplicates, embed, search
 from tf_equivariant.commands.verbs.labelling import audit, classify, predict, sort, suggest
+from tf_equivariant.commands.verbs.models import (
+    equivariance,
+    evaluate,
+    export,
+    probe,
+    serving_config,
+)
 from tf_equivariant.commands.verbs.registration import align, register, upright
 
-Verb = Callable[[ArgumentParser], Run]
-
-JOBS: dict[str, list[Verb]] = {
+JOBS = {
     "Explore a set of images": [explore, inspect],
     "Compute and search features": [embed, search, duplicates],
     "Cluster": [cluster, assign],
@@ -28,10 +26,4 @@ JOBS: dict[str, list[Verb]] = {
     "Evaluate a model": [evaluate, probe, equivariance],
     "Export and serve": [export, serving_config],
 }
-
-
-def verb_name(verb: Verb) -> str:
-    return verb.__name__.replace("_", "-")
-
-
-VERBS = {verb_name(verb): verb for verbs in JOBS.values() for verb in verbs}
+VERBS = {verb.name: verb for verbs in JOBS.values() for verb in verbs}

@@ -7,20 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tf_equivariant.commands.console import Outcome, Run
-from tf_equivariant.commands.flags import (
-    DATA_HELP,
-    EVERY_SPLIT,
-    LABEL_SETTINGS,
-    add_cluster_count,
-    add_settings,
-    as_flags,
-    module_command,
-    none_or_text,
-    setting_names,
-)
+from tf_equivariant.commands import flags
+from tf_equivariant.commands.console import Outcome
+from tf_equivariant.commands.flags import argument, as_flags, module_command, settings_of, verb
 from tf_equivariant.commands.train import exit_if_interrupted
-from tf_equivariant.commands.verbs.clustering import cluster_lines
+from tf_equivariant.commands.verbs.features import cluster_lines
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.paths import Guard, check_picture_name
 from tf_equivariant.core.settings import TrainingSettings
@@ -37,82 +28,81 @@ _EXPLORE_ADVICE = {
 }
 # `inspect` lists this many classes, sizes and so on, to keep each tally short. --json has them all.
 _MOST_LISTED = 12
+_DATA = argument("data", "DATA", flags.DATA_HELP)
+_READING = {*flags.setting_names(flags.EVERY_SPLIT)} - {"data"}
 
 
-def explore(parser: ArgumentParser) -> Run:
+def _choice_of_model(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--method", choices=["posefree", "aetv2", "aeae"], help="by default chosen from the images")
+    add("--flip", action=BooleanOptionalAction, help="train on mirror images too")
+    text = (
+        "a frozen encoder whose features are joined to the trained ones: a Hugging Face name, "
+        f"a folder, or none for no download [{PRETRAINED}]"
+    )
+    add("--pretrained", type=flags.none_or_text, default=PRETRAINED, metavar="MODEL", help=text)
+    settings_of(TrainingSettings(), ["seed", "pretrained_size", "pretrained_share"])(parser)
+
+
+@verb(
+    _DATA,
+    argument("--out", "DIR", "for the results", type=Path, default="explored"),
+    argument("--minutes", "MINUTES", "the training budget", type=flags.none_or_text, default="5"),
+    flags.CLUSTER_COUNT,
+    flags.together(_choice_of_model, title="the model"),
+    flags.together(
+        settings_of(flags.EVERY_SPLIT, _READING - {"split"}), title="reading the images"
+    ),
+    usage="%(prog)s DATA [options]",
+)
+def explore(
+    data: str, out: Path, clusters: str, method: str | None, flip: bool | None, **settings: Any
+) -> Outcome:
     """Choose a method, train, embed and cluster, all in one command."""
-    parser.usage = "%(prog)s DATA [options]"
-    add = parser.add_argument
-    add("data", metavar="DATA", help=DATA_HELP)
-    add("--out", type=Path, default="explored", metavar="DIR", help="for the results [explored]")
-    add("--minutes", type=none_or_text, default="5", help="the training budget [5]")
-    add_cluster_count(parser)
-    model = parser.add_argument_group("the model")
-    model.add_argument(
-        "--method", choices=["posefree", "aetv2", "aeae"], help="by default chosen from the images"
-    )
-    model.add_argument("--flip", action=BooleanOptionalAction, help="train on mirror images too")
-    model.add_argument(
-        "--pretrained",
-        type=none_or_text,
-        default=PRETRAINED,
-        metavar="MODEL",
-        help="a frozen encoder whose features are joined to the trained ones: a Hugging Face name, "
-        f"a folder, or none for no download [{PRETRAINED}]",
-    )
-    add_settings(model, TrainingSettings(), ["seed", "pretrained_size", "pretrained_share"])
-    reading = {*setting_names(EVERY_SPLIT)} - {"data", "split"}
-    add_settings(parser.add_argument_group("reading the images"), EVERY_SPLIT, reading)
-
-    def run(
-        data: str, out: Path, clusters: str, method: str | None, flip: bool | None, **settings: Any
-    ) -> Outcome:
-        # The values take the form that JSON stores, so that `--minutes 5.0` resumes `--minutes 5`.
-        checked = preset_config("aetv2").replace(**settings).flat()
-        asked = {k: list(v) if isinstance(v := checked[k], tuple) else v for k in settings}
-        given = {"data": data, "method": method, "flip": flip}
-        asked |= {name: value for name, value in given.items() if value is not None}
-        with _messages_for_explore():
-            found = _explore(asked, out, clusters)
-        return found, [f"Model: {found['export']}", *cluster_lines(found, clusters, out)]
-
-    return run
+    # The values take the form that JSON stores, so that `--minutes 5.0` resumes `--minutes 5`.
+    checked = preset_config("aetv2").replace(**settings).flat()
+    asked = {k: list(v) if isinstance(v := checked[k], tuple) else v for k in settings}
+    given = {"data": data, "method": method, "flip": flip}
+    asked |= {name: value for name, value in given.items() if value is not None}
+    with _messages_for_explore():
+        found = _explore(asked, out, clusters)
+    return found, [f"Model: {found['export']}", *cluster_lines(found, clusters, out)]
 
 
-def inspect(parser: ArgumentParser) -> Run:
-    """Count and check images, and draw their training augmentations."""
-    parser.usage = "%(prog)s DATA [options]"
-    parser.epilog = "It also takes --seed and the method's own flags, such as --crop-area."
-    add = parser.add_argument
-    add("data", metavar="DATA", help=DATA_HELP)
-    add("--method", default="aetv2", help=f"{', '.join(RECIPES)} [aetv2]")
-    add("--preset", default="fast", help="one of that method's presets [fast]")
-    add("--out", type=Path, metavar="NAME.png", help="the picture to draw [inspect.png]")
-    reading = {*setting_names(EVERY_SPLIT)} - {"data"}
-    add_settings(parser.add_argument_group("reading the images"), EVERY_SPLIT, reading)
-    add_settings(parser, TrainingSettings(), ["seed"], hidden=["seed"])
+def _every_methods_settings(parser: ArgumentParser) -> None:
+    settings_of(TrainingSettings(), ["seed"], hidden=["seed"])(parser)
     # Methods share names such as --backbone, and a flag can be added only once.
     added: set[str] = set()
     for recipe in RECIPES.values():
         settings = recipe.presets["fast"].model
-        new = {*setting_names(settings)} - added
-        add_settings(parser, settings, new, hidden=new)
+        new = {*flags.setting_names(settings)} - added
+        settings_of(settings, new, hidden=new)(parser)
         added |= new
 
-    def run(method: str, preset: str, out: Path | None, **settings: Any) -> Outcome:
-        config = preset_config(method, preset).replace(**{"split": "all", **settings})
-        guard = Guard(config.data.data, config.data.labels)
-        out = guard.named(out) if out else guard.chosen(Path("inspect.png"))
-        check_picture_name(out)
-        from tf_equivariant.data.loading import source_kind
 
-        source_kind(config.data.data)  # Refuses missing images before TensorFlow loads.
-        from tf_equivariant.training.inspection import inspect_data
+@verb(
+    _DATA,
+    argument("--method", "METHOD", ", ".join(RECIPES), default="aetv2"),
+    argument("--preset", "PRESET", "one of that method's presets", default="fast"),
+    argument("--out", "NAME.png", "the picture to draw [inspect.png]", type=Path),
+    flags.together(settings_of(flags.EVERY_SPLIT, _READING), title="reading the images"),
+    _every_methods_settings,
+    usage="%(prog)s DATA [options]",
+    epilog="It also takes --seed and the method's own flags, such as --crop-area.",
+)
+def inspect(method: str, preset: str, out: Path | None, **settings: Any) -> Outcome:
+    """Count and check images, and draw their training augmentations."""
+    config = preset_config(method, preset).replace(**{"split": "all", **settings})
+    guard = Guard(config.data.data, config.data.labels)
+    out = guard.named(out) if out else guard.chosen(Path("inspect.png"))
+    check_picture_name(out)
+    from tf_equivariant.data.loading import source_kind
 
-        found = inspect_data(config, out)
-        return found, _inspection_lines(found)
+    source_kind(config.data.data)  # Refuses missing images before TensorFlow loads.
+    from tf_equivariant.training.inspection import inspect_data
 
-    return run
+    found = inspect_data(config, out)
+    return found, _inspection_lines(found)
 
 
 def _explore(asked: Mapping[str, Any], out: Path, clusters: str) -> dict[str, Any]:
@@ -142,12 +132,12 @@ def _equivalent_commands(
 ) -> list[str]:
     from tf_equivariant.exploring.state import SOURCE_SETTINGS
 
-    def flags(*names: str) -> list[str]:
+    def given(*names: str) -> list[str]:
         return as_flags({name: settings[name] for name in names if name in settings})
 
     features = out / "features.npz"
-    embed = ["embed", out / "model", *flags(*SOURCE_SETTINGS), "--out", features]
-    cluster = ["cluster", features, "--clusters", clusters, *flags("seed", *LABEL_SETTINGS)]
+    embed = ["embed", out / "model", *given(*SOURCE_SETTINGS), "--out", features]
+    cluster = ["cluster", features, "--clusters", clusters, *given("seed", *flags.LABEL_SETTINGS)]
     return [
         module_command(f"trainers.{method}", *as_flags(settings)),
         module_command("tf_equivariant", *embed),

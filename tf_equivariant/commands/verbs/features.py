@@ -1,104 +1,160 @@
-"""The verbs that compute features, and search them for similar images and for copies."""
+"""The verbs that compute features, and that search, deduplicate and cluster them."""
 
 from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
 
-from tf_equivariant.commands.console import Outcome, Run, skipped_note
-from tf_equivariant.commands.flags import (
-    FEATURES_HELP,
-    LABEL_SETTINGS,
-    MODEL_HELP,
-    add_features,
-    add_model_and_data,
-    add_moved_data,
-    add_timeout,
+import tf_equivariant
+from tf_equivariant.commands import flags
+from tf_equivariant.commands.console import Outcome, head_export_lines, skipped_note
+from tf_equivariant.commands.flags import argument, verb
+from tf_equivariant.core.errors import UserError, counted
+
+# As many clusters as "auto" can choose, which still fit on one screen.
+_MOST_LISTED = 20
+# A mean silhouette below this shows no substantial structure (Kaufman and Rousseeuw, 1990).
+_WEAK_SILHOUETTE = 0.25
+
+
+@verb(
+    flags.model_and_data("split", *flags.LABEL_SETTINGS),
+    argument("--out", "FILE", "the features, as NAME.npz or NAME.csv", required=True),
+    argument("--projector", "DIR", "also write files for TensorBoard's projector"),
+    argument("--shard", "K/N", "embed only the Kth of N parts, counted from 1"),
+    argument("--precision", "TYPE", "float32 or bfloat16", default="float32"),
+    flags.TIMEOUT,
 )
-
-
-def embed(parser: ArgumentParser) -> Run:
+def embed(model: str, timeout: float, **given: Any) -> Outcome:
     """Compute a feature vector for each image."""
-    add = parser.add_argument
-    add_model_and_data(parser, "split", *LABEL_SETTINGS)
-    add("--out", required=True, metavar="FILE", help="the features, as NAME.npz or NAME.csv")
-    add("--projector", metavar="DIR", help="also write files for TensorBoard's projector")
-    add("--shard", metavar="K/N", help="embed only the Kth of N parts, counted from 1")
-    add("--precision", default="float32", metavar="TYPE", help="float32 or bfloat16 [float32]")
-    add_timeout(parser)
+    from tf_equivariant.exports.model import loaded
 
-    def run(model: str, timeout: float, **flags: Any) -> Outcome:
-        from tf_equivariant import embed
-        from tf_equivariant.exports.model import loaded
-
-        done = embed(loaded(model, timeout), **flags)
-        shape = f"{done['images']:,} × {done['dimensions']:,}"
-        return done, [f"Wrote {shape} features to {done['out']}{skipped_note(done)}"]
-
-    return run
+    done = tf_equivariant.embed(loaded(model, timeout), **given)
+    shape = f"{done['images']:,} × {done['dimensions']:,}"
+    return done, [f"Wrote {shape} features to {done['out']}{skipped_note(done)}"]
 
 
-def search(parser: ArgumentParser) -> Run:
+@verb(
+    argument("features", "FEATURES", flags.FEATURES_HELP),
+    argument("model", "MODEL", flags.MODEL_HELP),
+    argument("images", "IMAGE", "a query image, or several", nargs="+"),
+    argument("--count", "N", "neighbours for each query", type=int, default=10),
+    argument("--sheet", "NAME.png", "also draw a contact sheet", type=Path),
+    flags.MOVED_DATA,
+)
+def search(
+    features: str, model: str, images: list[str], count: int, sheet: Path | None, data: str
+) -> Outcome:
     """Find the embedded images that are most like a query image."""
-    add = parser.add_argument
-    add("features", metavar="FEATURES", help=FEATURES_HELP)
-    add("model", metavar="MODEL", help=MODEL_HELP)
-    add("images", nargs="+", metavar="IMAGE", help="a query image, or several")
-    add("--count", type=int, default=10, metavar="N", help="neighbours for each query [10]")
-    add("--sheet", type=Path, metavar="NAME.png", help="also draw a contact sheet")
-    add_moved_data(parser)
+    from tf_equivariant.features.source_images import check_contact_sheet, draw_neighbours
 
-    def run(
-        features: str, model: str, images: list[str], count: int, sheet: Path | None, data: str
-    ) -> Outcome:
-        from tf_equivariant import SearchIndex
-        from tf_equivariant.features.source_images import check_contact_sheet, draw_neighbours
-
-        # argparse cannot tell where the list of feature files ends, so it was told to expect one.
-        files = [features]
-        while model.endswith(".npz") and Path(model).is_file():
-            if len(images) == 1:
-                parser.error("after the feature files, give a model and at least one image")
-            files.append(model)
-            model = images.pop(0)
-        index = SearchIndex(files)
-        if sheet:
-            check_contact_sheet(sheet, index.features, data, *images)
-        found = index.search(model, images, count)
-        if sheet:
-            rows = [[match["row"] for match in matches] for matches in found]
-            draw_neighbours(sheet, index.features, images, rows, data)
-        results, lines = [], []
-        for query, matches in zip(images, found, strict=True):
-            results.append({"query": query, "neighbours": matches})
-            lines += [query, *("  {similarity:6.3f}  {id}".format_map(each) for each in matches)]
-        return {"results": results}, lines
-
-    return run
+    # argparse cannot tell where the list of feature files ends, so it was told to expect one.
+    files = [features]
+    while model.endswith(".npz") and Path(model).is_file():
+        if len(images) == 1:
+            raise UserError("after the feature files, give a model and at least one image")
+        files.append(model)
+        model = images.pop(0)
+    index = tf_equivariant.SearchIndex(files)
+    if sheet:
+        check_contact_sheet(sheet, index.features, data, *images)
+    found = index.search(model, images, count)
+    if sheet:
+        rows = [[match["row"] for match in matches] for matches in found]
+        draw_neighbours(sheet, index.features, images, rows, data)
+    results, lines = [], []
+    for query, matches in zip(images, found, strict=True):
+        results.append({"query": query, "neighbours": matches})
+        lines += [query, *("  {similarity:6.3f}  {id}".format_map(each) for each in matches)]
+    return {"results": results}, lines
 
 
-def duplicates(parser: ArgumentParser) -> Run:
+@verb(
+    flags.FEATURES,
+    argument("--against", "FEATURES", "find only copies of this set's images", nargs="+"),
+    argument("--out", "NAME.csv", "also write a table"),
+    argument("--sheet", "NAME.png", "draw the first 50 groups"),
+    flags.MOVED_DATA,
+    argument("--against-data", "DATA", "the same, for the images of --against"),
+)
+def duplicates(**given: Any) -> Outcome:
     """Find copies, even if rotated, mirrored, cropped or resized."""
-    add = parser.add_argument
-    add_features(parser)
-    add("--against", nargs="+", metavar="FEATURES", help="find only copies of this set's images")
-    add("--out", metavar="NAME.csv", help="also write a table")
-    add("--sheet", metavar="NAME.png", help="draw the first 50 groups")
-    add_moved_data(parser)
-    add("--against-data", metavar="DATA", help="the same, for the images of --against")
+    found = tf_equivariant.duplicates(**given)
+    if "leaks" in found:
+        lines = ["{id}  is a copy of  {against}".format_map(leak) for leak in found["leaks"]]
+        lines.append(f"Images with a copy in the other set: {len(lines):,}")
+    else:
+        lines = [line for group in found["groups"] for line in (*group, "")]
+        advice = "; the first of each is the one to keep" if found["keep"] else ""
+        lines.append(f"Groups: {len(found['groups']):,}{advice}")
+    if blank := found["blank"]:
+        lines.append(f"Blank images, which are in no group: {len(blank):,}, such as {blank[0]}")
+    return found, lines
 
-    def run(**flags: Any) -> Outcome:
-        from tf_equivariant import duplicates
 
-        found = duplicates(**flags)
-        if "leaks" in found:
-            lines = ["{id}  is a copy of  {against}".format_map(leak) for leak in found["leaks"]]
-            lines.append(f"Images with a copy in the other set: {len(lines):,}")
-        else:
-            lines = [line for group in found["groups"] for line in (*group, "")]
-            advice = "; the first of each is the one to keep" if found["keep"] else ""
-            lines.append(f"Groups: {len(found['groups']):,}{advice}")
-        if blank := found["blank"]:
-            lines.append(f"Blank images, which are in no group: {len(blank):,}, such as {blank[0]}")
-        return found, lines
+def _numbering(parser: ArgumentParser) -> None:
+    add = parser.add_mutually_exclusive_group().add_argument
+    text = "earlier results, whose cluster numbers and names are kept [--out]"
+    add("--previous", default=True, metavar="DIR", help=text)
+    add("--renumber", dest="previous", action="store_false", help="keep no earlier number or name")
 
-    return run
+
+@verb(
+    flags.FEATURES,
+    argument("--out", "DIR", "a folder for the results", type=Path, required=True),
+    flags.CLUSTER_COUNT,
+    argument("--method", "METHOD", "consensus, kmeans or spectral [consensus]"),
+    flags.label_table(", which names the clusters and is shown in the report"),
+    _numbering,
+    flags.MOVED_DATA,
+    flags.head_export("the clusters"),
+    flags.SEED,
+)
+def cluster(**given: Any) -> Outcome:
+    """Cluster images, and write a table and an HTML report."""
+    found = tf_equivariant.cluster(**given)
+    lines = cluster_lines(found, given["clusters"], given["out"])
+    return found, [*lines, *head_export_lines(found)]
+
+
+@verb(
+    argument("clusters", "DIR", "the folder that `cluster` wrote"),
+    argument("features", "FEATURES", "the new images' features, from the same model", nargs="+"),
+    flags.OUT_TABLE,
+)
+def assign(**given: Any) -> Outcome:
+    """Place new images in saved clusters."""
+    found = tf_equivariant.assign(**given)
+    return found, [*_size_lines(found), f"Wrote {found['out']}"]
+
+
+def cluster_lines(found: dict[str, Any], clusters: str, out: Path) -> list[str]:
+    lines = _size_lines(found)
+    if found["kept"]:
+        lines.append(f"Clusters that keep their earlier numbers and names: {len(found['kept'])}")
+    if silhouettes := found["silhouettes"]:
+        scores = ", ".join(f"{count}: {score:.2f}" for count, score in silhouettes.items())
+        lines.append(
+            f"Silhouette by number of clusters (under {_WEAK_SILHOUETTE} is weak): {scores}"
+        )
+        if clusters == "auto" and max(silhouettes.values()) < _WEAK_SILHOUETTE:
+            lines.append("The clusters overlap, so choose a number that suits you: --clusters K")
+    lines.append(f"Wrote {out / 'clusters.csv'} and {out / 'report.html'}")
+    if found["given_labels"]:
+        labels = counted(found["given_labels"], "label is", "labels are")
+        lines.append(f"{labels} kept in {out / 'given-labels.csv'}")
+    return lines
+
+
+def _size_lines(found: dict[str, Any]) -> list[str]:
+    """Returns the totals, and then a line for each cluster that has images."""
+    sizes = {number: size for number, size in enumerate(found["sizes"]) if size}
+    lines = [
+        f"{counted(sum(sizes.values()), 'image')} in {counted(len(sizes), 'cluster')}; "
+        f"{counted(found['outliers'], 'outlier')}"
+    ]
+    for number, size in list(sizes.items())[:_MOST_LISTED]:
+        name = f" ({found['names'][number]})" if found["names"][number] else ""
+        lines.append(f"  Cluster {number}{name}: {counted(size, 'image')}")
+    if len(sizes) > _MOST_LISTED:
+        lines.append(f"  and {counted(len(sizes) - _MOST_LISTED, 'more cluster')}")
+    return lines
