@@ -1,4 +1,4 @@
-"""The standard homography protocol: an aligner beside OpenCV's SIFT, ORB and ECC."""
+"""Compares aligners with OpenCV's SIFT, ORB and ECC, on the usual synthetic homography pairs."""
 
 import contextlib
 import time
@@ -14,8 +14,11 @@ from tf_equivariant import UserError, load_image
 from tf_equivariant.commands.console import Parser, console
 from tf_equivariant.commands.startup import prepare_tensorflow
 
-_SIZE, _PATCH, _SHIFT = (320, 240), 128, 32
-_GAIN, _NOISE = 0.2, 3.0
+_SIZE = (320, 240)  # the width and height to which photographs are resized
+_PATCH = 128  # the side of a patch, in pixels
+_SHIFT = 32  # the furthest that a corner moves along each axis, in pixels
+_GAIN = 0.2  # a noisy patch is multiplied by 1 ± this
+_NOISE = 3.0  # the standard deviation of its noise, in intensities of 255
 _CORNERS = np.array([[0, 0], [1, 0], [1, 1], [0, 1]], np.float32) * (_PATCH - 1)
 # From two RGB images to the matrix between them, and whether it is confident, if it says.
 Contender = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, bool | None]]
@@ -42,13 +45,13 @@ def pairs(photographs: Sequence[np.ndarray], count: int, noisy: bool) -> Iterato
         ]
         if noisy:
             lit = [each * light.uniform(1 - _GAIN, 1 + _GAIN) for each in patches]
-            # The same noise in each channel, so that turning grey does not average it away.
+            # Each channel gets the same noise, or conversion to grey would average it away.
             patches = [each + light.normal(0, _NOISE, (_PATCH, _PATCH, 1)) for each in lit]
         source, target = (np.round(each).clip(0, 255).astype(np.uint8) for each in patches)
         yield Pair(source, target, origins)
 
 
-def error_of(matrix: np.ndarray, pair: Pair) -> float:
+def corner_error(matrix: np.ndarray, pair: Pair) -> float:
     placed = cv2.perspectiveTransform(pair.origins[None], np.float64(matrix))[0]
     return float(np.linalg.norm(placed - _CORNERS, axis=1).mean())
 
@@ -66,7 +69,7 @@ def ours(location: str) -> Contender:
 
 
 def matched(detector: cv2.Feature2D, source: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """Returns the points [2, P, 2], in the source and in the target, that pass Lowe's test."""
+    """Returns the matches [2, P, 2], as source and target points, that pass Lowe's ratio test."""
     (starts, first), (ends, second) = (
         detector.detectAndCompute(_grey(each), None) for each in (source, target)
     )
@@ -79,7 +82,7 @@ def matched(detector: cv2.Feature2D, source: np.ndarray, target: np.ndarray) -> 
 
 
 def by_keypoints(detector: cv2.Feature2D, fit: int = cv2.RANSAC) -> Contender:
-    """A failure counts as the identity."""
+    """Returns a contender that fits a homography to keypoint matches, or gives the identity."""
 
     def run(source: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, None]:
         before, after = matched(detector, source, target)
@@ -90,7 +93,7 @@ def by_keypoints(detector: cv2.Feature2D, fit: int = cv2.RANSAC) -> Contender:
 
 
 def by_ecc(source: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, None]:
-    """From the identity, on a pyramid of three levels."""
+    """Maximises the enhanced correlation coefficient from the identity, on three pyramid levels."""
     matrix = np.eye(3, dtype=np.float32)
     halving = np.array([[1, 1, 0.5], [1, 1, 0.5], [2, 2, 1]], np.float32)
     levels = [[_grey(source), _grey(target)]]
@@ -118,12 +121,12 @@ def _grey(image: np.ndarray) -> np.ndarray:
 def row(contender: Contender, given: Sequence[Pair]) -> list[str]:
     contender(*given[0][:2])
     began = time.perf_counter()
-    matrices, claims = zip(*(contender(*pair[:2]) for pair in given), strict=True)
+    matrices, confident = zip(*(contender(*pair[:2]) for pair in given), strict=True)
     seconds = (time.perf_counter() - began) / len(given)
-    errors = np.array(list(map(error_of, matrices, given)))
+    errors = np.array(list(map(corner_error, matrices, given)))
     shares = [(errors <= 1).mean(), (errors <= 3).mean()]
-    if any(claims):
-        shares += [np.mean(claims), (errors[np.array(claims)] <= 3).mean()]
+    if any(confident):
+        shares += [np.mean(confident), (errors[np.array(confident)] <= 3).mean()]
     cells = [f"{np.median(errors):.2f}", f"{errors.mean():.2f}", f"{1_000 * seconds:.0f}"]
     return [*cells, *(f"{share:.1%}" for share in shares), "", ""][:7]
 
@@ -147,15 +150,16 @@ def main() -> None:
         rows = [[name, *row(contender, given)] for name, contender in contenders.items()]
         print(markdown([title, *headings], rows), end="\n\n", flush=True)
 
-    strangers, began = np.random.default_rng(0), time.perf_counter()
-    claims = []
+    random, began = np.random.default_rng(0), time.perf_counter()
+    confident = []
     for index in range(arguments.unrelated):
-        other = given[(index + strangers.integers(1, len(photographs))) % len(given)]
-        claims.append(bool(contenders[arguments.models[0]](given[index].source, other.target)[1]))
-    each = 1_000 * (time.perf_counter() - began) / len(claims)
-    print(
-        f"Unrelated pairs called confident: {sum(claims)} of {len(claims)}, at {each:.0f} ms each"
-    )
+        other = given[(index + random.integers(1, len(photographs))) % len(given)]
+        confident.append(
+            bool(contenders[arguments.models[0]](given[index].source, other.target)[1])
+        )
+    each = 1_000 * (time.perf_counter() - began) / len(confident)
+    count = f"{sum(confident)} of {len(confident)}"
+    print(f"Unrelated pairs called confident: {count}, at {each:.0f} ms each")
 
 
 if __name__ == "__main__":

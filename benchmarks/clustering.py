@@ -95,7 +95,7 @@ def main() -> None:
     parser.set_defaults(digits="digits")
     arguments = parser.parse_args()
 
-    # One at a time, since the budgets are in minutes.
+    # The cells run one at a time, since the budgets are in minutes.
     data = [arguments.mnist, arguments.usps, arguments.fashion, arguments.data_dir]
     with cells(arguments.out, {}, data, jobs=1) as pool:
         lines = []

@@ -59,7 +59,7 @@ def main() -> None:
                     found[name].append(seconds(folder, *words))
     medians = {name: statistics.median(times) for name, times in found.items()}
     rows = [[k, f"{v:.1f}", f"{v / medians[IMPORT]:.2f}"] for k, v in medians.items()]
-    print(markdown(["", "Seconds", "Imports"], rows))
+    print(markdown(["", "Seconds", "As a multiple of the import"], rows))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,9 @@
-"""Plants changed copies among real images, and looks for them with `duplicates` and with pHash."""
+"""Plants near-duplicates among real images, and looks for them with `duplicates` and pHash."""
 
 import itertools
-import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
 import imagehash
 import numpy as np
@@ -18,26 +15,27 @@ from tf_equivariant.commands.startup import prepare_tensorflow
 
 Change = Callable[[Image.Image, np.random.Generator], Image.Image]
 Pair = frozenset[str]
-_EACH, _BLANKS = 100, 500
+# The copies of each kind, so that a recall is in whole percent.
+_COPIES = 100
 
 
-def shrunken(image: Image.Image, _: np.random.Generator) -> Image.Image:
+def downscaled(image: Image.Image, _: np.random.Generator) -> Image.Image:
     return image.resize((round(0.6 * image.width), round(0.6 * image.height)))
 
 
-def cut(image: Image.Image, random: np.random.Generator) -> Image.Image:
-    """Takes a tenth of the width and of the height, shared at random between the sides."""
+def cropped(image: Image.Image, random: np.random.Generator) -> Image.Image:
+    """Removes a tenth of the width and of the height, shared at random between the sides."""
     (left, top), (width, height) = random.uniform(0, 0.1, 2), image.size
     box = left * width, top * height, (left + 0.9) * width, (top + 0.9) * height
     return image.crop(box)
 
 
-def quarter_turned(image: Image.Image, random: np.random.Generator) -> Image.Image:
+def rotated_by_right_angles(image: Image.Image, random: np.random.Generator) -> Image.Image:
     return image.rotate(90 * int(random.integers(1, 4)), expand=True)
 
 
-def turned(image: Image.Image, random: np.random.Generator) -> Image.Image:
-    """Turns it by any angle within its frame, and fills the corners with its first pixel."""
+def rotated(image: Image.Image, random: np.random.Generator) -> Image.Image:
+    """Rotates by any angle within the frame, and fills the corners with the first pixel."""
     angle = random.uniform(0, 360)
     return image.rotate(angle, Image.Resampling.BICUBIC, fillcolor=image.getpixel((0, 0)))
 
@@ -49,12 +47,12 @@ def mirrored(image: Image.Image, _: np.random.Generator) -> Image.Image:
 # Each copy is then saved as JPEG of quality 60.
 CHANGES: dict[str, list[Change]] = {
     "JPEG 60": [],
-    "Shrunken": [shrunken],
-    "Cut": [cut],
-    "Quarter turns": [quarter_turned],
+    "Downscaled": [downscaled],
+    "Cropped": [cropped],
+    "Rotated by right angles": [rotated_by_right_angles],
     "Mirrored": [mirrored],
-    "All of those": [cut, shrunken, quarter_turned, mirrored],
-    "Any angle": [turned],
+    "All of those": [cropped, downscaled, rotated_by_right_angles, mirrored],
+    "Rotated by any angle": [rotated],
 }
 
 
@@ -67,7 +65,7 @@ def plant(source: Path, folder: Path) -> dict[str, set[Pair]]:
     rows = iter(random.permutation(len(files)))
     planted: dict[str, set[Pair]] = {title: set() for title in CHANGES}
     for title, changes in CHANGES.items():
-        for row in itertools.islice(rows, _EACH):
+        for row in itertools.islice(rows, _COPIES):
             image = Image.open(files[row]).convert("RGB")
             for change in changes:
                 image = change(image, random)
@@ -76,17 +74,17 @@ def plant(source: Path, folder: Path) -> dict[str, set[Pair]]:
     return planted
 
 
-def ours(data: Path, ids: list[str]) -> dict[str, Any]:
-    """The features only say which images to read, so no model is needed."""
+def ours(data: Path, ids: list[str]) -> list[list[str]]:
+    """Returns the groups of `duplicates`. It compares pixels, so it needs no real features."""
     from tf_equivariant import duplicates
 
-    return duplicates({"features": np.zeros((len(ids), 1)), "ids": ids}, data=data)
+    return duplicates({"features": np.zeros((len(ids), 1)), "ids": ids}, data=data)["groups"]
 
 
 def by_hash(folder: Path, ids: list[str], planted: set[Pair]) -> list[list[str]]:
-    """Pairs images by pHash, at the best of their quarter turns and mirror images.
+    """Pairs images by pHash, at the best of their eight rotations and reflections.
 
-    It is given the distance that has the best F1 on these very pairs.
+    It is given the Hamming distance that has the best F1 score on these very pairs.
     """
 
     def hashes(name: str) -> list[np.ndarray]:
@@ -111,54 +109,24 @@ def scores(groups: Iterable[list[str]], planted: dict[str, set[Pair]]) -> list[s
     return [*recalls, f"{100 * len(found & set().union(*planted.values())) / len(found):.1f}"]
 
 
-def accuracy(source: Path, folder: Path) -> list[list[str]]:
-    planted, random = plant(source, folder), np.random.default_rng(0)
+def measure(source: Path, folder: Path) -> list[list[str]]:
+    """Returns a set's two rows of the table: that of `duplicates`, and that of pHash."""
+    planted = plant(source, folder)
     ids = sorted(path.name for path in folder.iterdir())
-    blanks = [f"blank-{number}.png" for number in range(_BLANKS)]
-    for name in blanks:
-        levels = random.choice([0, 125, 251]) + random.integers(
-            random.choice([1, 5]), size=(64, 64)
-        )
-        Image.fromarray(levels.astype(np.uint8)).save(folder / name)
-    groups, again = (ours(folder, each)["groups"] for each in (ids, ids + blanks))
-    return [
-        [source.name, *scores(groups, planted), "the same" if again == groups else "others"],
-        ["pHash", *scores(by_hash(folder, ids, set().union(*planted.values())), planted), ""],
-    ]
-
-
-def seconds(sources: list[Path], count: int, folder: Path) -> list[str]:
-    """Times it on mosaics of four of the sets' images, a hundredth of them mirrored copies."""
-    files = [file for source in sources for file in sorted(source.glob("*/*"))]
-    tiles = np.array([Image.open(file).convert("L").resize((16, 16)) for file in files])
-    chosen = tiles[np.random.default_rng(0).integers(len(tiles), size=(count, 2, 2))]
-    images, copies = chosen.swapaxes(2, 3).reshape(count, 32, 32), count // 100
-    images[-copies:] = images[:copies, :, ::-1]
-    np.savez(folder / "mosaics.npz", images=images)
-    ids, start = list(map(str, range(count))), time.perf_counter()
-    groups = ours(folder / "mosaics.npz", ids)["groups"]
-    spent = time.perf_counter() - start
-    planted = {"": set(map(Pair, zip(ids[:copies], ids[-copies:], strict=True)))}
-    return [f"{count:,}", f"{spent:.1f}", *scores(groups, planted)]
+    hashed = by_hash(folder, ids, set().union(*planted.values()))
+    return [[source.name, *scores(ours(folder, ids), planted)], ["pHash", *scores(hashed, planted)]]
 
 
 def main() -> None:
     parser = Parser("python -m benchmarks.duplicates", description=__doc__)
     parser.add_argument("sets", nargs="+", type=Path, help="folders with a folder for each class")
-    parser.add_argument("--time", nargs="+", type=int, metavar="N", help="time N images instead")
     arguments = parser.parse_args()
     prepare_tensorflow()
     lines = []
-    for each in arguments.time or arguments.sets:
+    for source in arguments.sets:
         with tempfile.TemporaryDirectory() as folder:
-            if arguments.time:
-                lines.append(seconds(arguments.sets, each, Path(folder)))
-            else:
-                lines += accuracy(each, Path(folder))
-        print("Done:", *lines[-1 if arguments.time else -2], file=sys.stderr)
-    timed = ["Images", "Seconds", "Recall", "Precision"]
-    scored = ["%", *CHANGES, "Precision", "Groups, with blank frames"]
-    print(markdown(timed if arguments.time else scored, lines))
+            lines += measure(source, Path(folder))
+    print(markdown(["Recall, %", *CHANGES, "Precision"], lines))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""Three scores of features against labels, and the sets of users' kinds of images.
+"""Loads the sets of scientific images, and gives three scores of their features.
 
-Each score takes features [N, D] and integer labels [N], and is in percent.
+Each score takes features [N, D] and integer labels [N], and is an accuracy in percent.
 """
 
 from pathlib import Path
@@ -18,15 +18,10 @@ from tf_equivariant.data.dataset import Catalog
 from tf_equivariant.evaluation.feature_scores import SPACES, clustering_accuracy, fit_knn, k_means
 from tf_equivariant.features.files import Features
 
-# Where each set lies in the folder that they were unpacked to.
-SETS = {name: name for name in ("plankton", "blood", "wafers", "flowers")} | {
-    "jurkat": "jurkat.npz"
-}
-
 
 class Scores(NamedTuple):
     knn: float
-    five_labels: float
+    few_shot: float
     clustering: float
 
     def __str__(self) -> str:
@@ -34,20 +29,20 @@ class Scores(NamedTuple):
 
 
 def score(features: np.ndarray, labels: np.ndarray, peer: bool = False) -> Scores:
-    """Returns all three. A `peer`'s features get `peer_clustering`."""
+    """Returns all three scores. Another tool's features, a `peer`'s, get `peer_clustering`."""
     grouped = (peer_clustering if peer else clustering)(features, labels)
-    return Scores(knn(features, labels), five_labels(features, labels), grouped)
+    return Scores(knn(features, labels), few_shot(features, labels), grouped)
 
 
 def knn(features: np.ndarray, labels: np.ndarray) -> float:
-    """A vote of ten, by cosine, on standardised features; five stratified folds."""
+    """Cross-validates, in five folds, a vote of ten neighbours by standardised cosine distance."""
     folds = StratifiedKFold(5, shuffle=True, random_state=0).split(features, labels)
     found = [fit_knn(features[a], labels[a]).score(features[b], labels[b]) for a, b in folds]
     return 100 * float(np.mean(found))
 
 
-def five_labels(features: np.ndarray, labels: np.ndarray) -> float:
-    """Logistic regression (C = 1) from five images a class, scored on the rest; ten draws."""
+def few_shot(features: np.ndarray, labels: np.ndarray) -> float:
+    """Fits logistic regression to five images a class, and scores it on the rest, in ten draws."""
     features, random, found = StandardScaler().fit_transform(features), np.random.default_rng(0), []
     for _ in range(10):
         known = np.zeros(len(labels), bool)
@@ -59,7 +54,7 @@ def five_labels(features: np.ndarray, labels: np.ndarray) -> float:
 
 
 def clustering(features: np.ndarray, labels: np.ndarray) -> float:
-    """ACC of the groups that `cluster` finds, given the true count."""
+    """Returns the ACC of the clusters that `cluster` finds, given the true number of classes."""
     unlabelled = Features(features.astype("f4"), Catalog(np.arange(len(labels)).astype(str)))
     partition = find_partition(unlabelled, len(np.unique(labels)), None, 0)[0]
     placement = partition.place(unlabelled.values)
@@ -67,21 +62,43 @@ def clustering(features: np.ndarray, labels: np.ndarray) -> float:
 
 
 def peer_clustering(features: np.ndarray, labels: np.ndarray) -> float:
-    """The better ACC of k-means and spectral clustering, on 64 components at unit length."""
+    """Returns the better ACC of k-means and spectral clustering, on 64 principal components."""
     pca, count = PCA(min(64, *features.shape), random_state=0), len(np.unique(labels))
     points = normalize(pca.fit_transform(StandardScaler().fit_transform(features)))
     found = [k_means(space(points, count), count, 0) for space in SPACES.values()]
     return 100 * max(clustering_accuracy(labels, each) for each in found)
 
 
+def untrained_features(run: Path) -> np.ndarray:
+    """Returns the features [N, D] that a run's own encoder gave its images before the first step.
+
+    Its data-dependent initialisation is done, so this is a stronger baseline than `--steps 0` for
+    the pose-free method. A pretrained encoder that the run joins to its own is left out.
+    """
+    import tensorflow as tf
+
+    from tf_equivariant.data.loading import load_dataset
+    from tf_equivariant.training.building import build_model
+    from tf_equivariant.training.run_folder import RunFolder
+
+    record = RunFolder(run).record()
+    dataset = load_dataset(record.config.data, record.image)
+    model = build_model(record.config, record.image)
+    model.adapt(dataset.sample(256).read(slice(None)))
+    encode = tf.function(model.call, autograph=False, reduce_retracing=True)
+    return np.concatenate([encode(batch) for batch in dataset.batches()])
+
+
 def load_set(root: Path, name: str, out: Path) -> tuple[Path, np.ndarray, np.ndarray]:
-    """Lays a set of `SETS` out under `out` as a user has it: flat, shuffled and unlabelled.
+    """Lays a set out under `out` as a user has it: flat, shuffled and unlabelled.
+
+    The set is a folder `root/NAME` with a folder for each class, or a file `root/NAME.npz`.
 
     Returns:
         What to give as `--data`; the labels [N], in the order in which it is read; and bool [N],
         true for the third of the images that no setting was chosen on.
     """
-    source = root / SETS.get(name, name)
+    source = root / name if (root / name).is_dir() else root / f"{name}.npz"
     if source.is_dir():
         files = sorted(source.glob("*/*"))
         classes = np.array([file.parent.name for file in files])

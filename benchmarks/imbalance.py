@@ -1,4 +1,4 @@
-"""`classify` beside logistic regression, on balanced sets and on sets that one class dominates."""
+"""Compares `classify` with logistic regression, on balanced and on class-imbalanced sets."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +12,9 @@ from tf_equivariant import classify
 from tf_equivariant.commands.console import Parser, console
 from tf_equivariant.features.tables import with_labels
 
+# The majority class's share of a resampled set.
 _DOMINANT_SHARE = 0.9
+# The images in a set that is resampled with repeats: about as many as the sets have.
 _RESAMPLED_SIZE = 2_000
 # A budget is left out if it would label more than this share of a set.
 _MOST_LABELLED = 0.9

@@ -36,7 +36,7 @@ def compare(
         command = [sys.executable, "-m", *training, *places, *budget]
         return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
-    run, chance, phases = folder / "killed", random.Random(seed), Counter[str]()
+    run, moments, phases = folder / "killed", random.Random(seed), Counter[str]()
     late = -(-kills // 4)
     for number in range(kills):
         phase = "export" if number >= kills - late else ("saving", "training")[number % 2]
@@ -47,15 +47,16 @@ def compare(
         while process.poll() is None and not set(run.glob(pattern)) - old:
             time.sleep(0.001)
         if phase == "training":
-            time.sleep(chance.uniform(0, 0.5))
+            time.sleep(moments.uniform(0, 0.5))
         process.kill()
         phases[phase if process.wait() == -signal.SIGKILL else "missed"] += 1
 
-    for name in ("killed", "calm"):
+    runs = "killed", "undisturbed"
+    for name in runs:
         if status := start(name).wait():
             raise RuntimeError(f"the {name} run ended with status {status}")
     images = np.random.default_rng(0).integers(0, 256, (32, 8, 8, 1), np.uint8)
-    found, wanted = (load(folder / name / "export").encode(images) for name in ("killed", "calm"))
+    found, wanted = (load(folder / name / "export").encode(images) for name in runs)
     return float(np.linalg.norm(found - wanted) / np.linalg.norm(wanted)), phases
 
 

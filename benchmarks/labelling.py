@@ -1,4 +1,7 @@
-"""`classify`, `suggest`, `audit`, outliers and exported heads, on sets with public labels."""
+"""Scores few-shot classification, active learning, label-noise detection and novelty detection.
+
+Those are `classify`, `suggest`, `audit` and `assign`. It also checks the exported classifier.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -14,7 +17,9 @@ from benchmarks.tables import markdown, mean_and_deviation
 from tf_equivariant.commands.console import Parser, console
 from tf_equivariant.commands.startup import prepare_tensorflow
 
-_SEEDS, _ROUNDS = 5, 5
+_SEEDS = 5
+# The rounds of active learning. Each labels as many images as there are classes.
+_ROUNDS = 5
 Row = dict[str, str]
 
 
@@ -59,7 +64,7 @@ def prepare(source: Path, out: Path, method: str, steps: int) -> Study:
 
 
 def few_labels(study: Study) -> Row:
-    """Accuracy on the other images, from five labels a class on average.
+    """Returns the accuracy on the unlabelled images, from five labels a class on average.
 
     Each seed takes a random four fifths of the known images, since `suggest` is not random.
     """
@@ -100,7 +105,7 @@ def _linear(study: Study, rows: np.ndarray) -> float:
 
 
 def wrong_labels(study: Study) -> Row:
-    """The share of changed labels in the first tenth, when 5% are changed to a random other."""
+    """Changes 5% of the labels at random; returns the share of those in `audit`'s first tenth."""
     found, count = [], len(study.labels)
     for seed in range(_SEEDS):
         random, labels = np.random.default_rng(seed), study.labels.copy()
@@ -112,7 +117,7 @@ def wrong_labels(study: Study) -> Row:
 
 
 def outliers(study: Study, names: Sequence[str]) -> Row:
-    """The share flagged of each set's new images, by this set's clusters."""
+    """Returns the share of each set's new images that this set's clusters flag as outliers."""
     folder, row = study.folder, {}
     if not (folder / "clusters").exists():
         tfe.cluster(folder / "known.npz", folder / "clusters", study.classes)
@@ -120,15 +125,16 @@ def outliers(study: Study, names: Sequence[str]) -> Row:
         if not (features := folder / f"new-{name}.npz").exists():
             tfe.embed(folder / "model", folder.parents[1] / name / "new", features)
         row[f"Flagged of new {name}"] = _share(tfe.assign(folder / "clusters", features)["outlier"])
-    levels = np.linspace(0, 250, 100)[:, None, None] + np.random.default_rng(0).random((32, 32)) * 5
-    blanks = tfe.embed(folder / "model", levels.astype(np.uint8))
+    noise = 5 * np.random.default_rng(0).random((32, 32))
+    frames = np.linspace(0, 250, 100)[:, None, None] + noise
+    blanks = tfe.embed(folder / "model", frames.astype(np.uint8))
     return row | {
         "Flagged of blank frames": _share(tfe.assign(folder / "clusters", blanks)["outlier"])
     }
 
 
 def exported(study: Study) -> Row:
-    """How often the export's label is that of `classify`, from five suggested labels a class."""
+    """Returns how often the exported classifier gives the label that `classify` does."""
     from tests.helpers import run_in_cpp
 
     labels = study.given(_suggested(study, _ROUNDS * study.classes, 1))

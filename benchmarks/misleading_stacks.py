@@ -1,4 +1,8 @@
-"""Movies that mislead registration: how many frames are right, unsure, or confident and wrong."""
+"""Checks that `register` is either right or not confident, on movies that mislead registration.
+
+Each function in `KINDS` renders one kind of movie as frames [T, H, W]. They have fixed-pattern
+noise, periodic scenes, or changes of appearance that could pass for motion.
+"""
 
 from collections.abc import Callable
 
@@ -69,6 +73,7 @@ class Film:
         return np.hypot(self.y - self.size[0] / 2, self.x - self.size[1] / 2) / min(self.size)
 
     def shot(self, light: np.ndarray) -> np.ndarray:
+        """Returns what a camera records of this many photons: shot noise on a black level."""
         return 100.0 + self.random.poisson(light.clip(0))
 
 
@@ -199,11 +204,8 @@ def errors(
     film = Film(seed, motion)
     frames = register(kind(film), motion=motion, reference=reference)["frames"]
     matrices = np.array([frame["matrix"] for frame in frames])
-    corners = np.array([[0, 1, 1, 0], [0, 0, 1, 1], [1] * 4]) * [
-        [film.size[1]],
-        [film.size[0]],
-        [1],
-    ]
+    height, width = film.size
+    corners = np.array([[0, width, width, 0], [0, 0, height, height], [1, 1, 1, 1]])
     found = np.linalg.inv(matrices[0]) @ matrices @ corners
     gaps = np.linalg.norm(found / found[:, 2:] - film.true @ corners, axis=1).max(1)
     return np.where([frame["confident"] for frame in frames], gaps, np.nan)[1:]

@@ -1,4 +1,4 @@
-"""Scenes in the layout of the Oxford set: aligners beside SIFT with MAGSAC.
+"""Compares aligners with SIFT and MAGSAC, on scenes in the layout of the Oxford set.
 
 A scene is a folder of `img1`, `img2`, … and the matrices `H1to2p`, … from the first to the others.
 Scenes whose names are alike up to a hyphen share a column.
@@ -19,7 +19,8 @@ from tf_equivariant.commands.console import Parser, console
 from tf_equivariant.commands.startup import prepare_tensorflow
 from tf_equivariant.registration.motions import centre, moved
 
-_RIGHT, _WRONG = 5, 20  # pixels
+_RIGHT = 5  # the largest corner error of a success, in pixels
+_WRONG = 20  # the error, in pixels, above which a confident answer is a false positive
 SIFT = cv2.SIFT.create(4_000)
 BY_SIFT = by_keypoints(SIFT, cv2.USAC_MAGSAC)
 
@@ -56,7 +57,7 @@ def main() -> None:
     for contender in contenders.values():
         contender(given[0].source, given[0].target)
     results: dict[str, list[tuple[float, bool, float]]] = {name: [] for name in contenders}
-    # In turn, so that the machine's drift cancels.
+    # The contenders alternate, so that a drift in the machine's speed reaches all alike.
     for pair in given:
         for name, contender in contenders.items():
             began = time.perf_counter()

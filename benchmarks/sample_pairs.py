@@ -1,6 +1,7 @@
-"""Draws an aligner's and SIFT's overlays of OpenCV's sample pairs, most of which have no truth.
+"""Draws an aligner's and SIFT's overlays of OpenCV's sample pairs.
 
-Each answer is scored by how many of SIFT's matches it explains, which favours SIFT.
+Most have no ground truth, so a homography is scored by its inliers among SIFT's matches, which
+favours SIFT.
 """
 
 from pathlib import Path
@@ -17,7 +18,7 @@ from tf_equivariant.commands.startup import prepare_tensorflow
 from tf_equivariant.registration.align import overlaid
 from tf_equivariant.registration.motions import moved
 
-_NEAR = 3  # pixels
+_NEAR = 3  # the largest reprojection error of an inlier, in pixels
 _PAIRS = {
     "Wall": ("graf1.png", "graf3.png"),
     "Box": ("box.png", "box_in_scene.png"),

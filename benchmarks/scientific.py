@@ -1,7 +1,5 @@
-"""Scores features of deep, many-channel images, with no flag that says how to read them."""
+"""Scores AETv2 on high-bit-depth, multichannel images, with no flag that says how to read them."""
 
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -11,12 +9,17 @@ from scipy.ndimage import gaussian_filter
 from sklearn.metrics import balanced_accuracy_score
 from sklearn.model_selection import StratifiedKFold
 
+import tf_equivariant as tfe
 from benchmarks.tables import markdown
 from tf_equivariant.commands.console import Parser, console
+from tf_equivariant.commands.startup import prepare_tensorflow
 from tf_equivariant.evaluation.feature_scores import fit_knn
 from tf_equivariant.features.files import read_features
 
-_SIDE, _OFFSET, _BRIGHT, _DIM = 32, 100, 3_500, 70
+_SIDE = 32  # in pixels
+_OFFSET = 100  # the camera's black level, in counts
+_BRIGHT = 3_500  # photons at the peak of a channel of clutter, which nearly fills 12 bits
+_DIM = 70  # photons at the peak of the informative channel, which 8 bits would all but erase
 
 
 def write_dim_stacks(folder: Path, count: int = 1_200) -> Path:
@@ -41,36 +44,29 @@ def write_dim_stacks(folder: Path, count: int = 1_200) -> Path:
     return folder
 
 
-def balanced_knn(data: Path, steps: int, folder: Path, checkout: Path) -> float:
-    """Trains and embeds; returns the classes' mean recall over five folds, in percent."""
-    export, out = folder / "export", folder / "features.npz"
-    places = "--run-dir", folder / "run", "--export-dir", export
-    for words in (
-        ("trainers.aetv2", "--data", data, "--steps", steps, *places),
-        ("tf_equivariant", "embed", export, "--data", data, "--out", out),
-    ):
-        command = [sys.executable, "-m", *map(str, words)]
-        subprocess.run(command, cwd=checkout, stdout=subprocess.DEVNULL, check=True)
-    features = read_features(out)
+def balanced_knn(data: Path, steps: int, folder: Path) -> float:
+    """Trains and embeds; returns kNN's mean recall over the classes in five folds, in percent."""
+    tfe.train(data, "aetv2", steps=steps, run_dir=folder / "run", export_dir=folder / "export")
+    tfe.embed(folder / "export", data, folder / "features.npz")
+    features = read_features(folder / "features.npz")
     values, labels = features.values, np.asarray(features.catalog.labels)
     votes = np.empty_like(labels)
-    for known, asked in StratifiedKFold(5, shuffle=True, random_state=0).split(values, labels):
-        votes[asked] = fit_knn(values[known], labels[known]).predict(values[asked])
+    for training, test in StratifiedKFold(5, shuffle=True, random_state=0).split(values, labels):
+        votes[test] = fit_knn(values[training], labels[training]).predict(values[test])
     return 100 * balanced_accuracy_score(labels, votes)
 
 
 def main() -> None:
     parser = Parser("python -m benchmarks.scientific", description=__doc__)
-    parser.add_argument("data", type=Path, nargs="*", help="labelled sets, beside the made-up one")
+    parser.add_argument("data", type=Path, nargs="*", help="labelled sets, beside a synthetic one")
     parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--checkout", type=Path, default=".", help="whose commands to run")
     arguments, rows = parser.parse_args(), []
+    prepare_tensorflow()
     with tempfile.TemporaryDirectory() as scratch:
         for data in write_dim_stacks(Path(scratch, "dim-channel")), *arguments.data:
             scores = [
-                balanced_knn(data.resolve(), steps, folder, arguments.checkout)
+                balanced_knn(data, steps, Path(scratch, "runs", f"{data.name}-{steps}"))
                 for steps in (arguments.steps, 0)
-                for folder in [Path(scratch, "runs", f"{data.name}-{steps}")]
             ]
             rows.append([data.name, *(f"{score:.1f}" for score in scores)])
     print(markdown(["Balanced kNN, %", "Trained", "Untrained"], rows))

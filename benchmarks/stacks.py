@@ -1,4 +1,4 @@
-"""Drifting stacks with shot noise: `register` beside pystackreg and scikit-image."""
+"""Compares `register` with pystackreg and scikit-image, on drifting stacks with shot noise."""
 
 import subprocess
 import sys
@@ -19,7 +19,10 @@ from tf_equivariant.commands.console import Parser, console
 from tf_equivariant.commands.startup import prepare_tensorflow
 from tf_equivariant.registration.motions import centre, moved, similarity
 
-_SIDE, _FRAMES, _PHOTONS, _OFFSET = 256, 30, 200, 100
+_SIDE = 256  # in pixels
+_FRAMES = 30
+_PHOTONS = 200  # at the brightest pixel, as in dim fluorescence imaging
+_OFFSET = 100  # the camera's black level, in counts
 _MIDDLE = centre((_SIDE, _SIDE))
 _CORNERS = _MIDDLE * np.array([[0, 0], [2, 0], [2, 2], [0, 2]])
 # From frames [T, H, W, 2] to each one's matrix to the first, and the frames so moved.
@@ -34,14 +37,17 @@ def scenes() -> dict[str, np.ndarray]:
     return {"Tissue": tissue / tissue.max(), "Beads": beads / beads.max()}
 
 
-def filmed(scene: np.ndarray, count: int, turn: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Returns uint16 frames of a random walk that turns by `turn` degrees in all, and the truth."""
+def filmed(scene: np.ndarray, count: int, angle: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns uint16 frames [T, H, W, 2] of a random walk, and their true matrices [T, 3, 3].
+
+    The scene also rotates steadily, by `angle` degrees in all.
+    """
     random = np.random.default_rng(seed)
     shifts = np.cumsum(random.normal(0, 0.7, (count, 2)), 0)
-    poses = zip(shifts - shifts[0], np.linspace(0, turn, count), strict=True)
+    poses = zip(shifts - shifts[0], np.linspace(0, angle, count), strict=True)
     true = np.array([similarity(_MIDDLE + at, by) @ similarity(-_MIDDLE) for at, by in poses])
     pixels = np.indices((_SIDE, _SIDE)).transpose(1, 2, 0)[..., ::-1]
-    # Of another order than any contender's, so that none is favoured.
+    # No contender interpolates with splines of this order, so none is favoured.
     splines = [ndimage.spline_filter(scene[..., channel], 5) for channel in range(2)]
     frames = np.empty((count, _SIDE, _SIDE, 2), np.uint16)
     for frame, matrix in zip(frames, true, strict=True):
@@ -96,7 +102,7 @@ def cell(contender: Contender, stacks: list[tuple[np.ndarray, np.ndarray]]) -> s
 
 def command(*words: object) -> str:
     """Runs a verb in a process of its own; returns its peak resident memory and its time."""
-    # Linux's `ru_maxrss` would start from this larger process's.
+    # The process reports its own peak, since `run_module` would report this larger process's.
     program = (
         "from tf_equivariant.commands import main; main(); print(open('/proc/self/status').read())"
     )
@@ -108,7 +114,7 @@ def command(*words: object) -> str:
 
 def main() -> None:
     parser = Parser("python -m benchmarks.stacks", description=__doc__)
-    parser.add_argument("--model", help="an aligner, for stacks that turn far between frames")
+    parser.add_argument("--model", help="an aligner, for stacks that rotate far between frames")
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
     rigid = {"register": ours("rigid"), "pystackreg": by_stackreg(StackReg.RIGID_BODY)}
@@ -119,16 +125,16 @@ def main() -> None:
             "phase correlation": by_correlation("phase"),
             "plain correlation": by_correlation(None),
         },
-        ("And a turn of 10°", 10): rigid,
+        ("Drift, and 10° of rotation in all", 10): rigid,
     }
     if arguments.model:
         prepare_tensorflow(batches=False)
         with_model = ours("rigid", load(arguments.model))
-        trials["And 100° a frame", 100 * (_FRAMES - 1)] = {"register --model": with_model}
+        trials["Drift, and 100° a frame", 100 * (_FRAMES - 1)] = {"register --model": with_model}
     rows, shown = [], scenes()
-    for (title, turn), contenders in trials.items():
+    for (title, angle), contenders in trials.items():
         stacks = [
-            [filmed(scene, _FRAMES, turn, seed) for seed in range(arguments.seeds)]
+            [filmed(scene, _FRAMES, angle, seed) for seed in range(arguments.seeds)]
             for scene in shown.values()
         ]
         for name, contender in contenders.items():

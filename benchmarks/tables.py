@@ -1,4 +1,4 @@
-"""What the benchmarks that fill tables share."""
+"""Formats the benchmarks' tables, and runs their cells so that a stopped command resumes."""
 
 import hashlib
 import multiprocessing
@@ -44,7 +44,7 @@ def cells(
 ) -> Iterator[ProcessPoolExecutor]:
     """Yields a pool with a new process for each cell.
 
-    `out` resumes only on the same `terms`, `data` and presets.
+    The scores in `out` are reused only if `terms`, `data` and the presets are unchanged.
     """
     if jobs < 1:
         raise UserError("--jobs must be at least 1")

@@ -1,4 +1,4 @@
-"""The bare networks in PyTorch: channels-last, with fused Adam, on ready-made tensors."""
+"""Times the bare networks in PyTorch: channels-last, with fused Adam, on tensors in memory."""
 
 import itertools
 from collections.abc import Sequence
@@ -58,7 +58,7 @@ def _unit(inputs: int, width: int, kernel: int, stride: int, padding: int) -> li
 
 
 def _parts(*parts: Sequence[nn.Module]) -> nn.ModuleList:
-    """The layers up to the features, the rest of the encoder, and the decoder."""
+    """Holds the layers up to the features, the rest of the encoder, and the decoder."""
     return nn.ModuleList(nn.Sequential(*part) for part in parts)
 
 
@@ -79,7 +79,7 @@ class _Tokens(nn.Module):
 
 
 def _dino() -> nn.ModuleList:
-    """In PyTorch's own fused layers, and with no layer scale, which could be folded in."""
+    """Builds DINOv2 from PyTorch's fused layers, with no layer scale, which could be folded in."""
     layers = [
         nn.TransformerEncoderLayer(384, 6, 1_536, 0, "gelu", batch_first=True, norm_first=True)
         for _ in range(12)

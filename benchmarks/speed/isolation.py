@@ -1,4 +1,4 @@
-"""A process for each contender. It cannot be in `__main__`, which a spawned child skips."""
+"""Runs each contender in its own process. This cannot be in `__main__`, which a child skips."""
 
 import importlib
 import multiprocessing

@@ -1,4 +1,4 @@
-"""The trainers and their exports, as a user runs them."""
+"""Times the trainers and their exports, as a user runs them."""
 
 import tempfile
 from pathlib import Path
@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
-from tf_equivariant.commands.explore import PRETRAINED
 
 from benchmarks.speed.timing import NETWORKS, encoding, peak_megabytes
 from tf_equivariant import UserError, load
+from tf_equivariant.commands.verbs.exploring import PRETRAINED
 from tf_equivariant.features.embedding import at_precision
 from tf_equivariant.recipes import preset_config
 from tf_equivariant.training.trainer import train

@@ -1,4 +1,4 @@
-"""What is timed, and how."""
+"""The networks that are timed, and the timing loop that both frameworks share."""
 
 import dataclasses
 import resource
