@@ -19,7 +19,7 @@ from tensorflow_serving.apis import predict_pb2, prediction_service_pb2_grpc
 
 from tests.helpers import pictures, save
 from tf_equivariant import UserError, embed, load
-from tf_equivariant.exports import client
+from tf_equivariant.exports import serving
 
 _load = functools.cache(tf.saved_model.load)
 
@@ -116,7 +116,7 @@ def serve_grpc(served, address="127.0.0.1:0"):
 @pytest.fixture(params=[serve_rest, serve_grpc])
 def served(request, trained, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(client, "_PAUSES", (0, 0, 0))
+    monkeypatch.setattr(serving, "_PAUSES", (0, 0, 0))
     served = Served(trained("aeae") / "export" / "1")
     host, served.stop = request.param(served)
     served.url = f"{host}/v1/models/m"

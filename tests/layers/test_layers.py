@@ -7,14 +7,13 @@ from tests.helpers import pictures, relative_error
 from tf_equivariant.core.draws import Draws
 from tf_equivariant.geometry import to_pixels, warp
 from tf_equivariant.layers import FourPointDLT, FusedBatchNormalization, RandomHomography, Warp
+from tf_equivariant.layers.accelerated import Conv2D, Dense, fourier_convolution
 from tf_equivariant.layers.augmentation import (
     elastic_deform,
     jitter_colour,
     scribble,
     vary_brightness,
 )
-from tf_equivariant.layers.convolution import Conv2D, fourier_convolution
-from tf_equivariant.layers.fused import Dense
 from tf_equivariant.layers.pooling import pool_to_grid
 from tf_equivariant.layers.whitening import FeatureWhitening, WhitenedConv2D
 from tf_equivariant.losses import GeodesicLoss

@@ -9,7 +9,7 @@ from tf_equivariant.geometry.pyramids import Pyramids
 from tf_equivariant.geometry.warping import pixel_grid
 from tf_equivariant.methods import Aligner
 from tf_equivariant.recipes.aligner import AlignerSettings
-from tf_equivariant.recipes.aligner.patch_pairs import draw_pairs
+from tf_equivariant.recipes.aligner.model import draw_pairs
 from tf_equivariant.recipes.aligner.search import (
     MATCHER,
     initial_scores,

@@ -7,8 +7,14 @@ from typing import Any
 
 from tf_equivariant.backbones.application import APPLICATIONS, Application
 from tf_equivariant.backbones.base import Backbone, ConvolutionalBackbone
-from tf_equivariant.backbones.compact import QuickConvNet, SlimConvNet, SmallConvNet, TinyConvNet
-from tf_equivariant.backbones.papers import NIN, AlexNet
+from tf_equivariant.backbones.convolutional import (
+    NIN,
+    AlexNet,
+    QuickConvNet,
+    SlimConvNet,
+    SmallConvNet,
+    TinyConvNet,
+)
 from tf_equivariant.backbones.pretrained import load_pretrained
 from tf_equivariant.core.errors import UserError, choose
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_equivariant.core.errors import UserError, choose
 from tf_equivariant.layers import FusedBatchNormalization
-from tf_equivariant.layers.convolution import Conv2D
+from tf_equivariant.layers.accelerated import Conv2D
 from tf_equivariant.layers.whitening import WhitenedConv2D
 
 Step = Callable[[tf.Tensor], tf.Tensor]

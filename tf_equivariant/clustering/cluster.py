@@ -23,8 +23,8 @@ from tf_equivariant.features.files import Features, FeatureSource, feature_files
 from tf_equivariant.features.source_images import Pixels, warn_of_changed_images
 from tf_equivariant.features.tables import Columns, Labels, deliver, table_path
 from tf_equivariant.labelling.predict import head_target
+from tf_equivariant.report.images import upright_model
 from tf_equivariant.report.render import render_report
-from tf_equivariant.report.sprites import upright_model
 
 # The time of k-means and of the spectral embedding grows with the number of clusters.
 _MAX_CLUSTERS = 500

@@ -183,9 +183,9 @@ def loaded(model: Model | PathLike, timeout: float = 60.0) -> Model:
     if isinstance(model, Model):
         return model
     if isinstance(model, str) and "://" in model:
-        from tf_equivariant.exports import client
+        from tf_equivariant.exports.serving import connect
 
-        return Model(*client.connect(model, timeout))
+        return Model(*connect(model, timeout))
     version = find_version(as_path(model, "the model"))
     manifest = read_manifest(version)
     return Model(manifest, LocalExport(version, manifest), version)

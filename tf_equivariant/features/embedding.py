@@ -1,4 +1,4 @@
-"""The `embed` verb: feature extraction over a data set.
+"""The `embed` verb: feature extraction over a data set, to a file or to TensorBoard's projector.
 
 Embedding is incremental. Features are cached by a digest of each image's pixels, so an image that
 the output file holds already is not encoded again, whatever its name.
@@ -6,6 +6,7 @@ the output file holds already is not encoded again, whatever its name.
 
 import io
 import itertools
+import math
 import re
 import shutil
 import zipfile
@@ -18,20 +19,31 @@ from tempfile import TemporaryFile
 from typing import IO, Any
 
 import numpy as np
+from PIL import Image
 
 from tf_equivariant.core import progress
 from tf_equivariant.core.errors import UserError, choose
 from tf_equivariant.core.hardware import processor_has_bfloat16
 from tf_equivariant.core.paths import Guard, PathLike, as_path
+from tf_equivariant.core.pictures import composite
 from tf_equivariant.core.settings import Frames
+from tf_equivariant.core.storage import staged
 from tf_equivariant.data.csv_files import write_csv
 from tf_equivariant.data.dataset import Dataset
 from tf_equivariant.data.format import IntensityRange
+from tf_equivariant.data.io.writing import write_picture
 from tf_equivariant.data.loading import Data, data_settings, select
 from tf_equivariant.exports.model import LocalExport, Model, loaded
 from tf_equivariant.features.files import feature_metadata, write_features
-from tf_equivariant.features.projector import MAX_POINTS, check_projector, write_projector
 from tf_equivariant.features.provenance import pixel_digests
+
+# The projector runs in the browser, and its sprite may have 8,192 pixels a side.
+_MAX_PROJECTED = 10_000
+_THUMBNAIL_SIDE = 48  # pixels
+_CONFIG = "projector_config.pbtxt"
+_TENSOR = "features.bytes"
+_METADATA = "metadata.tsv"
+_SPRITE = "sprite.png"
 
 
 def embed(
@@ -91,7 +103,8 @@ def embed(
     if out:
         guard.named(out)
     if projector is not None:
-        check_projector(as_path(projector, "projector"), guard)
+        for name in _CONFIG, _TENSOR, _METADATA, _SPRITE:
+            guard.chosen(as_path(projector, "projector") / name)
     part = None if shard is None else _parse_shard(shard)
     model = at_precision(loaded(model), precision)
     settings = data_settings(
@@ -127,10 +140,10 @@ def embed(
             rows = itertools.chain.from_iterable(batches)
             write_csv(out, dataset.catalog.columns(), (headings, rows))
     if projector is not None:
-        shown = dataset.sample(MAX_POINTS)
+        shown = dataset.sample(_MAX_PROJECTED)
         with closing(_CachingEncoder(model, out)) as again:
             values = np.concatenate([*again.batches(shown, np.zeros(len(shown), np.uint64))])
-        write_projector(Path(projector), values, shown)
+        _write_projector(Path(projector), values, shown)
     return {
         "images": len(dataset),
         "encoded": encoder.encoded,
@@ -258,3 +271,37 @@ def _parse_shard(shard: str) -> tuple[int, int]:
     if not found or not 1 <= int(found[1]) <= int(found[2]):
         raise UserError(f"--shard takes K/N, with K from 1 to N, such as 1/8; not {shard!r}")
     return int(found[1]), int(found[2])
+
+
+def _write_projector(folder: Path, features: np.ndarray, dataset: Dataset) -> None:
+    """Fills `folder`, for `tensorboard --logdir`, with features [N, D] and their images."""
+    from tensorboard.plugins.projector import ProjectorConfig
+
+    with staged(folder / _TENSOR) as partial:
+        features.astype("<f4").tofile(partial)
+
+    # With a single column, the projector would take the heading for a row.
+    columns = {**dataset.catalog.columns(), "row": range(len(dataset))}
+    rows = [columns, *zip(*columns.values(), strict=True)]
+    lines = ["\t".join(" ".join(str(cell).split()) for cell in row) + "\n" for row in rows]
+    with staged(folder / _METADATA) as partial:
+        partial.write_text("".join(lines), "utf-8", "backslashreplace")
+
+    across = math.ceil(math.sqrt(len(dataset)))
+    side = min(_THUMBNAIL_SIDE, dataset.format.width)
+    sprite = Image.new("RGB", (across * side, across * side))
+    for index, pixels in enumerate(image for batch in dataset.batches() for image in batch):
+        tile = Image.fromarray(composite(pixels)).resize((side, side))
+        sprite.paste(tile, (index % across * side, index // across * side))
+    write_picture(folder / _SPRITE, np.asarray(sprite))
+
+    config = ProjectorConfig()
+    config.embeddings.add(
+        tensor_name="features",
+        tensor_path=_TENSOR,
+        tensor_shape=features.shape,
+        metadata_path=_METADATA,
+        sprite={"image_path": _SPRITE, "single_image_dim": [side, side]},
+    )
+    with staged(folder / _CONFIG) as partial:
+        partial.write_text(str(config))

@@ -34,8 +34,7 @@ from tf_equivariant.data.dataset import (
 )
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.exports.model import Model
-from tf_equivariant.features.provenance import file_states
-from tf_equivariant.features.relocation import ImageRecords, Relocation
+from tf_equivariant.features.provenance import ImageRecords, Relocation, file_states
 
 logger = logging.getLogger(__name__)
 

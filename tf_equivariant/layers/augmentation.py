@@ -95,6 +95,3 @@ def vary_brightness(images: tf.Tensor, draws: Draws, strength: float) -> tf.Tens
     """
     gamma, gain = (strength * draws.uniform(1, 1, 1, low=-1.0) for _ in range(2))
     return tf.minimum((1 + gain) * tf.maximum(images, 0.0) ** tf.exp(2 * gamma), 1.0)
-
-
-bend = elastic_deform

@@ -1,7 +1,8 @@
 """The table of methods, and what is needed to add one.
 
-Each folder holds one method: its settings and presets in `__init__.py`, and its model in `model.py`.
-To add your own, subclass `ModelSettings` and `Method`, and pass a `Recipe` to `register_method`.
+Each folder holds one method: its settings and presets in `__init__.py`, and its Keras model in
+`model.py`. To add your own, subclass `ModelSettings` and `Method`, and pass a `Recipe` to
+`register_method`.
 
 Importing this package does not import TensorFlow. `tf_equivariant.methods` has the Keras models.
 """

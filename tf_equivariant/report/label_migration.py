@@ -17,8 +17,7 @@ from tf_equivariant.data.dataset import Catalog
 from tf_equivariant.features.cluster_file import Placement
 from tf_equivariant.features.files import Features
 from tf_equivariant.labelling.suggest import rows_to_label
-from tf_equivariant.report.identity import image_file, storage_key
-from tf_equivariant.report.sprites import cut_thumbnails
+from tf_equivariant.report.images import cut_thumbnails, image_file, storage_key
 
 # Thumbnails to compare. Two data sets that agree on most of this many are the same.
 _COMPARED = 32

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_equivariant.backbones.pretrained.encoder import Arrays, Pretrained
+from tf_equivariant.backbones.pretrained import Arrays, Pretrained
 
 
 class DINOv2(Pretrained):

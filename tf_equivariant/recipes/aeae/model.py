@@ -18,7 +18,7 @@ from tf_equivariant.core.draws import Draws, gather_replicas
 from tf_equivariant.geometry import affine_matrices, to_pixels, to_unit, warp
 from tf_equivariant.geometry.affine import CODE_UNITS, IDENTITY, PARAMETER_NAMES
 from tf_equivariant.geometry.warping import resize, to_uint8
-from tf_equivariant.layers.augmentation import bend, scribble, vary_brightness
+from tf_equivariant.layers.augmentation import elastic_deform, scribble, vary_brightness
 from tf_equivariant.losses import contrastive_loss
 from tf_equivariant.recipes.aeae import AEAESettings, PaperSettings
 from tf_equivariant.recipes.autoencoder.model import AE, flatten, squared_error
@@ -238,7 +238,8 @@ class AEAE(PaperAEAE):
             return tf.where(background > 0.5, 1 - x, x) if background.max() > 0.5 else x
 
         x = invert(scribble(invert(canvases), draws, settings.stroke_chance))
-        x = bend(x - background, draws, settings.elastic * min(self.image_size)) + background
+        max_shift = settings.elastic * min(self.image_size)
+        x = elastic_deform(x - background, draws, max_shift) + background
         x = self._warp(x, self._draw(draws))
         return invert(vary_brightness(invert(x), draws, settings.brightness_range))
 

@@ -11,6 +11,10 @@ from tf_equivariant.core.settings import (
 )
 from tf_equivariant.recipes.recipe import Preset, Recipe
 
+# The descriptors learn to tolerate half of each step, and the search covers wider ranges in steps.
+ROTATION_STEP = 45.0  # degrees
+ZOOM_STEP = 2.0  # a factor
+
 
 @setting_group
 class AlignerSettings(ModelSettings):

@@ -30,8 +30,7 @@ from tf_equivariant.geometry.pyramids import (
     whole_view,
 )
 from tf_equivariant.geometry.robust_fitting import fit_homographies
-from tf_equivariant.recipes.aligner import AlignerSettings
-from tf_equivariant.recipes.aligner.patch_pairs import ROTATION_STEP, ZOOM_STEP
+from tf_equivariant.recipes.aligner import ROTATION_STEP, ZOOM_STEP, AlignerSettings
 from tf_equivariant.recipes.matching import Matcher
 
 # Maps grey images [N, H, W, 1] to their descriptors.

@@ -11,7 +11,7 @@ from tf_equivariant.core.description import Traits
 from tf_equivariant.core.draws import Draws
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.hardware import free_memory
-from tf_equivariant.layers.fused import Dense
+from tf_equivariant.layers.accelerated import Dense
 from tf_equivariant.recipes.autoencoder import AESettings, DAESettings
 from tf_equivariant.recipes.method import Method, Tensors
 

@@ -5,7 +5,7 @@
  * @property {number} made When the page was made, in milliseconds since 1970.
  * @property {string} clustersKey Where the browser keeps merges and splits.
  * @property {string[]} ids
- * @property {string[]} signatures Each row's checksums; see `identity.py`.
+ * @property {string[]} signatures Each row's checksums; see `images.py`.
  * @property {string} notShown The checksums of the ids outside the sample, in base 64.
  * @property {number[]} clusters
  * @property {number[]} confidence

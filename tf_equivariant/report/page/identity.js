@@ -1,4 +1,4 @@
-// Which images are this report's. `identity.py` makes the checksums.
+// Which images are this report's. `images.py` makes the checksums.
 
 import { data, givenLabels } from "./data.js";
 
@@ -42,7 +42,7 @@ export function isSameImage({ id, signature }) {
   return pixels && otherPixels ? pixels === otherPixels : input === otherInput;
 }
 
-/** Computes `id_checksums` of `identity.py` for one id. @param {string} id */
+/** Computes `id_checksums` of `images.py` for one id. @param {string} id */
 function idChecksum(id) {
   const text = plainId(id);
   let crc = ~0;

@@ -70,7 +70,7 @@ async function pageOf(key, count) {
   return count === data.ids.length ? { ids: data.ids, given: new Map(), sameImages: false } : null;
 }
 
-/** Computes `storage_key` of `identity.py`. @param {string[]} ids @param {string[]} labels */
+/** Computes `storage_key` of `images.py`. @param {string[]} ids @param {string[]} labels */
 async function legacyKey(ids, labels) {
   // Browsers withhold their hashes from a page that is served over plain HTTP.
   if (!isSecureContext) return null;

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.preprocessing import scale
 
-from tf_equivariant.layers.joining import Joining
+from tf_equivariant.recipes.joined import Joining
 
 
 def joined(frozen, trained, *args):
