@@ -41,7 +41,7 @@ def groups():
 
 @pytest.mark.parametrize("most_exact", [10_000, 10])
 def test_changed_copies_are_grouped_behind_the_best(groups, most_exact, monkeypatch):
-    monkeypatch.setattr(neighbours, "_MOST_EXACT", most_exact)
+    monkeypatch.setattr(neighbours, "_MAX_EXACT", most_exact)
     shutil.copytree("originals", "copies", dirs_exist_ok=True)
     shutil.copy("copies/19.png", "copies/19 (copy).png")
     found = result("duplicates", *listed("copies"), "--out", "d.csv", "--sheet", "d.png")

@@ -106,8 +106,8 @@ def test_checking_an_unchanged_copy_loads_no_tensorflow(export):
     embed(export, "project/images", f"project/{FILE}")
     shutil.copytree("project", "copy", copy_function=shutil.copyfile)
     program = (
-        "from tf_equivariant.artifacts import features, staleness;"
-        f"print(staleness.warn_of_changed_images(features.read_features('copy/{FILE}')))"
+        "from tf_equivariant.features import files, source_images;"
+        f"print(source_images.warn_of_changed_images(files.read_features('copy/{FILE}')))"
     )
     done, imported = run_listing_imports("-c", program)
     assert done.stdout == "[]\n" and "tensorflow" not in imported

@@ -179,3 +179,12 @@ def test_audit_and_suggest_respect_a_dominant_class():
     assert audit(x, labels=only(y, range(120)))["disputed"] <= 2
     picked = suggest(x, labels=only(y, range(40)), count=20)["id"].astype(int)
     assert np.mean(y[picked] > 0) >= 0.25
+
+
+@pytest.mark.parametrize("classes", [2, 3, 10])
+def test_a_few_unlabelled_images_cannot_show_another_mix_of_classes(classes):
+    x, y = overlapping(300, (1 / classes,) * classes, gap=8)
+    for count in 1, 3, 6, 9:
+        labels = y.copy()
+        labels[np.flatnonzero(y == 0)[:count]] = -1
+        assert "mix" not in (classify(x, labels=labels)["no_accuracy_because"] or "")

@@ -7,12 +7,7 @@ from typing import Any
 import numpy as np
 
 from tf_equivariant.clustering.given_labels import GivenLabels, labels_by_id
-from tf_equivariant.clustering.partition import (
-    earlier_clusters,
-    find_partition,
-    inherit,
-    named,
-)
+from tf_equivariant.clustering.partition import earlier_clusters, find_partition, inherit, named
 from tf_equivariant.core.errors import UserError, check_seed
 from tf_equivariant.core.paths import Guard, PathLike, as_path, real
 from tf_equivariant.core.storage import staged
@@ -59,7 +54,7 @@ def cluster(
         id_column: The heading of the images' names in a table of labels, if it is not a usual one.
         label_column: The heading of its labels, likewise.
         previous: The folder of an earlier clustering. Clusters that persist keep their numbers and
-            names. True means `out`, and False numbers them anew.
+            names. True means `out`, and False numbers them from 0 again.
         data: Where the images are, if they have moved since `embed`.
         model: The export that made the features; by default the one that `embed` recorded. If it
             rotates images upright, so does the report.
@@ -80,11 +75,8 @@ def cluster(
     """
     check_seed(seed)
     folder = None if out is None else as_path(out, "out")
-    if (
-        folder
-        and isinstance(labels, str | os.PathLike)
-        and real(labels) == real(folder / "clusters.csv")
-    ):
+    label_file = real(labels) if isinstance(labels, str | os.PathLike) else None
+    if folder and label_file == real(folder / "clusters.csv"):
         # What was typed there is read anyway, and the clusters' names beside it are not labels.
         labels = id_column = label_column = None
     given = check_clustering(clusters, folder, Guard(*feature_files(features), labels))
@@ -110,15 +102,13 @@ def cluster(
     summary |= {"method": method, "silhouettes": silhouettes, "given_labels": len(given)}
 
     if folder and pixels:
-        replaced = folder / "report.html"
-        page = render_report(
-            features, partition, placement, summary, pixels, upright, seed, replaced
-        )
+        path = folder / "report.html"
+        page = render_report(features, partition, placement, summary, pixels, upright, seed, path)
         # Labels are safe on disk before the files that they came from are replaced.
         given.save()
         # All three files are complete before any of them replaces an earlier one.
         with (
-            staged(folder / "report.html") as report,
+            staged(path) as report,
             staged(folder / "clusters.npz") as arrays,
             staged(folder / "clusters.csv") as table,
         ):

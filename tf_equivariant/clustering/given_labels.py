@@ -40,8 +40,7 @@ class _Entry(NamedTuple):
 class GivenLabels:
     """A folder's labels by id, including those of images that are absent at present.
 
-    Args:
-        folder: The output folder, which need not exist. None means that nothing is remembered.
+    The folder need not exist. With None, nothing is remembered.
     """
 
     def __init__(self, folder: Path | None) -> None:

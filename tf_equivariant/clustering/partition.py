@@ -90,11 +90,8 @@ def inherit(
 ) -> tuple[Partition, np.ndarray, list[int]]:
     """Gives the clusters that persist their earlier numbers and names, and the rest new numbers.
 
-    Args:
-        partition: The new clusters.
-        now: Each image's cluster [N] in `partition`.
-        before: What `earlier_clusters` returned [N].
-        names: The earlier clusters' names, by number.
+    `now` and `before` are each image's cluster [N] in `partition` and from `earlier_clusters`.
+    `names` are the earlier clusters' names, by number.
 
     Returns:
         The renumbered partition, the new number of each of its clusters, and those that persist.

@@ -6,7 +6,6 @@ rotations. Each writes its pictures and `equivariance.json` in `out`, and return
 """
 
 import functools
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +13,12 @@ import numpy as np
 from matplotlib.figure import Figure
 from sklearn.metrics import pairwise_distances_argmin
 
-from tf_equivariant.core import progress
 from tf_equivariant.core.draws import Draws
 from tf_equivariant.core.pictures import grid
 from tf_equivariant.core.storage import write_json
 from tf_equivariant.data.dataset import Dataset
 from tf_equivariant.data.io.writing import write_figure, write_picture
-from tf_equivariant.exports.model import Arrays, Model
+from tf_equivariant.exports.model import Arrays, Model, in_batches
 from tf_equivariant.geometry import (
     Isometry,
     corner_error,
@@ -43,7 +41,7 @@ _MIN_CROP = 0.4
 _DISC_RADIUS = 0.47
 _MAX_SHIFT = 0.03  # in the same unit: the rest of 0.5, so that the disc stays in view
 
-# What the pictures show.
+# These set what the pictures show.
 _PAIRS_SHOWN = 10
 _IMAGES_SWEPT = 4
 _AFFINE_SWEEP = np.arange(-4, 5) / 10  # in units of the code
@@ -125,7 +123,7 @@ def measure_decoding(model: Model, dataset: Dataset, out: Path) -> dict[str, Any
 
     scores, shown = {}, []
     for kind in "fill", "no_fill":
-        found = _in_batches("decoding pairs", dataset, functools.partial(decode, kind))
+        found = in_batches("decoding pairs", dataset, functools.partial(decode, kind))
         scores[kind] = _scores(true, to_unit(found["matrix"], size), size, found.get("confidence"))
         source, target = pairs(kind, slice(min(_PAIRS_SHOWN, dataset.format.batch_size)))
         shown += [source, target, warp(source, found["matrix"][: len(source)], fill_value=GREY)]
@@ -152,7 +150,7 @@ def measure_poses(model: Model, dataset: Dataset, out: Path) -> dict[str, Any]:
             images = _warped_discs(dataset, rows, matrices[rows])
             return model.run_prepared("pose", images) | {"features": model.encode_prepared(images)}
 
-        return _in_batches("finding poses", dataset, run)
+        return in_batches("finding poses", dataset, run)
 
     side, flip = min(dataset.format.shape[:2]), model.manifest.description.mirrored
     motions = Isometry.sample(Draws(len(dataset)), flip, _MAX_SHIFT * side)
@@ -178,14 +176,6 @@ def measure_poses(model: Model, dataset: Dataset, out: Path) -> dict[str, Any]:
     found = end.compose(start.inverse()).angle.numpy()
     curves = _rotation_curves(motions.angle.numpy(), found, changes, sure)
     return _write(out, report, curves=curves, sweeps=_rotation_sweeps(model, dataset))
-
-
-def _in_batches(activity: str, dataset: Dataset, run: Callable[[slice], Arrays]) -> Arrays:
-    """Calls `run` on each batch of the data set's rows, and concatenates its outputs."""
-    size = dataset.format.batch_size
-    starts = progress.bar(activity, range(0, len(dataset), size))
-    parts = [run(slice(start, start + size)) for start in starts]
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 def _write(out: Path, report: dict[str, Any], **pictures: Figure | np.ndarray) -> dict[str, Any]:

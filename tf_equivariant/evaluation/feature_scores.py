@@ -2,7 +2,8 @@
 
 A kNN classifier, a linear probe (logistic regression) and an RBF SVM are scored by test accuracy.
 k-means and spectral clustering (Shi and Malik, 2000) are scored by ACC and by normalised mutual
-information (NMI). Each classifier standardises the features by its own training rows.
+information (NMI). Each classifier standardises the features by its own training rows, with no
+floor on the deviations, so that its scores compare with published ones.
 """
 
 from collections.abc import Callable, Iterator

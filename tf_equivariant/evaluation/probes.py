@@ -17,7 +17,6 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from tqdm import trange
 
 from tf_equivariant.backbones import BACKBONES, NIN, ConvolutionalBackbone
 from tf_equivariant.core import progress
@@ -85,11 +84,7 @@ class FrozenLayers:
 
     A crop is made by shifting the image. A model with a margin then sees another window of it, as
     in a 224 px crop of 256; one without sees a black border, as in a crop of a padded image.
-
-    Args:
-        model: The export.
-        layers: The names of the layers.
-        pooled: Whether each convolutional map is average-pooled to its `pooled_side`.
+    If `pooled`, each convolutional map is average-pooled to its `pooled_side`.
     """
 
     def __init__(self, model: Model, layers: Sequence[str], pooled: bool) -> None:
@@ -107,8 +102,8 @@ class FrozenLayers:
         size = self.model.manifest.image.batch_size
         for start in range(0, len(images), size):
             maps = self.model.run_prepared("feature_maps", images[start : start + size])
-            parts.append([self._pool(choose(maps, name, "layer")) for name in self.layers])
-        return dict(zip(self.layers, map(np.concatenate, zip(*parts, strict=True)), strict=True))
+            parts.append({name: self._pool(choose(maps, name, "layer")) for name in self.layers})
+        return {name: np.concatenate([part[name] for part in parts]) for name in self.layers}
 
     def augmented(self, images: np.ndarray, random: np.random.Generator) -> Arrays:
         """Returns each layer for one random crop of each image."""
@@ -128,14 +123,11 @@ class FrozenLayers:
         """Shifts each image's window by (down, right) pixels [N, 2], and mirrors some [N]."""
         _, height, width, _ = images.shape
         padded = np.pad(images, [(0, 0), *[(self.max_shift, self.max_shift)] * 2, (0, 0)])
-        return np.stack(
-            [
-                image[top : top + height, left : left + width][:, :: -1 if mirror else 1]
-                for image, (top, left), mirror in zip(
-                    padded, shifts + self.max_shift, mirrored, strict=True
-                )
-            ]
-        )
+        crops = []
+        for image, (top, left), flip in zip(padded, shifts + self.max_shift, mirrored, strict=True):
+            crop = image[top : top + height, left : left + width]
+            crops.append(crop[:, ::-1] if flip else crop)
+        return np.stack(crops)
 
     def store(self, dataset: Dataset) -> Arrays:
         """Returns each layer of every image, memory-mapped from a temporary file."""
@@ -170,14 +162,8 @@ def make_head(
 ) -> keras.Sequential:
     """Returns a new network from a layer's activations [N, *shape] to float32 logits [N, classes].
 
-    Args:
-        head: "linear" or "1-fc", "2-fc", "3-fc"; "conv", which is NIN's third block; or "rest",
-            which is the backbone's own later blocks.
-        layer: The frozen layer's name.
-        shape: The shape of one image's activations.
-        classes: The number of classes.
-        backbone: The name of the frozen model's backbone, if it has one.
-        policy: The Keras dtype policy.
+    `head` is "linear", "1-fc", "2-fc" or "3-fc"; "conv", which is NIN's third block; or "rest",
+    which is the blocks of `backbone` that follow `layer`. `policy` is a Keras dtype policy.
     """
     if head in _HIDDEN_LAYERS:
         body = _perceptron(_HIDDEN_LAYERS[head], policy)
@@ -185,14 +171,12 @@ def make_head(
         raise UserError(f"{layer} is not a convolutional layer; give --protocol linear")
     else:
         if head == "conv":
-            blocks = [NIN(dtype=policy).blocks["block3"]]
+            body = [*NIN(dtype=policy).blocks["block3"]]
         else:
-            blocks = _blocks_after(layer, backbone, policy)
-        body = [each for block in blocks for each in block]
+            body = _layers_after(layer, backbone, policy)
         body.append(keras.layers.GlobalAveragePooling2D(dtype=policy))
-    return keras.Sequential(
-        [keras.Input(shape), *body, keras.layers.Dense(classes, dtype="float32")]
-    )
+    logits = keras.layers.Dense(classes, dtype="float32")
+    return keras.Sequential([keras.Input(shape), *body, logits])
 
 
 class _Probes:
@@ -215,7 +199,7 @@ class _Probes:
         stored = frozen.store(train) if settings.stored else None
         if self.recipe.knn:
             parts = [stored] if stored else map(frozen.compute, train.batches())
-            means = [{name: _global_average(maps) for name, maps in part.items()} for part in parts]
+            means = [{name: maps.mean((1, 2)) for name, maps in part.items()} for part in parts]
             for name in frozen.layers:
                 self.knns[name] = fit_knn(np.concatenate([m[name] for m in means]), labels)
 
@@ -223,13 +207,12 @@ class _Probes:
         batches = _shuffled(len(train), settings.batch_size or 1, random)
         steps = math.ceil((settings.epochs or 0) * (len(train) // (settings.batch_size or 1)))
         logger.info("Training %d probes for %s steps.", len(self.heads), f"{steps:,}")
-        for number in trange(steps, leave=False, disable=None):
+        for number in progress.bar("training probes", range(steps)):
             rows = next(batches)
-            maps = (
-                {name: np.asarray(values[rows]) for name, values in stored.items()}
-                if stored
-                else frozen.augmented(train.read(rows), random)
-            )
+            if stored:
+                maps = {name: np.asarray(values[rows]) for name, values in stored.items()}
+            else:
+                maps = frozen.augmented(train.read(rows), random)
             loss = step(maps, labels[rows], np.float32(self.recipe.rate(number / steps)))
             if not math.isfinite(loss):
                 raise UserError("a probe diverged; try a larger --batch-size, or other --layers")
@@ -253,7 +236,7 @@ class _Probes:
             for crop in frozen.ten_crops(images) if self.settings.crops == 10 else [images]:
                 maps = frozen.compute(crop)
                 found = {
-                    (layer, "knn"): _probabilities(knn, _global_average(maps[layer]))
+                    (layer, "knn"): _probabilities(knn, maps[layer].mean((1, 2)))
                     for layer, knn in self.knns.items()
                 } | dict(zip(self.heads, probabilities(maps), strict=True))
                 if classifies:
@@ -310,7 +293,7 @@ def _perceptron(hidden_layers: int, policy: str) -> list[keras.Layer]:
     return layers
 
 
-def _blocks_after(layer: str, backbone: str | None, policy: str) -> list[list[keras.Layer]]:
+def _layers_after(layer: str, backbone: str | None, policy: str) -> list[keras.Layer]:
     sequential = {k: v for k, v in BACKBONES.items() if issubclass(v, ConvolutionalBackbone)}
     if backbone not in sequential:
         raise UserError(
@@ -318,16 +301,13 @@ def _blocks_after(layer: str, backbone: str | None, policy: str) -> list[list[ke
             f"{backbone}; give --protocol classifiers"
         )
     blocks = sequential[backbone](dtype=policy).blocks
-    return list(blocks.values())[list(blocks).index(layer) + 1 :]
+    later = list(blocks)[list(blocks).index(layer) + 1 :]
+    return [each for name in later for each in blocks[name]]
 
 
 def _shuffled(count: int, size: int, random: np.random.Generator) -> Iterator[np.ndarray]:
     while True:
         yield from random.permutation(count)[: count // size * size].reshape(-1, size)
-
-
-def _global_average(maps: np.ndarray) -> np.ndarray:
-    return np.asarray(maps.mean((1, 2)))
 
 
 def _probabilities(knn: Any, features: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ so the files' headers are parsed here with tensor operations. Use `decode_files`
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
@@ -38,7 +39,7 @@ def _decoder(image: ImageFormat) -> Callable[[tf.Tensor], tf.Tensor]:
         orientation = _orientation(file)
         if not image.intensity:
             return eight_bit(file, orientation)
-        is_16_bit = file.has(0, b"\x89PNG") & (file.number(24, 1, True) == 16)
+        is_16_bit = file.is_png & (file.number(24, 1, True) == 16)
         return tf.cond(
             is_16_bit,
             lambda: fit(_oriented(_high_bit_depth_png(file, image), orientation)[None], image)[0],
@@ -47,8 +48,8 @@ def _decoder(image: ImageFormat) -> Callable[[tf.Tensor], tf.Tensor]:
 
     def eight_bit(file: _File, orientation: tf.Tensor) -> tf.Tensor:
         readers: list[tuple[tf.Tensor, Callable[[], tf.Tensor]]] = [
-            (file.has(0, b"\xff\xd8"), lambda: _jpeg(file)),
-            (file.has(0, b"\x89PNG"), lambda: _png(file, image)),
+            (file.is_jpeg, lambda: _jpeg(file)),
+            (file.is_png, lambda: _png(file, image)),
             (file.has(0, b"RIFF") & file.has(8, b"WEBP"), lambda: _webp(file)),
             (file.has(0, b"GIF8"), lambda: _gif(file)),
             (file.has(0, b"BM"), lambda: _bmp(file)),
@@ -57,9 +58,8 @@ def _decoder(image: ImageFormat) -> Callable[[tf.Tensor], tf.Tensor]:
         message = "image_bytes must be JPEG, PNG, WebP, GIF or BMP"
         with tf.control_dependencies([tf.Assert(tf.reduce_any(known), [message])]):
             branch = tf.argmax(tf.cast(known, tf.int32), output_type=tf.int32)
-        pixels = tf.ensure_shape(
-            tf.switch_case(branch, [read for _, read in readers]), [None, None, 3]
-        )
+        pixels = tf.switch_case(branch, [read for _, read in readers])
+        pixels = tf.ensure_shape(pixels, [None, None, 3])
         pixels = tf.gather(pixels, image.picked, axis=2) if image.picked else pixels
         return fit(_oriented(fill_missing(pixels, image), orientation)[None], image)[0]
 
@@ -73,12 +73,13 @@ def _decoder(image: ImageFormat) -> Callable[[tf.Tensor], tf.Tensor]:
 
 
 class _File:
-    """Reads headers. A read past the end gives the last byte, and leaves the decoder to object."""
+    """Reads headers. A read past the end gives 0, and the decoder then reports the fault."""
 
     def __init__(self, content: tf.Tensor) -> None:
         self.content = content
         self.bytes = tf.concat([tf.io.decode_raw(content, tf.uint8), [0]], 0)
         self.size = tf.size(self.bytes, tf.int64)
+        self.is_jpeg, self.is_png = self.has(0, b"\xff\xd8"), self.has(0, b"\x89PNG")
 
     def at(self, offsets: tf.Tensor) -> tf.Tensor:
         return tf.cast(tf.gather(self.bytes, tf.minimum(offsets, self.size - 1)), tf.int64)
@@ -86,9 +87,7 @@ class _File:
     def has(self, start: tf.Tensor | int, text: bytes) -> tf.Tensor:
         return tf.reduce_all(self.at(start + tf.range(len(text), dtype=tf.int64)) == list(text))
 
-    def number(
-        self, start: tf.Tensor | int, length: int, big_endian: tf.Tensor | bool
-    ) -> tf.Tensor:
+    def number(self, start: Any, length: int, big_endian: Any) -> tf.Tensor:
         """Reads an unsigned integer of `length` bytes at each offset in `start`."""
         offsets = tf.cast(start, tf.int64)[..., None] + tf.range(length, dtype=tf.int64)
         powers = tf.constant([256**power for power in range(length)], tf.int64)
@@ -100,7 +99,7 @@ class _File:
         return tf.cast(tf.strings.length(before), tf.int64)
 
     def within_limit(self, height: tf.Tensor, width: tf.Tensor) -> tf.Tensor:
-        """Returns the content, once its size has passed."""
+        """Returns the content, after checking the image's size against the pixel limit."""
         small = tf.cast(height, tf.float64) * tf.cast(width, tf.float64) <= PIXEL_LIMIT
         message = f"an image has more than the limit of {PIXEL_LIMIT:,} pixels"
         with tf.control_dependencies([tf.Assert(small, [message])]):
@@ -110,7 +109,7 @@ class _File:
 def _jpeg(file: _File) -> tf.Tensor:
     shape = tf.image.extract_jpeg_shape(file.content)
     content = file.within_limit(shape[0], shape[1])
-    # The default transform differs from Pillow's by up to 6 of 255.
+    # The default inverse DCT differs from Pillow's by up to 6 of 255.
     return tf.io.decode_jpeg(content, channels=3, dct_method="INTEGER_ACCURATE")
 
 
@@ -118,9 +117,7 @@ def _oriented(pixels: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:
     """Rotates and flips [H, W, C] as an EXIF orientation says."""
     channels = pixels.shape[-1]
 
-    def when(
-        values: list[int], change: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor
-    ) -> tf.Tensor:
+    def when(values: list[int], change: Callable, x: tf.Tensor) -> tf.Tensor:
         return tf.cond(tf.reduce_any(orientation == values), lambda: change(x), lambda: x)
 
     pixels = when([5, 6, 7, 8], lambda x: tf.transpose(x, [1, 0, 2]), pixels)
@@ -134,7 +131,7 @@ def _orientation(file: _File) -> tf.Tensor:
 
     As in Pillow, XMP is read only if EXIF has no orientation.
     """
-    kinds = [file.has(0, b"\xff\xd8"), file.has(0, b"\x89PNG"), file.has(8, b"WEBP")]
+    kinds = [file.is_jpeg, file.is_png, file.has(8, b"WEBP")]
     finders = [
         lambda: _jpeg_exif(file),
         lambda: _exif_chunk(file, is_png=True),
@@ -154,11 +151,8 @@ def _jpeg_exif(file: _File) -> tf.Tensor:
         return (file.at(offset + 1) == _JPEG_APP1) & file.has(offset + 4, b"Exif\0\0")
 
     def searching(offset: tf.Tensor) -> tf.Tensor:
-        return (
-            (file.at(offset) == 0xFF)
-            & (file.at(offset + 1) != _JPEG_START_OF_SCAN)
-            & ~is_exif(offset)
-        )
+        in_header = (file.at(offset) == 0xFF) & (file.at(offset + 1) != _JPEG_START_OF_SCAN)
+        return in_header & ~is_exif(offset)
 
     def advance(offset: tf.Tensor) -> list[tf.Tensor]:
         padding = file.at(offset + 1) == 0xFF
@@ -199,18 +193,14 @@ def _exif_orientation(file: _File, block: tf.Tensor) -> tf.Tensor:
     tiff = tf.where(file.has(block, b"Exif\0\0"), block + 6, block)
     big_endian = file.has(tiff, b"MM")
     directory = tiff + file.number(tiff + 4, 4, big_endian)
-    count = file.number(directory, 2, big_endian) * tf.cast(
-        big_endian | file.has(tiff, b"II"), tf.int64
-    )
+    is_tiff = big_endian | file.has(tiff, b"II")
+    count = file.number(directory, 2, big_endian) * tf.cast(is_tiff, tf.int64)
     entries = directory + 2 + 12 * tf.range(count)
-    wanted = tf.boolean_mask(entries, file.number(entries, 2, big_endian) == _EXIF_ORIENTATION_TAG)[
-        :1
-    ]
+    tags = file.number(entries, 2, big_endian)
+    wanted = tf.boolean_mask(entries, tags == _EXIF_ORIENTATION_TAG)[:1]
     is_long = file.number(wanted + 2, 2, big_endian) == 4
-    values = tf.where(
-        is_long, file.number(wanted + 8, 4, big_endian), file.number(wanted + 8, 2, big_endian)
-    )
-    return tf.reduce_sum(values)
+    long, short = (file.number(wanted + 8, length, big_endian) for length in (4, 2))
+    return tf.reduce_sum(tf.where(is_long, long, short))
 
 
 def _png(file: _File, image: ImageFormat) -> tf.Tensor:
@@ -248,9 +238,8 @@ def _webp(file: _File) -> tf.Tensor:
     lossy = file.number([28, 26], 2, False) % 2**14
     extended = file.number([27, 24], 3, False) + 1
     lossless = file.number(21, 4, False) // [2**14, 1] % 2**14 + 1
-    size = tf.where(
-        file.has(12, b"VP8X"), extended, tf.where(file.has(12, b"VP8L"), lossless, lossy)
-    )
+    simple = tf.where(file.has(12, b"VP8L"), lossless, lossy)
+    size = tf.where(file.has(12, b"VP8X"), extended, simple)
     pixels = tf.io.decode_webp(file.within_limit(size[0], size[1]))[0]
     return tf.cond(tf.shape(pixels)[-1] == 4, lambda: _on_white(pixels), lambda: pixels)
 

@@ -24,11 +24,9 @@ from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.resizing import fit, to_intensities
 from tf_equivariant.exports.image_decoding import decode_files
 from tf_equivariant.exports.manifest import Manifest
-from tf_equivariant.exports.saved_model import add_version
+from tf_equivariant.exports.saved_model import Endpoint, add_version
 from tf_equivariant.recipes.joined import Frozen, Joined
 from tf_equivariant.recipes.method import Method, Tensors
-
-Endpoints = dict[str, Callable[..., Tensors]]
 
 # Images that the feature whitening is fitted to. More would steady it, and take longer to encode.
 WHITENING_SAMPLE = 3_000
@@ -71,9 +69,8 @@ def export(
         copy.whitening.adapt(np.concatenate([copy(np.asarray(images)[each]) for each in batches]))
     optimizer = getattr(model, "optimizer", None)
     steps = int(optimizer.iterations) if optimizer else 0
-    config = _KerasFitConfig(
-        type(model).__name__.lower(), "keras", model.settings, TrainingSettings()
-    )
+    method = type(model).__name__.lower()
+    config = _KerasFitConfig(method, "keras", model.settings, TrainingSettings())
     return export_model(copy, config, copy.image, steps, folder, tuple(class_names))
 
 
@@ -129,7 +126,7 @@ class _KerasFitConfig(Config):
         return dataclasses.asdict(self.model)
 
 
-def _endpoints(model: Method | Frozen, image: ImageFormat) -> Endpoints:
+def _endpoints(model: Method | Frozen, image: ImageFormat) -> dict[str, Endpoint]:
     def shared(function: Callable[[tf.Tensor], Tensors]) -> Callable[[tf.Tensor], Tensors]:
         """Wraps a function so that it is stored once, however many signatures call it."""
         spec = tf.TensorSpec([None, *image.shape], image.dtype)
@@ -137,7 +134,7 @@ def _endpoints(model: Method | Frozen, image: ImageFormat) -> Endpoints:
 
     encode = shared(lambda images: {"features": model(images)})
     maps = shared(lambda images: model.feature_maps(images))
-    endpoints: Endpoints = {
+    endpoints: dict[str, Endpoint] = {
         "serving_default": lambda images: encode(model.resize(images)),
         "encode_bytes": lambda image_bytes: encode(decode_files(image_bytes, image)),
         "encode_values": lambda values: encode(fit(to_intensities(values, image), image)),

@@ -4,7 +4,6 @@ A local export runs in a session, as it does in TF Serving. `tf.saved_model.load
 every function in Python, which takes seconds, whereas a session prepares only what is called.
 """
 
-import functools
 import inspect
 import math
 import os
@@ -19,17 +18,19 @@ from typing import Any, Self
 
 import numpy as np
 
+from tf_equivariant.core import progress
 from tf_equivariant.core.description import PREPARED
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.hardware import slow_on_one_image
 from tf_equivariant.core.paths import PathLike, as_path
-from tf_equivariant.core.progress import doing
+from tf_equivariant.data.dataset import Dataset
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.frames import array_frame
 from tf_equivariant.data.images import conform, read_intensities
 from tf_equivariant.exports.manifest import Manifest, find_version, read_manifest
 
 Arrays = dict[str, np.ndarray]
+Call = Callable[[str, Arrays], Arrays]  # runs a signature, by its name, on one batch
 Images = np.ndarray | Sequence[np.ndarray | PathLike]
 
 
@@ -49,12 +50,7 @@ class Model:
         (2, 3, 3)
     """
 
-    def __init__(
-        self,
-        manifest: Manifest,
-        call: Callable[[str, Arrays], Arrays],
-        location: Path | None = None,
-    ) -> None:
+    def __init__(self, manifest: Manifest, call: Call, location: Path | None = None) -> None:
         self.manifest = manifest
         self.location = location
         self._call = call
@@ -111,13 +107,9 @@ class Model:
         count, size = max(counts.values()), self.manifest.image.batch_size
         if min(counts.values()) != count or not count:
             raise UserError(f"the inputs need the same number of rows, at least one; got {counts}")
-        parts = [
-            self._call(
-                signature, {name: rows[start : start + size] for name, rows in inputs.items()}
-            )
-            for start in range(0, count, size)
-        ]
-        return {name: np.concatenate([part[name] for part in parts]) for name in sorted(parts[0])}
+        batches = (slice(start, start + size) for start in range(0, count, size))
+        parts = [self._call(signature, {k: v[rows] for k, v in inputs.items()}) for rows in batches]
+        return concatenated(parts)
 
     def prepare(self, images: Images) -> np.ndarray:
         """Returns the images as the network sees them: in 0–255, and of the model's shape."""
@@ -191,13 +183,24 @@ def loaded(model: Model | PathLike, timeout: float = 60.0) -> Model:
     return Model(manifest, LocalExport(version, manifest), version)
 
 
+def in_batches(activity: str, dataset: Dataset, run: Callable[[slice], Arrays]) -> Arrays:
+    """Calls `run` on each batch of the data set's rows, with a progress bar named `activity`."""
+    size = dataset.format.batch_size
+    starts = progress.bar(activity, range(0, len(dataset), size))
+    return concatenated([run(slice(start, start + size)) for start in starts])
+
+
+def concatenated(batches: Sequence[Arrays]) -> Arrays:
+    return {name: np.concatenate([each[name] for each in batches]) for name in sorted(batches[0])}
+
+
 class LocalExport:
     """Calls a version's signatures. Nothing is read, and no TensorFlow imported, until `open`."""
 
     def __init__(self, version: Path, manifest: Manifest, bfloat16: bool = False) -> None:
         self._version, self._manifest, self._bfloat16 = version.resolve(), manifest, bfloat16
         self._lock = threading.Lock()
-        self._signatures: dict[str, Callable[[Arrays], Arrays]] = {}
+        self._signatures: dict[str, Any] = {}
         self._duplicates_lone_image = False
 
     def open(self) -> None:
@@ -205,7 +208,7 @@ class LocalExport:
             if not self._signatures:
                 self._open()
 
-    @doing("opening the model")
+    @progress.doing("opening the model")
     def _open(self) -> None:
         import tensorflow as tf
 
@@ -231,25 +234,21 @@ class LocalExport:
         aligner = self._manifest.description.decodes == "registration"
         # Some processors convolve two images far faster than one.
         self._duplicates_lone_image = has_convolutions and not aligner and slow_on_one_image()
-        self._signatures = {
-            name: functools.partial(_run, session, _names(each.inputs), _names(each.outputs))
-            for name, each in stored.signature_def.items()
-        }
+        self._session, self._signatures = session, dict(stored.signature_def)
 
     def __call__(self, signature: str, inputs: Arrays) -> Arrays:
         self.open()
         count = len(next(iter(inputs.values())))
         if self._duplicates_lone_image and count == 1:
             inputs = {name: rows.repeat(2, 0) for name, rows in inputs.items()}
-        return {name: rows[:count] for name, rows in self._signatures[signature](inputs).items()}
+        outputs = _run(self._session, self._signatures[signature], inputs)
+        return {name: rows[:count] for name, rows in outputs.items()}
 
 
-def _names(tensors: Any) -> dict[str, str]:
-    return {key: tensor.name for key, tensor in tensors.items()}
-
-
-def _run(session: Any, feeds: dict[str, str], fetches: dict[str, str], inputs: Arrays) -> Arrays:
-    return session.run(fetches, {feeds[name]: rows for name, rows in inputs.items()})
+def _run(session: Any, signature: Any, inputs: Arrays) -> Arrays:
+    """Runs a `SignatureDef`, which gives the graph's name for each input and output."""
+    fetches = {key: tensor.name for key, tensor in signature.outputs.items()}
+    return session.run(fetches, {signature.inputs[key].name: rows for key, rows in inputs.items()})
 
 
 def _typed(name: str, values: Any, kind: str) -> np.ndarray:
@@ -263,10 +262,8 @@ def _typed(name: str, values: Any, kind: str) -> np.ndarray:
 
 
 def _checked(images: np.ndarray, image_format: ImageFormat) -> np.ndarray:
-    given, channels = (
-        f"{images.dtype} {list(images.shape)}",
-        [image_format.bands] if image_format.bands else [1, 3],
-    )
+    given = f"{images.dtype} {list(images.shape)}"
+    channels = [image_format.bands] if image_format.bands else [1, 3]
     # One image [H, W, C] would otherwise pass for H grey images of width C.
     if images.ndim == 3 and (images.shape[-1] > 4 or images.shape[1:] == image_format.shape[:2]):
         images = images[..., None]

@@ -33,11 +33,8 @@ def add_version(
 ) -> Path:
     """Writes a version and returns its folder. If the newest is this very model, returns that.
 
-    Args:
-        folder: The export folder.
-        endpoints: A function for each signature. Its parameters' names decide its inputs' types.
-        weights: Every variable that those functions may use.
-        draft: The manifest, whose signatures are filled in here.
+    `endpoints` has a function for each signature, whose parameters' names decide its inputs' types.
+    `weights` are all the variables that those may use. The `draft` gets its signatures here.
     """
     draft = dataclasses.replace(draft, signatures=[*endpoints, "manifest"])
     folder.mkdir(parents=True, exist_ok=True)
@@ -56,22 +53,31 @@ def add_version(
             "manifest", lambda query: {"manifest": tf.fill(tf.shape(query), text)}, draft.image
         )
         version = folder / str(int(newest[0].name) + 1 if newest else 1)
-        _write(version, weights, text, traced, draft.image)
+        module = tf.Module()
+        # Only variables in use are saved, which leaves out projection heads and metrics.
+        used = {v.ref() for signature in traced.values() for v in signature.variables}
+        module.weights = [weight for weight in weights if weight.ref() in used]
+        with staged(version) as partial:
+            tf.saved_model.save(module, str(partial), traced)
+            (partial / MANIFEST).parent.mkdir()
+            (partial / MANIFEST).write_text(text, encoding="utf-8")
+            write_warmup(partial, signatures, draft.image)
     if newest:
         logger.info("%s now means the new model. The one before is still %s.", folder, newest[0])
     return version
 
 
-def write_warmup(version: Path, requests: Mapping[str, Mapping[str, tf.Tensor]]) -> None:
-    """Writes one `PredictionLog` for each signature's inputs.
+def write_warmup(version: Path, signatures: Mapping[str, Signature], image: ImageFormat) -> None:
+    """Writes one `PredictionLog` for each signature, with an example of each input.
 
     The four enclosing messages are written by field number, so that exporting does not need
     `tensorflow-serving-api`. The tests read them back with that package.
     """
     with tf.io.TFRecordWriter(str(version / WARMUP)) as writer:
-        for signature, inputs in requests.items():
+        for signature, described in signatures.items():
             request = _field(1, _field(3, signature.encode()))  # model_spec.signature_name
-            for name, tensor in inputs.items():
+            for name in described.inputs:
+                tensor = _input(name, signature, image)[1]
                 value = tf.make_tensor_proto(tensor.numpy(), tensor.dtype).SerializeToString()
                 request += _field(2, _field(1, name.encode()) + _field(2, value))  # inputs[name]
             writer.write(_field(6, _field(1, request)))  # predict_log.request
@@ -97,29 +103,6 @@ def _is_same_model(version: Path, draft: Manifest) -> bool:
         return False
 
 
-def _write(
-    version: Path,
-    weights: Sequence[tf.Variable],
-    manifest: str,
-    traced: dict[str, Any],
-    image: ImageFormat,
-) -> None:
-    module = tf.Module()
-    # Only variables in use are saved, which leaves out projection heads and metrics.
-    used = {v.ref() for signature in traced.values() for v in signature.variables}
-    module.weights = [weight for weight in weights if weight.ref() in used]
-
-    with staged(version) as partial:
-        tf.saved_model.save(module, str(partial), traced)
-        (partial / MANIFEST).parent.mkdir()
-        (partial / MANIFEST).write_text(manifest, encoding="utf-8")
-        requests = {
-            name: {key: _input(key, name, image)[1] for key in _signature(function).inputs}
-            for name, function in traced.items()
-        }
-        write_warmup(partial, requests)
-
-
 def _signature(traced: Any) -> Signature:
     inputs = {spec.name: spec.dtype.name for spec in traced.structured_input_signature[0]}
     return Signature(inputs, {k: v.dtype.name for k, v in traced.structured_outputs.items()})
@@ -131,18 +114,16 @@ def _input(name: str, signature: str, image: ImageFormat) -> tuple[list[int | No
     at_model_shape = np.full((1, *image.shape), 128, np.uint8)
     if name == "images" and signature.startswith(PREPARED):
         return [None, *image.shape], tf.constant(at_model_shape, tf.float32)
+    if name in ("images", "source", "target"):
+        return [None, None, None, image.channels], tf.constant(at_model_shape)
     if name == "image_bytes":
         return [None], tf.io.encode_jpeg(grey[0])[None]
-    table: dict[str, tuple[list[int | None], Any]] = {
-        **dict.fromkeys(
-            ["images", "source", "target"], ([None, None, image.channels], at_model_shape)
-        ),
-        "values": ([None, None, grey.shape[3]], np.float32(grey)),
-        "parameters": ([len(IDENTITY)], [IDENTITY]),
-        "query": ([], [""]),
+    others: dict[str, tuple[list[int | None], tf.Tensor]] = {
+        "values": ([None, None, None, grey.shape[3]], tf.constant(grey, tf.float32)),
+        "parameters": ([None, len(IDENTITY)], tf.constant([IDENTITY])),
+        "query": ([None], tf.constant([""])),
     }
-    shape, example = table[name]
-    return [None, *shape], tf.constant(example)
+    return others[name]
 
 
 def _trace(signature: str, function: Endpoint, image: ImageFormat) -> Any:

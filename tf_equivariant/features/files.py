@@ -34,7 +34,7 @@ from tf_equivariant.data.dataset import (
 )
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.exports.model import Model
-from tf_equivariant.features.provenance import ImageRecords, Relocation, file_states
+from tf_equivariant.features.provenance import Relocation, file_states
 
 logger = logging.getLogger(__name__)
 
@@ -80,8 +80,6 @@ class Features:
 
 # A file, or a list of them; or what `embed` returned, a file's arrays by key, or features [N, D].
 FeatureSource = Features | PathLike | Sequence[PathLike] | Mapping[str, Any] | np.ndarray
-
-
 _Parts = Sequence[tuple[Path, Features]]
 
 
@@ -124,9 +122,8 @@ def read_features(features: FeatureSource, labelled: bool = True) -> Features:
     states = _if_shaped(arrays.get("file_states"), (count, 4))
     data, model = source.data, source.model
     if files:
-        relocation = Relocation(real(path), source.file)
-        data = relocation.data(data, ImageRecords(catalog.ids, states, digests, source.image))
-        model = model and relocation.model(model, fingerprint)
+        relocation = Relocation(real(path), source.file, catalog.ids, states, digests, source.image)
+        data, model = relocation.data(data), model and relocation.model(model, fingerprint)
     return Features(
         values,
         catalog,

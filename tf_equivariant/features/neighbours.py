@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 
 # Up to this many points are searched exactly, which takes quadratic time for a whole graph.
-_MOST_EXACT = 10_000
+_MAX_EXACT = 10_000
 # The cells that a query searches. More miss fewer neighbours, and take longer.
 _PROBED_CELLS = 12
 
@@ -28,7 +28,7 @@ class Index:
         points = np.ascontiguousarray(points, np.float32)
         count, width = points.shape
         self._index: faiss.Index = faiss.IndexFlatL2(width)
-        if count > _MOST_EXACT:
+        if count > _MAX_EXACT:
             cells = faiss.IndexIVFFlat(self._index, width, int(3 * count**0.5))
             cells.cp.min_points_per_centroid, cells.cp.max_points_per_centroid = 1, 40
             cells.train(points)

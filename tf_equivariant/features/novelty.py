@@ -49,7 +49,7 @@ class Novelty:
     # [2, D, k]: the PCA of each half of the reference set. The worse reconstruction counts, so a
     # fitted image is judged by axes that have not seen it, as a new one is.
     axes: np.ndarray
-    raw_scores: np.ndarray  # [n]: those of the reference set
+    raw_scores: np.ndarray  # [n]: the raw scores of the reference set
     threshold: float
 
     @classmethod
@@ -69,7 +69,7 @@ class Novelty:
             halves = values[0::2], values[1::2]
             axes = np.array([principal_axes((half - mean) * scale, count) for half in halves])
             space = Space(mean, axes[0, :, :_DISTANCE_AXES] * scale[:, None], False)
-        # With ones for its last two fields, the model returns raw scores.
+        # While the neighbours' raw scores and the threshold are 1, the model returns raw scores.
         model = cls(space, space.project(values), scale, axes, np.ones(len(values), np.float32), 1)
         model = dataclasses.replace(model, raw_scores=model(values) + np.float32(1e-6))
         return dataclasses.replace(model, threshold=_threshold(model(values)))

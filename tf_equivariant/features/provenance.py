@@ -124,15 +124,6 @@ def file_states(data: str, ids: np.ndarray, earlier: Path | None) -> np.ndarray:
     return states
 
 
-class ImageRecords(NamedTuple):
-    """What a feature file records of its images. The fields are those of `Features`."""
-
-    ids: np.ndarray
-    file_states: np.ndarray | None
-    digests: np.ndarray | None
-    image: ImageFormat
-
-
 class Relocation(NamedTuple):
     """Maps the absolute paths that one feature file records to where those things are now.
 
@@ -143,6 +134,11 @@ class Relocation(NamedTuple):
 
     file: Path  # the feature file's real path
     origin: Path | None  # the path that it was written to, if it records one
+    # The rest is what it records of its images, as in `Features`.
+    ids: np.ndarray
+    file_states: np.ndarray | None
+    digests: np.ndarray | None
+    image: ImageFormat
 
     def model(self, recorded: Path, fingerprint: str | None) -> Path:
         for path, _ in self._candidates(recorded):
@@ -151,8 +147,8 @@ class Relocation(NamedTuple):
                     return path
         return recorded
 
-    def data(self, data: DataSettings, records: ImageRecords) -> DataSettings:
-        if found := self._images(Path(data.data), records):
+    def data(self, data: DataSettings) -> DataSettings:
+        if found := self._images(Path(data.data)):
             data = dataclasses.replace(data, data=str(found))
         if data.data_dir:
             for path, _ in self._candidates(Path(data.data_dir)):
@@ -160,11 +156,11 @@ class Relocation(NamedTuple):
                     return dataclasses.replace(data, data_dir=str(path))
         return data
 
-    def _images(self, recorded: Path, records: ImageRecords) -> Path | None:
-        sample = np.unique(np.linspace(0, len(records.ids) - 1, _SAMPLE_SIZE).astype(int))
+    def _images(self, recorded: Path) -> Path | None:
+        sample = np.unique(np.linspace(0, len(self.ids) - 1, _SAMPLE_SIZE).astype(int))
 
         def present(path: Path) -> np.ndarray:
-            return sample[list(map(os.path.isfile, image_paths(str(path), records.ids[sample])))]
+            return sample[list(map(os.path.isfile, image_paths(str(path), self.ids[sample])))]
 
         for path, has_moved in self._candidates(recorded):
             here, there = present(path), present(recorded)
@@ -172,7 +168,7 @@ class Relocation(NamedTuple):
                 return path
             # With no sign of a move, a folder nearby must be as complete as the original.
             needed = len(there) * (_MIN_UNCHANGED if has_moved else 1)
-            if len(here) >= max(needed, 1) and _has_same_images(records, here, path, recorded):
+            if len(here) >= max(needed, 1) and self._has_same_images(here, path, recorded):
                 return path
         return None
 
@@ -181,7 +177,7 @@ class Relocation(NamedTuple):
 
         With each comes whether the feature file is known to have come from elsewhere.
         """
-        file, origin = self
+        file, origin = self.file, self.origin
         if not recorded.is_absolute() or (origin == file and _exists(recorded)):
             return
         old_roots = [recorded, *recorded.parents][::-1]
@@ -196,23 +192,22 @@ class Relocation(NamedTuple):
                     return
                 yield path, origin is not None or _exists(old / file.relative_to(new))
 
-
-def _has_same_images(records: ImageRecords, rows: np.ndarray, path: Path, recorded: Path) -> bool:
-    """Returns whether enough of these rows' images at `path` are those that were embedded."""
-    ids, checksum = records.ids[rows], functools.cache(file_checksum)
-    if records.file_states is None:
-        expected = [checksum(file) for file in image_paths(str(recorded), ids)]
-    else:
-        expected = records.file_states[rows, -1].tolist()
-    found = [checksum(file) for file in image_paths(str(path), ids)]
-    if np.equal(found, expected).mean() >= _MIN_UNCHANGED:
-        return True
-    if records.digests is None:
+    def _has_same_images(self, rows: np.ndarray, path: Path, recorded: Path) -> bool:
+        """Returns whether enough of these rows' images at `path` are those that were embedded."""
+        ids, checksum = self.ids[rows], functools.cache(file_checksum)
+        if self.file_states is None:
+            expected = [checksum(file) for file in image_paths(str(recorded), ids)]
+        else:
+            expected = self.file_states[rows, -1].tolist()
+        found = [checksum(file) for file in image_paths(str(path), ids)]
+        if np.equal(found, expected).mean() >= _MIN_UNCHANGED:
+            return True
+        if self.digests is None:
+            return False
+        # The bytes can differ where the pixels do not, and the original may itself have changed.
+        with suppress(UserError, OSError):
+            digests = current_digests(open_images(DataSettings(str(path)), self.image), ids)
+            pairs = zip(ids, self.digests[rows].tolist(), strict=True)
+            unchanged = sum(digests.get(name) == digest for name, digest in pairs)
+            return unchanged >= _MIN_UNCHANGED * len(ids)
         return False
-    # The bytes can differ where the pixels do not, and the original may itself have changed.
-    with suppress(UserError, OSError):
-        digests = current_digests(open_images(DataSettings(str(path)), records.image), ids)
-        pairs = zip(ids, records.digests[rows].tolist(), strict=True)
-        unchanged = sum(digests.get(name) == digest for name, digest in pairs)
-        return unchanged >= _MIN_UNCHANGED * len(ids)
-    return False

@@ -38,7 +38,7 @@ class SearchIndex:
         self.features = read_features(features, labelled=False)
         values = self.features.values
         chunks = [values[start : start + _CHUNK] for start in range(0, len(values), _CHUNK)]
-        # The statistics count one more row, of zeros, or equal images would standardise to 0.
+        # The statistics include an extra row of zeros, so that equal images do not all become 0.
         count = len(values) + 1
         self._mean = (values.sum(0, np.float64) / count).astype(np.float32)
         squares = sum(np.square(chunk - self._mean).sum(0, np.float64) for chunk in chunks)

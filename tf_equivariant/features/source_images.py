@@ -30,15 +30,8 @@ from tf_equivariant.data.images import read_intensities
 from tf_equivariant.data.io.writing import write_picture
 from tf_equivariant.data.loading import load_dataset, source_kind
 from tf_equivariant.data.tfds import Tfds
+from tf_equivariant.features import provenance
 from tf_equivariant.features.files import Features
-from tf_equivariant.features.provenance import (
-    NO_STAMP,
-    current_digests,
-    file_checksum,
-    file_stamp,
-    image_paths,
-    open_images,
-)
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +41,7 @@ Reader = Callable[[str], np.ndarray | None]
 # The threads that decode images. Each holds one at full size, so their number is capped.
 THREADS = min(os.cpu_count() or 1, 8)
 THUMBNAIL_SIDE = 96  # pixels
+_BLANK = np.full((THUMBNAIL_SIDE, THUMBNAIL_SIDE, 3), 255, np.uint8)
 _LINE_HEIGHT = 12  # pixels of a caption
 # Images that are handed to the threads at a time, which bounds the results that wait in memory.
 _CHUNK = 256
@@ -123,22 +117,21 @@ def thumbnail(image: np.ndarray, side: int = THUMBNAIL_SIDE) -> np.ndarray:
     picture = Image.fromarray(composite(image))
     # Averaging blocks is several times faster than the filter, which then has little to do.
     picture = picture.reduce(max(max(picture.size) // (3 * side // 2), 1))
-    # A sliver would round to no pixels at all.
-    least = max(picture.size) // side + 1
-    picture = picture.resize((max(picture.width, least), max(picture.height, least)))
+    # A very thin image would otherwise shrink to no pixels at all.
+    min_side = max(picture.size) // side + 1
+    picture = picture.resize((max(picture.width, min_side), max(picture.height, min_side)))
     return np.asarray(ImageOps.pad(picture, (side, side), color="white"))
 
 
 def thumbnails(pixels: Pixels, rows: Sequence[int] | np.ndarray) -> list[np.ndarray]:
     """Returns these rows' thumbnails, with a white square for an image that is not found."""
-    return [_blank() if each is None else each for each in pixels.each(thumbnail, rows)]
+    return [_BLANK if each is None else each for each in pixels.each(thumbnail, rows)]
 
 
 def captioned(tile: np.ndarray, lines: Sequence[str]) -> np.ndarray:
     """Writes texts below a thumbnail, in two lines each. A longer text loses its middle."""
-    picture = ImageOps.expand(
-        Image.fromarray(tile), (0, 0, 0, 2 * _LINE_HEIGHT * len(lines)), "white"
-    )
+    below = 2 * _LINE_HEIGHT * len(lines)
+    picture = ImageOps.expand(Image.fromarray(tile), (0, 0, 0, below), "white")
     pen = ImageDraw.Draw(picture)
     for number, text in enumerate(lines):
         text = text if len(text) <= 36 else f"{text[:17]}…{text[-18:]}"
@@ -164,7 +157,7 @@ def draw_neighbours(
     pixels = Pixels(features, data)
     found = iter(thumbnails(pixels, [row for rows in groups for row in rows]))
     lines = [
-        [thumbnail(read_intensities(query, pixels.format)), _blank(), *(next(found) for _ in rows)]
+        [thumbnail(read_intensities(query, pixels.format)), _BLANK, *(next(found) for _ in rows)]
         for query, rows in zip(queries, groups, strict=True)
     ]
     write_contact_sheet(path, lines)
@@ -180,11 +173,7 @@ def warn_of_changed_images(features: Features, data: PathLike | None = None) -> 
     """Logs a warning if any image differs from the one that was embedded, and returns their ids.
 
     Only files whose stamp has changed are read, and only those whose checksum has changed too are
-    decoded. Images that are absent are not reported.
-
-    Args:
-        features: An opened feature file.
-        data: Where the images are, if not where `features` says.
+    decoded. Absent images are not reported. `data` is where the images are, if they have moved.
     """
     settings = features.data if data is None else DataSettings(str(as_path(data, "data")))
     if not (settings and features.image) or features.digests is None:
@@ -198,7 +187,7 @@ def warn_of_changed_images(features: Features, data: PathLike | None = None) -> 
         return []
     ids, digests = features.catalog.ids[rows], dict[str, int]()
     with suppress(UserError, OSError):
-        digests = current_digests(open_images(settings, features.image), ids)
+        digests = provenance.current_digests(provenance.open_images(settings, features.image), ids)
     pairs = zip(ids, features.digests[rows].tolist(), strict=True)
     changed = sorted(name for name, digest in pairs if digests.get(name, digest) != digest)
     if changed:
@@ -215,16 +204,12 @@ def _rows_by_id(ids: np.ndarray) -> dict[str, np.ndarray]:
     return dict(zip(ids, np.arange(len(ids))[:, None], strict=True))
 
 
-def _blank() -> np.ndarray:
-    return np.full((THUMBNAIL_SIDE, THUMBNAIL_SIDE, 3), 255, np.uint8)
-
-
 def _suspect_rows(features: Features, data: str) -> list[int]:
     """Returns the rows whose files may have changed, the most recently touched first."""
-    paths, states = image_paths(data, features.catalog.ids), features.file_states
+    paths, states = provenance.image_paths(data, features.catalog.ids), features.file_states
     touched: dict[int, int] = {}
     for row in _until_deadline(np.random.default_rng(0).permutation(len(paths)).tolist()):
-        if (stamp := file_stamp(paths[row])) == NO_STAMP:
+        if (stamp := provenance.file_stamp(paths[row])) == provenance.NO_STAMP:
             continue
         if states is None:
             is_touched = max(stamp[1:]) >= features.saved_ns
@@ -235,7 +220,7 @@ def _suspect_rows(features: Features, data: str) -> list[int]:
     rows = sorted(touched, key=touched.__getitem__, reverse=True)
     if states is None:
         return rows
-    checksum = functools.cache(file_checksum)
+    checksum = functools.cache(provenance.file_checksum)
     return [row for row in _until_deadline(rows) if checksum(paths[row]) != states[row, -1]]
 
 

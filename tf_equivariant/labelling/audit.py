@@ -9,6 +9,7 @@ from sklearn.metrics import confusion_matrix
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.paths import Guard, PathLike, as_path, check_picture_name
 from tf_equivariant.data.io.writing import write_figure
+from tf_equivariant.features import tables
 from tf_equivariant.features.files import FeatureSource, feature_files
 from tf_equivariant.features.source_images import (
     Pixels,
@@ -17,15 +18,7 @@ from tf_equivariant.features.source_images import (
     warn_of_changed_images,
     write_contact_sheet,
 )
-from tf_equivariant.features.tables import (
-    Columns,
-    Labels,
-    deliver,
-    known_labels,
-    label_values,
-    table_path,
-    with_labels,
-)
+from tf_equivariant.features.tables import Columns, Labels
 from tf_equivariant.labelling.ensemble import leave_one_out_probabilities
 
 # The contact sheet's size in thumbnails, which fits a screen.
@@ -72,13 +65,13 @@ def audit(
         '7'
     """
     files = feature_files(features)
-    features = with_labels(features, labels, id_column, label_column)
+    features = tables.with_labels(features, labels, id_column, label_column)
     guard = Guard(*files, labels, data, features.data_path)
-    out = table_path(out, guard)
+    out = tables.table_path(out, guard)
     for name, path in {"sheet": sheet, "confusion": confusion}.items():
         if path is not None:
             check_picture_name(guard.named(as_path(path, name)))
-    rows, given = known_labels(features.catalog)
+    rows, given = tables.known_labels(features.catalog)
     if confusion and (count := len(np.unique(given))) > _MAX_DRAWN_CLASSES:
         raise UserError(
             f"--confusion draws up to {_MAX_DRAWN_CLASSES} classes, not {count}; see --json"
@@ -87,7 +80,7 @@ def audit(
     pixels = Pixels(features, data) if sheet else None
 
     present, classes = np.unique(given, return_inverse=True)
-    names = label_values(features.catalog, present)
+    names = tables.label_values(features.catalog, present)
     probabilities = leave_one_out_probabilities(features.values, rows, classes)
     best, belief = probabilities.argmax(1), probabilities[np.arange(len(rows)), classes]
     order = np.argsort(belief, kind="stable")
@@ -107,18 +100,14 @@ def audit(
         "disputed": int((classes != best).sum()),
         "classes": class_names,
         "confusion": counts.tolist(),
-        **deliver(columns, out),
+        **tables.deliver(columns, out),
     }
 
 
 def _draw_sheet(path: Path, pixels: Pixels, rows: np.ndarray, columns: Columns) -> None:
     found = thumbnails(pixels, rows[: _SHEET_COLUMNS * _SHEET_ROWS])
-    tiles = [
-        captioned(tile, [f"{rank}. {label}", str(suggested)])
-        for rank, (tile, label, suggested) in enumerate(
-            zip(found, columns["label"], columns["suggested"], strict=False), 1
-        )
-    ]
+    labelled = enumerate(zip(found, columns["label"], columns["suggested"], strict=False), 1)
+    tiles = [captioned(tile, [f"{rank}. {own}", str(best)]) for rank, (tile, own, best) in labelled]
     starts = range(0, len(tiles), _SHEET_COLUMNS)
     write_contact_sheet(path, [tiles[start : start + _SHEET_COLUMNS] for start in starts])
 

@@ -7,7 +7,7 @@ if the labelled ones are like a random sample, so the labels are first tested fo
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy import stats
@@ -16,20 +16,14 @@ from sklearn.metrics.cluster import contingency_matrix
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.paths import Guard, PathLike
 from tf_equivariant.exports.model import Model
+from tf_equivariant.features import tables
 from tf_equivariant.features.cluster_file import Partition
 from tf_equivariant.features.files import Features, FeatureSource, feature_files
 from tf_equivariant.features.neighbours import neighbours_of
 from tf_equivariant.features.novelty import Novelty
 from tf_equivariant.features.preprocessing import sample_rows
 from tf_equivariant.features.source_images import warn_of_changed_images
-from tf_equivariant.features.tables import (
-    Labels,
-    deliver,
-    known_labels,
-    label_values,
-    table_path,
-    with_labels,
-)
+from tf_equivariant.features.tables import Labels
 from tf_equivariant.labelling.ensemble import Classifier, fit_classifier
 from tf_equivariant.labelling.predict import head_target
 
@@ -78,9 +72,9 @@ def classify(
     Returns:
         "labelled", a count; by class, the counts "given", "predicted" and "total", and the
         cross-validated "recall" of the given labels, which is None for a class with only one;
-        "cross_validated_accuracy" and its 95% "accuracy_interval", which are None if they would
-        mislead, and then "no_accuracy_because" says why; any "export"; and "out", or with no `out`
-        the columns.
+        "cross_validated_accuracy" and its 95% Wilson "accuracy_interval", which are None if they
+        would mislead, and then "no_accuracy_because" says why; any "export"; and "out", or with no
+        `out` the columns.
 
     Example:
         >>> import numpy as np
@@ -89,10 +83,10 @@ def classify(
         ['cat', 'cat', 'dog', 'dog']
     """
     files = feature_files(features)
-    out = table_path(out, Guard(*files, labels))
-    features = with_labels(features, labels, id_column, label_column)
+    out = tables.table_path(out, Guard(*files, labels))
+    features = tables.with_labels(features, labels, id_column, label_column)
     catalog, target = features.catalog, head_target(features, model, export_dir)
-    known, given = known_labels(catalog)
+    known, given = tables.known_labels(catalog)
     unknown = np.setdiff1d(np.arange(len(catalog)), known)
     if not len(unknown) and not target:
         raise UserError(
@@ -102,32 +96,32 @@ def classify(
     warn_of_changed_images(features)
 
     classifier = fit_classifier(features.values, known, given)
-    names = label_values(catalog, classifier.classes)
+    names = tables.label_values(catalog, classifier.classes)
     probabilities = classifier.probabilities(features.values)
     classes, confidence = probabilities.argmax(1), probabilities.max(1).round(3)
-    classes[known], confidence[known] = np.searchsorted(classifier.classes, given), 1
+    classes[known], confidence[known] = classifier.given, 1
     source = np.full(len(catalog), "predicted")
     source[known] = "given"
 
     def counts(rows: np.ndarray | slice) -> dict[str, int]:
         return dict(Counter(map(str, names[classes[rows]])).most_common())
 
+    correct = classifier.held_out.argmax(1) == classifier.given
     clusters = _saved_clusters(Path(files[0]), features, known) if files else None
-    accuracy = estimate_accuracy(
-        classifier, features.values, known, classes[known], probabilities[unknown], clusters
-    )
+    bias = _selection_bias(classifier, features.values, known, probabilities[unknown], clusters)
+    low, high = stats.binomtest(int(correct.sum()), len(correct)).proportion_ci(method="wilson")
     summary = {
         "labelled": len(known),
         "given": counts(known),
         "predicted": counts(unknown),
         "total": counts(slice(None)),
-        "recall": _recalls(names, classes[known], classifier.held_out.argmax(1)),
-        "cross_validated_accuracy": accuracy.estimate,
-        "accuracy_interval": accuracy.interval,
-        "no_accuracy_because": accuracy.reason,
+        "recall": _recalls(names, classifier.given, correct),
+        "cross_validated_accuracy": None if bias else float(correct.mean()),
+        "accuracy_interval": None if bias else (float(low), float(high)),
+        "no_accuracy_because": bias,
     }
     columns = {"id": catalog.ids, "label": names[classes], "confidence": confidence}
-    summary |= deliver(columns | {"source": source}, out)
+    summary |= tables.deliver(columns | {"source": source}, out)
     if target:
         from tf_equivariant.labelling.heads import export_classifier
 
@@ -145,56 +139,41 @@ def _saved_clusters(file: Path, features: Features, rows: np.ndarray) -> np.ndar
     return None
 
 
-def _recalls(names: np.ndarray, given: np.ndarray, held_out: np.ndarray) -> dict[str, float | None]:
-    """Returns, by class, the share of its labels [n] that the held-out predictions [n] recover."""
-    counts, right = np.bincount(given), np.bincount(given, held_out == given)
+def _recalls(names: np.ndarray, given: np.ndarray, correct: np.ndarray) -> dict[str, float | None]:
+    """Returns, by class, the share of its labels [n] whose held-out prediction is `correct` [n]."""
+    counts, right = np.bincount(given), np.bincount(given, correct)
     return {
         str(name): float(hits / count) if count > 1 else None
         for name, hits, count in zip(names, right, counts, strict=True)
     }
 
 
-class Accuracy(NamedTuple):
-    """Either `reason` is None, or the other fields are."""
-
-    estimate: float | None = None
-    interval: tuple[float, float] | None = None  # Wilson's, at 95%
-    reason: str | None = None
-
-
-def estimate_accuracy(
+def _selection_bias(
     classifier: Classifier,
     values: np.ndarray,
     rows: np.ndarray,
-    classes: np.ndarray,
-    probabilities: np.ndarray,
+    others: np.ndarray,
     clusters: np.ndarray | None,
-) -> Accuracy:
-    """Returns the accuracy to expect on the unlabelled images, or why it cannot be known.
+) -> str | None:
+    """Returns why cross-validation on the labelled `rows` [n] of features [N, D] misleads, if so.
 
-    Args:
-        classifier: The fitted classifier.
-        values: All the features [N, D].
-        rows: The labelled rows [n].
-        classes: Their classes [n], from 0 to K − 1.
-        probabilities: The classifier's predictions [N − n, K] for the other rows.
-        clusters: The labelled rows' saved clusters [n], if there are any.
+    `others` holds the unlabelled rows' probabilities [N − n, K], and `clusters` the labelled rows'
+    saved clusters [n], if there are any.
     """
+    classes, held_out = classifier.given, classifier.held_out
     if np.mean(np.bincount(classes)[classes] == 1) >= 0.5:
-        return Accuracy(reason="most labels are the only one of their class")
-    correct = classifier.held_out.argmax(1) == classes
-    if clusters is not None and _follow_clusters(classes, correct, clusters):
-        return Accuracy(reason="clusters were named whole, so their mistakes count as right")
-    if len(probabilities):
-        if _labelled_in_groups(classifier, values, rows):
-            return Accuracy(reason="whole groups of similar images were labelled together")
-        if _class_shares_differ(classes, probabilities):
-            return Accuracy(reason="the labels have another mix of classes than the other images")
-        if _difficulty_differs(classifier.held_out.max(1), probabilities.max(1)):
-            return Accuracy(reason="the labelled images are harder or easier than the others")
-    right = int(correct.sum())
-    low, high = stats.binomtest(right, len(classes)).proportion_ci(method="wilson")
-    return Accuracy(right / len(classes), (float(low), float(high)))
+        return "most labels are the only one of their class"
+    if clusters is not None and _follow_clusters(classes, held_out.argmax(1) == classes, clusters):
+        return "clusters were named whole, so their mistakes count as right"
+    if not len(others):
+        return None
+    if _labelled_in_groups(classifier, values, rows):
+        return "whole groups of similar images were labelled together"
+    if _class_shares_differ(classes, others):
+        return "the labels have another mix of classes than the other images"
+    if _difficulty_differs(held_out.max(1), others.max(1)):
+        return "the labelled images are harder or easier than the others"
+    return None
 
 
 def _follow_clusters(classes: np.ndarray, correct: np.ndarray, clusters: np.ndarray) -> bool:
@@ -228,7 +207,10 @@ def _class_shares_differ(classes: np.ndarray, probabilities: np.ndarray) -> bool
     # The distance that chance alone gives, on average, between two samples of these sizes.
     variances = given * (1 - given) * (1 / len(classes) + 1 / len(probabilities))
     by_chance = np.sqrt(variances / (2 * np.pi)).sum()
-    return bool(np.abs(given - predicted).sum() / 2 > _MAX_SHARE_GAP + by_chance)
+    # The standard error of a share of the unlabelled images is at most this.
+    standard_error = 0.5 / np.sqrt(len(probabilities))
+    gap = np.abs(given - predicted).sum() / 2 - by_chance
+    return bool(gap > max(_MAX_SHARE_GAP, _STANDARD_ERRORS * standard_error))
 
 
 def _difficulty_differs(labelled: np.ndarray, unlabelled: np.ndarray) -> bool:

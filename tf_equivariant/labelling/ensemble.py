@@ -3,8 +3,8 @@
 Logistic regression respects how common each class is, but with few labels it neglects the classes
 that happen to have fewest. LapRLS learns from the unlabelled images too, but must be told the class
 priors. Their logits are added, with weights and a prior that depend on how imbalanced the logistic
-regression finds the whole set. `benchmarks.imbalance` measures the result.
-Their sum is calibrated by temperature scaling (Guo et al., 2017). Use `fit_classifier`.
+regression finds the whole set. `benchmarks.imbalance` measures the result. Use
+`fit_classifier`, which also calibrates the sum by temperature scaling (Guo et al., 2017).
 """
 
 import dataclasses
@@ -48,6 +48,7 @@ class Classifier(NamedTuple):
 
     logits: Logits
     classes: np.ndarray  # [K] labels
+    given: np.ndarray  # [n]: each labelled image's class, from 0 to K − 1
     held_out: np.ndarray  # [n, K]: each labelled image's probabilities, from the other labels
 
     def probabilities(self, values: np.ndarray) -> np.ndarray:
@@ -71,24 +72,20 @@ def fit_classifier(values: np.ndarray, rows: np.ndarray, labels: np.ndarray) -> 
     linear_weight = max(evidence, min(labels_per_class / _ENOUGH_LABELS_PER_CLASS, 1) ** 2)
     held_out = linear_weight * problem.out_of_fold(linear) + _LEAST_SQUARES_WEIGHT * kernel_held_out
     scale = _inverse_temperature(held_out, classes)
+    factor = np.float32(scale * linear_weight)
     logits = Logits(
-        linear.scaled(scale * linear_weight),
+        LinearMap(linear.mean, factor * linear.weights, factor * linear.bias),
         kernel.then(scale * _LEAST_SQUARES_WEIGHT * np.eye(len(names)), np.zeros(len(names))),
     )
-    return Classifier(logits, names, special.softmax(scale * held_out, 1))
+    return Classifier(logits, names, classes, special.softmax(scale * held_out, 1))
 
 
 def leave_one_out_probabilities(
     values: np.ndarray, rows: np.ndarray, classes: np.ndarray
 ) -> np.ndarray:
-    """Returns each labelled row's LapRLS probabilities [n, K], given all the other labels.
+    """Returns the LapRLS probabilities [n, K] of each of these rows, given the others' classes [n].
 
     This leaves out the logistic regression, which fits wrong labels as readily as right ones.
-
-    Args:
-        values: All the features [N, D].
-        rows: The labelled rows [n].
-        classes: Their classes [n], from 0 to K − 1.
     """
     counts = np.bincount(classes)
     prior = counts / counts.sum()
@@ -103,9 +100,7 @@ def leave_one_out_probabilities(
 def _class_prior(set_shares: np.ndarray, label_shares: np.ndarray) -> tuple[float, np.ndarray]:
     """Returns the evidence, from 0 to 1, that the set is imbalanced, and LapRLS's prior [K].
 
-    Args:
-        set_shares: Each class's estimated share [K] of the whole set.
-        label_shares: Its share [K] of the labels.
+    It takes each class's estimated share [K] of the whole set, and its share of the labels.
     """
     imbalance = 1 - stats.entropy(set_shares, base=len(set_shares))
     evidence = float(np.interp(imbalance, [_BALANCED, _IMBALANCED], [0, 1]))

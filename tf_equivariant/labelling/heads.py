@@ -90,9 +90,8 @@ def _export(
 
     def endpoint(name: str, then: Callable[[Tensors], Tensors] = dict) -> Endpoint:
         def call(*inputs: tf.Tensor) -> Tensors:
-            return then(
-                saved.signatures[name](**dict(zip(known[name].inputs, inputs, strict=True)))
-            )
+            named = dict(zip(known[name].inputs, inputs, strict=True))
+            return then(saved.signatures[name](**named))
 
         # `add_version` reads a signature's inputs from the names of its parameters.
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD

@@ -6,12 +6,12 @@ the gaps between groups (Belkin, Niyogi and Sindhwani, "Manifold Regularization"
 """
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Self
 
 import numpy as np
 from scipy import linalg
 from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.utils import gen_batches
 
 from tf_equivariant.features.neighbours import Index, neighbour_graph
 from tf_equivariant.features.preprocessing import Space, distinct_rows, sample_rows
@@ -47,7 +47,7 @@ class KernelMap:
     bias: np.ndarray  # [K]
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
-        parts = (self.space.project(values[rows]) for rows in _chunks(len(values)))
+        parts = (self.space.project(values[rows]) for rows in gen_batches(len(values), _CHUNK))
         kernels = (rbf_kernel(points, self.landmarks, self.gamma) for points in parts)
         return np.concatenate([kernel @ self.weights + self.bias for kernel in kernels])
 
@@ -90,13 +90,9 @@ def nystroem_features(values: np.ndarray, labels_per_class: float) -> KernelMap:
 def fit_least_squares(
     features: KernelMap, values: np.ndarray, classes: np.ndarray, prior: np.ndarray
 ) -> tuple[KernelMap, np.ndarray]:
-    """Regresses one-hot labels on Nyström features.
+    """Regresses the classes [n] of labelled `values` [n, D] on their Nyström `features`.
 
-    Args:
-        features: What `nystroem_features` returned.
-        values: The labelled images' features [n, D].
-        classes: Their classes [n], from 0 to K − 1.
-        prior: Each class's share [K] of the whole set. Its scores have about this mean.
+    `prior` is each class's share [K] of the whole set, and its scores have about that mean.
 
     Returns:
         The map to scores [N, K], and the labelled images' exact leave-one-out scores [n, K].
@@ -104,18 +100,14 @@ def fit_least_squares(
     targets = np.eye(len(prior), dtype=np.float32)[classes] - prior.astype(np.float32)
     width = len(features.bias)
     normal_matrix, moments = _RIDGE * np.eye(width), np.zeros((width, len(prior)))
-    for rows in _chunks(len(values)):
+    for rows in gen_batches(len(values), _CHUNK):
         mapped = features(values[rows])
         normal_matrix += mapped.T @ mapped
         moments += mapped.T @ targets[rows]
     inverse = linalg.inv(normal_matrix).astype(np.float32)
     weights, left_out = inverse @ moments, np.empty_like(targets)
-    for rows in _chunks(len(values)):
+    for rows in gen_batches(len(values), _CHUNK):
         mapped = features(values[rows])
         leverage = np.vecdot(mapped @ inverse, mapped)[:, None]
         left_out[rows] = (mapped @ weights - leverage * targets[rows]) / (1 - leverage)
     return features.then(weights, prior), left_out + prior
-
-
-def _chunks(count: int) -> Iterator[slice]:
-    return (slice(start, start + _CHUNK) for start in range(0, count, _CHUNK))

@@ -32,19 +32,12 @@ class LinearMap:
     def __call__(self, values: np.ndarray) -> np.ndarray:
         return values @ self.weights + (self.bias - self.mean @ self.weights)
 
-    def scaled(self, factor: float) -> "LinearMap":
-        return LinearMap(
-            self.mean, np.float32(factor) * self.weights, np.float32(factor) * self.bias
-        )
-
 
 class LogisticProblem:
     """Labelled features, prepared once for the fit to all of them and for each fold's.
 
-    Args:
-        sample: Features [m, D] of the whole set, which give the standardisation.
-        values: The labelled images' features [n, D].
-        classes: Their classes [n], from 0 to K − 1, each of which occurs.
+    `sample` holds features [m, D] of the whole set, which give the standardisation. `values` [n, D]
+    are the labelled ones, and their `classes` [n] include every number from 0 to K − 1.
     """
 
     def __init__(self, sample: np.ndarray, values: np.ndarray, classes: np.ndarray) -> None:

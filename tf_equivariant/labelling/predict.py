@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tf_equivariant.core import progress
 from tf_equivariant.core.description import PREDICT
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.paths import Guard, PathLike, as_path, real
 from tf_equivariant.data.loading import Data, data_settings, load_dataset
 from tf_equivariant.exports.manifest import Manifest, find_version, read_manifest
-from tf_equivariant.exports.model import Model, loaded
+from tf_equivariant.exports.model import Arrays, Model, in_batches, loaded
 from tf_equivariant.features.files import Features
 from tf_equivariant.features.tables import deliver, table_path
 
@@ -63,22 +62,14 @@ def predict(
         )
     with TemporaryDirectory() as folder:  # An array is in memory again once it is loaded.
         dataset = load_dataset(data_settings(data, Path(folder), **settings), model.manifest.image)
-    parts = []
-    with progress.bar("predicting", total=len(dataset)) as bar:
-        for batch in dataset.batches():
-            parts.append(_predict_batch(model, batch))
-            bar.update(len(batch))
-    label, confidence, outlier = (
-        np.concatenate([part[name] for part in parts])
-        for name in ("label", "confidence", "outlier")
-    )
+    found = in_batches("predicting", dataset, lambda rows: _predict(model, dataset.read(rows)))
     # REST gives text, where TensorFlow and gRPC give bytes.
-    names = [each.decode() if isinstance(each, bytes) else str(each) for each in label]
+    names = [each.decode() if isinstance(each, bytes) else str(each) for each in found["label"]]
     columns = {
         "id": dataset.catalog.ids,
         "label": np.array(names, object),
-        "confidence": confidence.round(3),
-        "outlier": outlier.astype(int),
+        "confidence": found["confidence"].round(3),
+        "outlier": found["outlier"].astype(int),
     }
     return {
         "images": len(dataset),
@@ -114,16 +105,15 @@ def head_target(
     return HeadTarget(base, manifest, folder)
 
 
-def _predict_batch(model: Model, images: np.ndarray) -> dict[str, np.ndarray]:
+def _predict(model: Model, images: np.ndarray) -> Arrays:
     if PREDICT in model.manifest.signatures:
         return model.run_prepared(PREDICT, images)
     probabilities = model.run_prepared(_SUPERVISED, images)["probabilities"]
-    # It may have more outputs than its data had names.
+    # The model may have more outputs than its data had names.
     known = model.manifest.description.class_names
     names = np.array([*known, *range(len(known), probabilities.shape[1])], object)
-    outlier = np.zeros(len(images), int)
     return {
         "label": names[probabilities.argmax(1)],
         "confidence": probabilities.max(1),
-        "outlier": outlier,
+        "outlier": np.zeros(len(images), int),
     }

@@ -103,9 +103,8 @@ def _groups(source: LabelTable, by_cluster: bool) -> tuple[dict[str, str], dict[
     if by_cluster and (column := table.headed("cluster")):
         values = table.cells(column[0])
         if source.label is not None:
-            values = [
-                label or number for label, number in zip(source.labels(), values, strict=True)
-            ]
+            pairs = zip(source.labels(), values, strict=True)
+            values = [label or number for label, number in pairs]
     else:
         values = source.labels()
     found, unmatched = source.by_image(values)

@@ -132,14 +132,10 @@ class Joining(keras.layers.Layer):
     def adapt(
         self, frozen: np.ndarray, trained: np.ndarray, share: float, posed: np.ndarray | None = None
     ) -> None:
-        """Fits the layer to a sample of its inputs.
+        """Fits the layer to a sample of its inputs. `frozen` gets a `share` of the squared norm.
 
-        Args:
-            frozen: The pretrained encoder's features.
-            trained: The trained encoder's features of the same images.
-            share: The fraction of the output's squared norm that `frozen` gets.
-            posed: The pretrained features of each image in another pose. The directions in which
-                they differ from `frozen` are shrunk, which makes that side nearly pose-invariant.
+        `posed` holds the pretrained features of each image in another pose. The directions in which
+        they differ from `frozen` are shrunk, which makes that side nearly pose-invariant.
         """
         width = frozen.shape[1] + trained.shape[1]
         rotation = dct(np.diag(np.random.RandomState(0).choice([-1.0, 1.0], width)), norm="ortho")
@@ -157,13 +153,12 @@ class Joining(keras.layers.Layer):
         self.set_weights([lengths, frozen.mean(0), first, trained.mean(0), second])
 
     def call(self, frozen: tf.Tensor, trained: tf.Tensor) -> tf.Tensor:
-        first, second = (
-            tf.math.l2_normalize(
-                (x - self.parts[f"{side}_mean"]) @ self.parts[f"{side}_kernel"].value, 1
-            )
-            for side, x in {"frozen": frozen, "trained": trained}.items()
-        )
-        return self.parts["lengths"][0] * first + self.parts["lengths"][1] * second
+        def unit(side: str, features: tf.Tensor) -> tf.Tensor:
+            centred = features - self.parts[f"{side}_mean"]
+            return tf.math.l2_normalize(centred @ self.parts[f"{side}_kernel"].value, 1)
+
+        lengths = self.parts["lengths"]
+        return lengths[0] * unit("frozen", frozen) + lengths[1] * unit("trained", trained)
 
 
 def _whitened(kernel: np.ndarray, rows: np.ndarray, ceiling: float) -> np.ndarray:

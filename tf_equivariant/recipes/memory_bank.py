@@ -22,9 +22,7 @@ class NeighbourMemory(keras.layers.Layer):
     An image's slot is a hash of its pixels. So a small data set does not fill the bank with copies,
     and the model needs no index beside each image.
 
-    Args:
-        content_size: The embeddings' dimension.
-        neighbours: A positive is drawn from this many nearest keys, the image's own included.
+    A positive is drawn from the `neighbours` nearest keys, which include the image's own.
     """
 
     def __init__(self, content_size: int, neighbours: int, **kwargs: Any) -> None:

@@ -25,7 +25,6 @@ from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.paths import PathLike
 from tf_equivariant.data.id_matching import file_and_frame
 from tf_equivariant.data.images import conform
-from tf_equivariant.exports.manifest import read_manifest
 from tf_equivariant.exports.model import Model, loaded
 from tf_equivariant.features.files import Features
 from tf_equivariant.features.source_images import THUMBNAIL_SIDE, Pixels, thumbnail
@@ -52,9 +51,7 @@ def upright_model(features: Features, given: Model | PathLike | None) -> Model |
     # The recorded model may have been deleted or replaced, and the report does not need it.
     with suppress(UserError, OSError):
         if features.model:
-            manifest = read_manifest(features.model)
-            if manifest.fingerprint == features.fingerprint and "upright" in manifest.signatures:
-                return loaded(features.model)
+            return upright_model(features, features.model)
     return None
 
 
@@ -65,7 +62,7 @@ def make_sheets(
 
     Returns:
         "side", "across", and the "plain" and "upright" sheets in base 64, which are empty if no
-        image was found; and each row's `pixel_checksum`, or None if its image was not found.
+        image was found; and the CRC-32 of each row's pixels, or None if it was not found.
     """
     samples = (pixels.intensities(row) for row in rows[:: len(rows) // 20 + 1])
     original_side = max(
@@ -79,7 +76,7 @@ def make_sheets(
 
     def read(image: np.ndarray) -> tuple[np.ndarray, np.ndarray | None, int]:
         prepared = conform(image[None], upright.manifest.image) if upright else None
-        return thumbnail(image, side), prepared, pixel_checksum(image)
+        return thumbnail(image, side), prepared, zlib.crc32(np.ascontiguousarray(image).data)
 
     sheets: dict[str, list[str]] = {"plain": [], "upright": []}
     checksums: list[int | None] = []
@@ -136,25 +133,16 @@ def id_checksums(ids: np.ndarray) -> np.ndarray:
     return (np.array(crcs, np.uint32) * _MIXER).astype("<u4")
 
 
-def pixel_checksum(intensities: np.ndarray) -> int:
-    """Returns the CRC-32 of an image [H, W, C] at its own size."""
-    return zlib.crc32(np.ascontiguousarray(intensities).data)
-
-
 def signatures(
     features: Features, rows: np.ndarray, folder: Path | None, decoded: Sequence[int | None]
 ) -> list[str]:
     """Returns "FILE.PIXELS.INPUT" for each row: three checksums, each empty if it is unknown.
 
-    Each survives what another does not. The file's is the same however a model reads the image.
-    The pixels' survives edited metadata, and serves images that have no file of their own. That
-    of the model's input is known even when the images are not found.
+    The file's checksum is the same however a model reads the image. The checksum of the pixels
+    survives edited metadata, and serves images that have no file of their own. The checksum of the
+    model's input is known even when the images are not found.
 
-    Args:
-        features: The images' features.
-        rows: The rows [n] to describe.
-        folder: The folder that the ids are relative to, if they name files.
-        decoded: Each of those rows' `pixel_checksum`, or None if the image was not found.
+    `folder` is where the ids' files are, if they have any. `decoded` is from `make_sheets`.
     """
     of_file = functools.cache(_file_checksum)
     inputs = features.values if features.digests is None else features.digests

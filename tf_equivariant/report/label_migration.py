@@ -37,15 +37,10 @@ def legacy_data(
     folder: Path | None,
     previous: Path | None,
 ) -> dict[str, Any]:
-    """Returns `Legacy` of `page/data.js`.
+    """Returns `Legacy` of `page/data.js`, for a new `page` that has its "ids" and "sheets".
 
-    Args:
-        features: The images' features.
-        placement: Their clusters.
-        seed: The clustering's random seed.
-        page: The new page's "ids" and "sheets".
-        folder: The folder that the ids are relative to, if they name files.
-        previous: The page that the new one replaces, which need not exist.
+    `folder` is where the ids' files are, if they have any. `previous` is the page that the new one
+    replaces, which need not exist.
     """
     source, ids = features.data_path, page["ids"]
     pages = _replaced_pages(previous, page) if previous else []

@@ -37,14 +37,9 @@ logger = logging.getLogger(__name__)
 class Pretrained(Backbone):
     """A frozen float32 encoder of images [N, H, W, C] in 0–255, of any size and channels.
 
-    A subclass writes `fold` and `encode`.
-
-    Args:
-        config: The model's `config.json`.
-        preprocessing: Its `preprocessor_config.json`. What that leaves out is ImageNet's.
-        stored: Its weights, by their names in `model.safetensors`.
-        size: The (height, width) that images are stretched to; by default its own.
-        revision: The commit on the hub that the files are from, which an export records.
+    A subclass writes `fold` and `encode`. `config` and `preprocessing` are the checkpoint's JSON
+    files, and `stored` is its weights by name. `size` is as in `load_pretrained`, and `revision` is
+    the hub's commit, which an export records.
     """
 
     def __init__(

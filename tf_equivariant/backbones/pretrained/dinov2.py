@@ -108,9 +108,9 @@ def _affine(stored: Arrays, name: str) -> np.ndarray:
 
 def _after_norm(stored: Arrays, norm: str, name: str) -> np.ndarray:
     """Returns `_affine`, with the preceding layer normalisation's gain and offset folded in."""
-    *_, bias = affine = _affine(stored, name)
+    affine = _affine(stored, name)
     gain, offset = stored[f"{norm}.weight"], stored[f"{norm}.bias"]
-    return np.vstack([gain[:, None] * affine[:-1], offset @ affine[:-1] + bias])
+    return np.vstack([gain[:, None] * affine[:-1], offset @ affine[:-1] + affine[-1]])
 
 
 def _bicubic(old: int, new: int) -> np.ndarray:

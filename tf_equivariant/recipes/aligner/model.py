@@ -42,8 +42,8 @@ class Aligner(Method):
     """
 
     settings_class = AlignerSettings
-    joins_pretrained = False
     settings: AlignerSettings
+    joins_pretrained = False
 
     def create_layers(self) -> None:
         dtype = self.dtype_policy

@@ -51,10 +51,11 @@ _MIN_GROWTH = 1.15  # guided matching is repeated only while the score grows by 
 _ENOUGH_INLIERS = 0.35  # a fraction of the queries, at which guided matching stops
 _MAX_GUIDED_ROUNDS = 4  # each costs a pass of the network over both images
 
-# A score is the total weight of a hypothesis's inliers.
-_PROMISING_SCORE = 24.0  # is verified at once, before the other hypotheses are scored
-_MIN_SCORE = 1.5  # is verified only if it is among the best when all have been scored
-_UNAMBIGUOUS_SCORE = 60.0  # is too high for a pattern that merely repeats
+# A score is the total weight of a hypothesis's inliers. One that reaches this is verified at once.
+_PROMISING_SCORE = 24.0
+# One that reaches only this is verified if it is among the best, once all have been scored.
+_MIN_SCORE = 1.5
+_UNAMBIGUOUS_SCORE = 60.0  # a pattern that merely repeats cannot score this much
 _MAX_EARLY_TRIALS = 3  # verifications before all hypotheses are scored; the rest go to the best
 _MAX_TRIALS = 5  # verifications in all; this bounds the time
 _SURE_CONFIDENCE = 0.8  # the search stops at this confidence, given `_ENOUGH_COVERAGE`
@@ -81,7 +82,7 @@ class Candidate(NamedTuple):
 
     @property
     def merit(self) -> tf.Tensor:
-        """Ranks the larger of two planes first; and where the pixels say little, more inliers."""
+        """The rank: confidence and coverage lead, and the inlier ratio breaks near ties."""
         return self.confidence * (1 + self.coverage) + 0.05 * self.inlier_ratio
 
 
@@ -107,11 +108,8 @@ def list_hypotheses(
     """Returns rows of zoom, resolution, degrees and aspect ratio [K, 4], the most probable first.
 
     At a zoom of 1 the two views have equal areas. A resolution of 2 makes both twice as wide.
-
-    Args:
-        settings: They give the ranges of rotation and zoom.
-        size_ratio: The source's mean side, over the target's.
-        full_resolution: The resolution at which the smaller image's view has all of its pixels.
+    `size_ratio` is the source's mean side over the target's. At `full_resolution`, the view of the
+    smaller image has all of its pixels.
     """
     steps = math.ceil(settings.rotation_range / ROTATION_STEP - 0.5)
     angles = {ROTATION_STEP * k % 360 for k in range(-steps, steps + 1)}
@@ -179,12 +177,12 @@ def _search(
         )
         pick = tf.argmax(state.scores)
         score, matrix = state.scores[pick], state.matrices[pick]
-        # With a sure answer in hand, only a promising hypothesis could better it.
+        # With a sure answer in hand, only a promising hypothesis could improve on it.
         worthy = score >= tf.where(best.confidence < _SURE_CONFIDENCE, _MIN_SCORE, _PROMISING_SCORE)
         tried = tf.cond(worthy, lambda: _verify(describe, images, matrix, side), lambda: best)
         better = tried.merit > tf.maximum(best.merit, _MIN_MERIT)
         best = Candidate(*(tf.where(better, *pair) for pair in zip(tried, best, strict=True)))
-        # If this is one plane of a 3D scene, only the higher resolution can still find a larger.
+        # If this is one plane of a 3D scene, only the higher resolution can find a larger one.
         skip = (tried.confidence >= _SURE_CONFIDENCE) & (score >= _UNAMBIGUOUS_SCORE)
         state = state._replace(
             count=tf.where(skip, tf.maximum(state.count, finer_index), state.count),

@@ -47,16 +47,10 @@ class AE(Method):
 
     def _mlp(self, name: str, sizes: list[int]) -> keras.Sequential:
         layers = [keras.Input(sizes[:1], dtype=self.compute_dtype)]
+        options = {"kernel_initializer": "he_normal", "dtype": self.dtype_policy}
         for index, size in enumerate(sizes[1:], 1):
-            layers.append(
-                Dense(
-                    size,
-                    activation="relu" if index < len(sizes) - 1 else None,
-                    kernel_initializer="he_normal",
-                    dtype=self.dtype_policy,
-                    name=f"{name}_{index}",
-                )
-            )
+            activation = "relu" if index < len(sizes) - 1 else None
+            layers.append(Dense(size, activation, name=f"{name}_{index}", **options))
         return keras.Sequential(layers, name=name)
 
     @property

@@ -39,9 +39,7 @@ class ObjectLocaliser(keras.layers.Layer):
     The object is what differs from the background by more than the images' corners do. All windows
     share one radius, so that size counts, unless the images are tight crops.
 
-    Args:
-        size: The images' (height, width).
-        search: Whether to localise at all. If not, a window is the largest disc in the image.
+    `size` is the images' (height, width). Without `search`, a window is the image's largest disc.
     """
 
     def __init__(self, size: tuple[int, int], search: bool, **kwargs: Any) -> None:

@@ -43,19 +43,14 @@ _LOG_GAIN = 0.3
 _LOG_GAMMA = 0.4
 # Without a gain and an offset for each channel, a slide could be recognised by its stain.
 _CHANNEL_GAIN = 0.15
-_CHANNEL_OFFSET = 12.0  # intensities of 0–255
+_CHANNEL_OFFSET = 12.0  # grey levels, out of 255
 
 
 class PolarNetwork(keras.layers.Layer):
     """Maps background-subtracted polar views [N, 48, 16, C] to feature maps [N, angles, radii, c].
 
     The four blocks' maps are 16×8, 16×4, 8×2 and 8×1. The last one's receptive field spans most of
-    the circle.
-
-    Args:
-        channels: The views' C.
-        widths: The four blocks' channels.
-        sync_batch_norm: Whether statistics cover the global batch, not each replica's share.
+    the circle. `widths` are their channels.
     """
 
     def __init__(
@@ -131,7 +126,7 @@ def harmonics(views: tf.Tensor) -> tf.Tensor:
     rings = coarse_rings(views)
     phases = np.radians(np.arange(1, 13, dtype=np.float32)[:, None] * ANGLES)
     power = sum(tf.square(tf.matmul(wave(phases) / ANGLE_BINS, rings)) for wave in (np.cos, np.sin))
-    # An amplitude below half an intensity is resampling noise, which the root would amplify.
+    # An amplitude below half a grey level is resampling noise, which the root would amplify.
     return tf.math.l2_normalize(tf.reshape(power + 0.25, [-1, 96]) ** 0.25, 1)
 
 
