@@ -1,4 +1,4 @@
-// What the user can do to the work.
+// The user's actions: labelling, merging and splitting clusters, and saving and loading labels.
 
 import { data } from "./data.js";
 import { counted, say } from "./dom.js";
@@ -8,14 +8,14 @@ import { wholeCluster } from "./panels.js";
 import { decisions, store } from "./store.js";
 import { downloadTable, readTable } from "./table.js";
 import { refresh, show, view } from "./view.js";
-import { change, editAll, labelOf, markSaved, now, takeUpOtherTabs, work } from "./work.js";
+import { change, editAll, labelOf, markSaved, now, syncWithOtherTabs, work } from "./work.js";
 
 /** @param {number[]} rows */
 const idsOf = (rows) => rows.map((row) => data.ids[row]);
 const currentPlace = () => ({ keys: view.keys, selected: [...view.selection] });
 
-/** Returns a function that spells each label as it was first spelt: the verbs refuse two ways. */
-function speller() {
+/** Returns a function that gives each label its first spelling, since the verbs refuse variants. */
+function labelNormaliser() {
   const plain = (/** @type {string} */ name) =>
     name.normalize("NFKC").toLowerCase().replace(/\.+$/, "");
   const known = new Set([...work.labels, ...work.elsewhere.map(([, label]) => label)]);
@@ -28,12 +28,12 @@ function speller() {
 }
 
 /**
- * Labels the selection. With none, it names the clusters on show, or renames the label on show.
+ * Labels the selection. With none, it names the open clusters, or renames the open label.
  * @param {string} typed
  */
 export function applyLabel(typed) {
-  takeUpOtherTabs();
-  const name = speller()(typed);
+  syncWithOtherTabs();
+  const name = labelNormaliser()(typed);
   const [group] = view.shown;
   if (!name) say(typed.trim() && `“${typed}” would be read as no label; choose another.`);
   else if (view.selection.size) labelSelection(name);
@@ -106,7 +106,7 @@ export function merge() {
   show([key]);
 }
 
-/** Makes a cluster of the selection; or with none, of one half of the cluster on show. */
+/** Makes a cluster of the selection; or with none, of one half of the open cluster. */
 export function split() {
   const whole = wholeCluster();
   const rows = whole ? smallerHalf(whole.rows) : [...view.selection];
@@ -117,14 +117,14 @@ export function split() {
   show([`cluster ${cluster}`]);
 }
 
-/** Divides rows by two-means on the map. @param {number[]} rows */
+/** Divides rows by k-means on the map, with k = 2. @param {number[]} rows */
 function smallerHalf(rows) {
   const centre = (/** @type {number[]} */ some) =>
     [0, 1].map((axis) => some.reduce((sum, row) => sum + data.places[row][axis], 0) / some.length);
   const away = (/** @type {number} */ row, /** @type {number[]} */ [x, y]) =>
     Math.hypot(data.places[row][0] - x, data.places[row][1] - y);
   const middle = centre(rows);
-  // Not the farthest image, which may be a stray.
+  // The second centre does not start at the farthest image, which may be an outlier.
   const far = rows.slice().sort((a, b) => away(b, middle) - away(a, middle))[rows.length >> 2];
   let [a, b] = [centre([far]), middle];
   let halves = [rows, rows];
@@ -151,7 +151,7 @@ export function applyKey(digit) {
 }
 
 export function saveLabels() {
-  takeUpOtherTabs();
+  syncWithOtherTabs();
   /** @type {[string, string][]} */
   const pairs = data.ids.map((id, row) => [id, work.labels[row]]);
   const labelled = [...pairs, ...work.elsewhere].filter(([, label]) => label);
@@ -169,7 +169,7 @@ export async function loadLabels(file) {
   try {
     const text = new TextDecoder("utf-8", { fatal: true }).decode(await file.arrayBuffer());
     const rows = readTable(text);
-    takeUpOtherTabs();
+    syncWithOtherTabs();
     const labels = labelsOfRows(rows.filter(({ predicted }) => !predicted));
     const absent = [...labels.keys()].filter((id) => !inDataSet(id));
     const here = labels.size - absent.length;
@@ -203,7 +203,7 @@ export async function loadLabels(file) {
 function labelsOfRows(rows) {
   const known = [...work.elsewhere.map(([id]) => id), ...data.ids];
   const [exact, byPlainId] = [new Set(known), new Map(known.map((id) => [plainId(id), id]))];
-  const spell = speller();
+  const spell = labelNormaliser();
   /** @type {Map<string, string>} */
   const labels = new Map();
   for (const row of rows) {

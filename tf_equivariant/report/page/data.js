@@ -12,13 +12,13 @@
  * @property {number[]} order Every row, the most typical of its cluster first.
  * @property {number[]} outliers Rows, the most unusual first.
  * @property {number[]} suggested Rows to label next.
- * @property {number[][]} neighbours Each row's, nearest first.
- * @property {[number, number][]} places On the map, from 0 to 1.
+ * @property {number[][]} neighbours Each row's neighbours, nearest first.
+ * @property {[number, number][]} places Each row's position on the map, from 0 to 1.
  * @property {string[]} labels The label that each row was given, or "".
  * @property {[string, string][]} elsewhere Ids and labels of images that are not shown.
- * @property {Record<number, string>} names Those that clusters have inherited.
+ * @property {Record<number, string>} names The names that clusters have inherited.
  * @property {number} unused The lowest cluster number that was never given.
- * @property {string[]} reserved What the verbs read as no label.
+ * @property {string[]} reserved Texts that the verbs read as no label.
  * @property {{side: number, across: number, plain: string[], upright: string[]}} sheets
  * @property {Legacy} legacy
  */
@@ -28,7 +28,7 @@
  * @property {string | null} source The data's path.
  * @property {LegacyPage[]} pages The page that was in the output folder, if any.
  * @property {LegacyPage[]} guesses Samples that such a page may have shown.
- * @property {number[]} oldestFirst Rows, by when their files arrived; or none.
+ * @property {number[]} oldestFirst Rows in the order that their files arrived, if known.
  */
 
 /** @typedef {{key: string, ids: string[], given: [string, string][], sameImages: boolean}} LegacyPage */

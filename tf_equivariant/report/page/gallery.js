@@ -1,4 +1,4 @@
-// The images on show. Only the lines in sight are made, so a group may have any size.
+// The grid of images. Only the visible lines are made (virtual scrolling), so it may be any size.
 
 import { colourOf, data } from "./data.js";
 import { byId, make } from "./dom.js";
@@ -6,16 +6,16 @@ import { pictureOf } from "./pictures.js";
 import { painters, refresh, view } from "./view.js";
 import { work } from "./work.js";
 
-const LEAST_TILE = 92;
-const CAPTION = 28;
+const MIN_TILE_WIDTH = 92; // pixels
+const CAPTION_HEIGHT = 28; // pixels
 export const gallery = byId("gallery", HTMLElement);
 const tiles = byId("tiles", HTMLElement);
 let [anchor, lastCursor, lastKeys] = [-1, -1, ""];
 
 function grid() {
-  const columns = Math.max(1, Math.floor(tiles.clientWidth / LEAST_TILE));
+  const columns = Math.max(1, Math.floor(tiles.clientWidth / MIN_TILE_WIDTH));
   const width = Math.floor(tiles.clientWidth / columns);
-  return { columns, width, height: width + CAPTION };
+  return { columns, width, height: width + CAPTION_HEIGHT };
 }
 
 /**

@@ -1,8 +1,8 @@
-// Which images are this report's. `images.py` makes the checksums.
+// Recognises this report's images by their checksums. `images.py` computes them.
 
 import { data, givenLabels } from "./data.js";
 
-/** Signatures stored with each data set's labels, by which later reports recognise it. */
+/** A data set's labels are stored with this many signatures, by which later reports recognise it. */
 const WITNESSES = 64;
 const CRC32_POLYNOMIAL = 0xedb88320;
 const MIXER = 0x9e3779b1;
@@ -22,7 +22,7 @@ export const inDataSet = (id) =>
 /** Returns "" for an image that is not shown. @param {string} id */
 export const signatureOf = (id) => data.signatures[rowOfId.get(id) ?? -1] ?? "";
 
-/** The shown ids that `render.py` is surest to put in a later sample too. */
+/** The shown ids that `render.py` is most likely to put in a later sample too. */
 export const witnessIds = data.ids
   .map((id) => ({ id, checksum: idChecksum(id) }))
   .sort((a, b) => b.checksum - a.checksum)

@@ -57,7 +57,7 @@ async function pageOf(key, count) {
   const known = [...data.legacy.pages, ...data.legacy.guesses].find((page) => page.key === key);
   if (known) return { ...known, given: new Map(known.given) };
   if (data.notShown) return null;
-  // Images may have been added since. The key is a hash, so it confirms a right guess.
+  // Images may have been added since. The key is a hash, so it confirms a correct guess.
   const oldest = new Set(data.legacy.oldestFirst.slice(0, count));
   for (const ids of [data.ids.slice(0, count), data.ids.filter((_, row) => oldest.has(row))]) {
     for (const labels of [new Map(), givenLabels]) {
@@ -72,7 +72,7 @@ async function pageOf(key, count) {
 
 /** Computes `storage_key` of `images.py`. @param {string[]} ids @param {string[]} labels */
 async function legacyKey(ids, labels) {
-  // Browsers withhold their hashes from a page that is served over plain HTTP.
+  // Browsers withhold `crypto.subtle` from a page that is served over plain HTTP.
   if (!isSecureContext) return null;
   /** @type {(texts: string[]) => string} */
   const list = (texts) => `[${texts.map((text) => JSON.stringify(text)).join(", ")}]`;

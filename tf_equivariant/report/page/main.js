@@ -1,4 +1,4 @@
-// Joins the buttons and keys to what they do, and starts the page.
+// Binds the buttons and keys to their actions, and starts the page.
 
 import {
   applyKey,
@@ -18,15 +18,15 @@ import { hasUpright, loadPictures } from "./pictures.js";
 import { announceReview, openReview } from "./review.js";
 import { nameBox, noteShortcut, startWord } from "./typing.js";
 import { refresh, show, showFound, view } from "./view.js";
-import { redo, restore, takeUpOtherTabs, undo } from "./work.js";
+import { redo, restore, syncWithOtherTabs, undo } from "./work.js";
 
 const fileBox = byId("file", HTMLInputElement);
 
 /** @param {typeof undo} step */
-const travelling = (step) => () => {
+const historyCommand = (step) => () => {
   const place = step();
   say("");
-  // Back at the images that were undone, a corrected label goes to them and not to the next.
+  // Undoing selects the same images again, so that a corrected label goes to them.
   if (place && step === undo) show(place.keys, place.selected);
   else refresh();
 };
@@ -38,8 +38,8 @@ function showNeighbours() {
 
 /** By the id of their button. @type {Record<string, () => void>} */
 const COMMANDS = {
-  undo: travelling(undo),
-  redo: travelling(redo),
+  undo: historyCommand(undo),
+  redo: historyCommand(redo),
   load: () => fileBox.click(),
   save: saveLabels,
   review: openReview,
@@ -126,8 +126,8 @@ fileBox.onchange = async () => {
 };
 
 window.onstorage = () => {
-  takeUpOtherTabs();
-  // While a label is being typed, what it is meant for must stay on show and selected.
+  syncWithOtherTabs();
+  // While a label is being typed, its images must stay open and selected.
   if (!nameBox.value) refresh();
 };
 

@@ -1,4 +1,4 @@
-// The map: dots from afar, thumbnails from near, and a lasso.
+// The map: dots when zoomed out, thumbnails when zoomed in, and lasso selection.
 
 import { colourOf, data } from "./data.js";
 import { byId, make, penOf } from "./dom.js";
@@ -8,11 +8,13 @@ import { work } from "./work.js";
 
 /** @typedef {[number, number]} Point */
 
+/** Pixels between the centres of neighbouring thumbnails. */
 const THUMBNAIL = 44;
 /** Pixels across a picture and its coloured frame. */
 const FRAMED = THUMBNAIL - 4;
-const MARGIN = 24;
-const PICTURES_FROM = 2;
+const MARGIN = 24; // pixels
+/** From this zoom on, the map shows thumbnails. */
+const THUMBNAIL_ZOOM = 2;
 const map = byId("map", HTMLCanvasElement);
 const lassoMode = byId("lasso", HTMLInputElement);
 const camera = { zoom: 1, x: 0.5, y: 0.5 };
@@ -22,7 +24,7 @@ let drag = null;
 let pictured = [];
 let frame = 0;
 
-/** Returns pixels to the map's side. */
+/** Returns the length of the map's side, in pixels. */
 const span = () => camera.zoom * (Math.min(map.clientWidth, map.clientHeight) - 2 * MARGIN);
 
 /** @returns {Point[]} Each row's place on the canvas. */
@@ -64,7 +66,7 @@ function paintMap() {
     pen.fillRect(points[row][0] - size / 2, points[row][1] - size / 2, size, size);
   }
   pen.globalAlpha = 1;
-  const close = data.sheets.plain.length && camera.zoom >= PICTURES_FROM;
+  const close = data.sheets.plain.length && camera.zoom >= THUMBNAIL_ZOOM;
   pictured = close ? paintThumbnails(pen, seen, points) : [];
   if (!close) paintNumbers(pen, points, style);
 

@@ -10,11 +10,11 @@ import { canRedo, canUndo, work } from "./work.js";
 
 /** @typedef {import("./view.js").Group} Group */
 
-/** Averages by their members, since each takes a while. @type {Map<string, HTMLCanvasElement>} */
+/** A cache of average images, by their members. @type {Map<string, HTMLCanvasElement>} */
 let averages = new Map();
 let lastShown = "";
 
-/** Returns the cluster on show, if there is just one and nothing in it is selected. */
+/** Returns the open cluster, if there is just one and nothing in it is selected. */
 export function wholeCluster() {
   const [first, ...others] = view.shown;
   return first.cluster === undefined || others.length || view.selection.size ? null : first;

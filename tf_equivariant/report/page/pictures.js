@@ -1,11 +1,12 @@
-// Thumbnails, cut from the sheets that the page holds.
+// Thumbnails, cut from the sprite sheets that the page holds.
 
 import { data } from "./data.js";
 import { make, penOf } from "./dom.js";
 import { view } from "./view.js";
 
 const { side, across } = data.sheets;
-const MOST_AVERAGED = 144;
+/** Images in a cluster's average. More would take longer to draw. */
+const MAX_AVERAGED = 144;
 /** @type {{plain: ImageBitmap[], upright: ImageBitmap[]}} */
 const bitmaps = { plain: [], upright: [] };
 
@@ -44,14 +45,14 @@ export function pictureOf(row) {
  * @param {number[]} rows
  */
 export function averageOf(rows) {
-  const count = Math.min(rows.length, MOST_AVERAGED);
+  const count = Math.min(rows.length, MAX_AVERAGED);
   const column = penOf(make("canvas", { width: side, height: side * count }));
   for (let at = 0; at < count; at++) {
     drawPicture(column, rows[Math.floor((at * rows.length) / count)], 0, at * side, side, true);
   }
-  const levels = column.getImageData(0, 0, side, side * count).data;
+  const pixels = column.getImageData(0, 0, side, side * count).data;
   const sums = new Float32Array(4 * side * side);
-  for (let at = 0; at < levels.length; at++) sums[at % sums.length] += levels[at] / count;
+  for (let at = 0; at < pixels.length; at++) sums[at % sums.length] += pixels[at] / count;
   const canvas = make("canvas", { width: side, height: side, title: "Upright average" });
   penOf(canvas).putImageData(new ImageData(Uint8ClampedArray.from(sums), side), 0, 0);
   return canvas;

@@ -1,4 +1,4 @@
-// Tells the user of labels that need a look, and offers the choices. Nothing here acts unasked.
+// Tells the user of labels that need a look, and offers the choices. It changes nothing by itself.
 
 import { data, givenLabels } from "./data.js";
 import { byId, counted, make, say } from "./dom.js";
@@ -13,7 +13,7 @@ import { canUndo, change, editAll, labelOf, work } from "./work.js";
 /** @typedef {{text: string, lines: string[], choices: Record<string, () => void>}} Topic */
 
 /** Lines listed for a topic. More would make the dialog slow to open. */
-const MOST_LISTED = 1000;
+const MAX_LISTED = 1000;
 const dialog = byId("topics", HTMLDialogElement);
 
 /** @param {string} label */
@@ -65,7 +65,7 @@ function ofAbsentImages() {
 }
 
 /** @returns {Topic[]} */
-function ofNamesakes() {
+function ofImagesWithSameIds() {
   const records = [...store.others.values()].map((record) => labelsById(record.decisions));
   return [...unconfirmed, labelsById(store.displaced.values()), ...records].map((labels) => {
     const pairs = [...labels].filter(([id, label]) => label && !labelOf(id) && inDataSet(id));
@@ -79,7 +79,7 @@ function ofNamesakes() {
 }
 
 /** @returns {Topic[]} */
-function takingUpRoom() {
+function fillingStorage() {
   return [...(store.failed ? store.others : [])].map(([key, record]) => {
     const pairs = [...labelsById(record.decisions)].filter(([, label]) => label);
     const remove = () => {
@@ -100,7 +100,7 @@ function takingUpRoom() {
 }
 
 const topics = () =>
-  [overruled(), fromEarlierReports(), ofAbsentImages(), ...ofNamesakes(), ...takingUpRoom()].filter(
+  [overruled(), fromEarlierReports(), ofAbsentImages(), ...ofImagesWithSameIds(), ...fillingStorage()].filter(
     ({ lines }) => lines.length,
   );
 
@@ -115,12 +115,12 @@ export function openReview() {
       };
       return make("button", { textContent, onclick });
     });
-    const rest = lines.length > MOST_LISTED ? [`and ${lines.length - MOST_LISTED} more`] : [];
+    const rest = lines.length > MAX_LISTED ? [`and ${lines.length - MAX_LISTED} more`] : [];
     return make(
       "section",
       {},
       make("p", { textContent: text }),
-      make("pre", { textContent: [...lines.slice(0, MOST_LISTED), ...rest].join("\n") }),
+      make("pre", { textContent: [...lines.slice(0, MAX_LISTED), ...rest].join("\n") }),
       make("div", { className: "buttons" }, ...buttons),
     );
   });

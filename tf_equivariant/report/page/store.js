@@ -6,9 +6,9 @@
 import { isSameImage, signatureOf, witnessIds } from "./identity.js";
 
 /**
- * @typedef {object} Decision The user's latest word on one image.
+ * @typedef {object} Decision The user's latest decision on one image's label.
  * @property {string} id
- * @property {string} signature The image's, or "" if it was not shown.
+ * @property {string} signature The image's signature, or "" if it was not shown.
  * @property {string} label "" if the label was removed.
  * @property {number} time When it was decided, in milliseconds since 1970.
  * @property {number} saved When it was first known to be in a label file, or 0.
@@ -19,7 +19,7 @@ import { isSameImage, signatureOf, witnessIds } from "./identity.js";
 
 /**
  * @typedef {object} LabelRecord
- * @property {{id: string, signature: string}[]} witnesses
+ * @property {{id: string, signature: string}[]} witnesses A sample that identifies the data set.
  * @property {Decision[]} decisions
  * @property {string[]} numberKeys The labels of the keys 1 to 9.
  * @property {string[]} recovered The keys in the first storage format that were read into it.
@@ -47,7 +47,7 @@ let recordKey = "";
 /** Each record's text when it was last read, so that it is not parsed again. */
 const lastRead = new Map();
 
-/** Returns the stored texts whose keys have this start. @param {string} prefix */
+/** Returns the stored texts whose keys have this prefix. @param {string} prefix */
 export function storedTexts(prefix) {
   try {
     return Object.keys(localStorage)
@@ -79,7 +79,7 @@ export function parseStored(text) {
   }
 }
 
-/** Takes up what earlier visits and other tabs have stored. */
+/** Loads what earlier visits and other tabs have stored. */
 export function readRecords() {
   for (const { key, text } of storedTexts(PREFIX)) {
     if (lastRead.get(key) === text) continue;
@@ -117,7 +117,7 @@ export function fullestSignature({ id, signature }) {
   return signature.length > signatureOf(id).length ? signature : signatureOf(id);
 }
 
-/** Stores the decisions, joined with any that another tab has stored meanwhile. */
+/** Stores the decisions, merged with any that another tab has stored meanwhile. */
 export function writeRecord() {
   const numberKeys = store.numberKeys;
   store.failed = false;

@@ -1,11 +1,11 @@
-// Sends a word that is typed over the gallery to the label box, though it start with a shortcut.
+// Sends a word that is typed over the gallery to the label box, even if it starts with a shortcut.
 
 import { byId, say } from "./dom.js";
 import { refresh, view } from "./view.js";
 import { canUndo, undo, work } from "./work.js";
 
 /** Milliseconds. Letters that are closer together than this are taken as one word. */
-const LONGEST_PAUSE = 1000;
+const MAX_PAUSE = 1000;
 export const nameBox = byId("name", HTMLInputElement);
 
 /** The letters that have just acted as shortcuts, and the state before them. */
@@ -21,7 +21,7 @@ export function noteShortcut(event) {
 }
 
 /**
- * Starts a label at a letter that is no shortcut, and takes back what the word's first letters did.
+ * Starts a label at a letter that is not a shortcut, and undoes what the word's first letters did.
  * @param {KeyboardEvent} event
  */
 export function startWord(event) {
@@ -44,7 +44,7 @@ const isLetter = ({ key, ctrlKey, metaKey, altKey }) =>
 
 /** @param {KeyboardEvent} event */
 const continuesWord = (event) =>
-  isLetter(event) && recent.letters !== "" && event.timeStamp - recent.time < LONGEST_PAUSE;
+  isLetter(event) && recent.letters !== "" && event.timeStamp - recent.time < MAX_PAUSE;
 
 document.addEventListener("pointerdown", () => {
   recent.letters = "";

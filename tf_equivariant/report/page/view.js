@@ -1,4 +1,4 @@
-// What is on show, and what is selected. None of it is part of the work, or of its history.
+// The view's state: which groups are open, and what is selected. None of it is saved or undone.
 
 import { data } from "./data.js";
 import { store } from "./store.js";
@@ -14,9 +14,9 @@ import { work } from "./work.js";
  */
 
 export const view = {
-  /** The keys of the groups on show. Several clusters can be. */
+  /** The keys of the open groups. Several clusters can be open at once. */
   keys: /** @type {string[]} */ ([]),
-  /** A lasso's catch, or an image's neighbours. */
+  /** The images inside a lasso, or an image's neighbours. */
   found: /** @type {Group} */ ({ key: "found", title: "", rows: [] }),
   selection: /** @type {Set<number>} */ (new Set()),
   /** The row that was last chosen, or −1. */
@@ -61,7 +61,7 @@ export function refresh() {
   view.rows = view.shown
     .flatMap((group) => group.rows)
     .filter((row) => !(view.hideLabelled && work.labels[row]));
-  // Nothing that is out of sight is ever changed.
+  // Hidden images are deselected, so that no edit can reach them.
   view.selection = new Set(view.rows.filter((row) => view.selection.has(row)));
   for (const paint of painters) paint();
 }

@@ -1,4 +1,4 @@
-// The user's labels and clusters: their changes, and the history of those for undoing.
+// The user's labels and clusters, the changes to them, and the undo history.
 
 import { data, givenLabels } from "./data.js";
 import { rowOfId } from "./identity.js";
@@ -16,11 +16,11 @@ import {
 } from "./store.js";
 
 /** @typedef {{label: string, byCluster?: boolean, replaced?: string, saved?: number}} Edit */
-/** @typedef {{keys: string[], selected: number[]}} Place What was on show, and selected. */
+/** @typedef {{keys: string[], selected: number[]}} Place What was open, and selected. */
 /** @typedef {{edits?: Map<string, Edit>, clusters?: number[], numberKeys?: string[]}} Change */
 /** @typedef {{forward: Change, back: Change, place?: Place}} Step */
 
-const MOST_UNDONE = 200;
+const MAX_UNDO_STEPS = 200;
 const NUMBER_KEYS = 9;
 /** @type {Step[]} */
 const past = [];
@@ -38,8 +38,8 @@ export const work = {
 export const canUndo = () => past.length > 0;
 export const canRedo = () => future.length > 0;
 /** Each returns where the step was taken, if that is known. */
-export const undo = () => travel(past, future);
-export const redo = () => travel(future, past);
+export const undo = () => moveInHistory(past, future);
+export const redo = () => moveInHistory(future, past);
 
 /** @param {string} id */
 export const labelOf = (id) => decisions.get(id)?.label ?? givenLabels.get(id) ?? "";
@@ -61,12 +61,12 @@ export function change(forward, place) {
     numberKeys: forward.numberKeys && store.numberKeys,
   };
   past.push({ forward, back, place });
-  past.splice(0, past.length - MOST_UNDONE);
+  past.splice(0, past.length - MAX_UNDO_STEPS);
   future.length = 0;
   apply(forward);
 }
 
-/** Takes up what earlier visits have kept. */
+/** Loads what earlier visits have stored. */
 export async function restore() {
   readRecords();
   const [clusters] = storedTexts(data.clustersKey);
@@ -76,8 +76,8 @@ export async function restore() {
   if (changes.includes(true)) writeRecord();
 }
 
-/** Takes up another tab's labels. Not its clusters, which would shift under the user's hands. */
-export function takeUpOtherTabs() {
+/** Loads other tabs' labels. Their clusters are left, since those would change as the user works. */
+export function syncWithOtherTabs() {
   readRecords();
   derive();
 }
@@ -95,12 +95,12 @@ export function markSaved() {
 export const now = () => Math.max(Date.now(), data.made + 1);
 
 /** @param {Step[]} from @param {Step[]} to */
-function travel(from, to) {
+function moveInHistory(from, to) {
   const step = from.pop();
   if (!step) return;
   const { forward, back, place } = step;
   readRecords();
-  // A label that another tab has changed since is not this tab's to take back.
+  // A label that another tab has changed since is not this tab's to undo.
   const edits = [...(back.edits ?? [])].filter(
     ([id]) => labelOf(id) === forward.edits?.get(id)?.label,
   );
