@@ -89,8 +89,6 @@ class Pixels:
             return self._reader(self.ids[row]) if self._reader else None
         return None
 
-    levels = intensities
-
     def each(
         self, function: Callable[[np.ndarray], T], rows: Sequence[int] | np.ndarray
     ) -> Iterator[T | None]:

@@ -42,7 +42,7 @@ _MAX_CORRELATION = 0.3
 _MAX_SHARE_GAP = 0.15
 # The difference between the mean confidence in labelled images, held out, and in the others.
 _MAX_CONFIDENCE_GAP = 0.05
-# Each gap must also pass this many standard errors, so that random labels are seldom turned down.
+# Each gap must also pass this many standard errors, so that random labels are seldom rejected.
 _STANDARD_ERRORS = 3
 
 

@@ -100,9 +100,13 @@ function fillingStorage() {
 }
 
 const topics = () =>
-  [overruled(), fromEarlierReports(), ofAbsentImages(), ...ofImagesWithSameIds(), ...fillingStorage()].filter(
-    ({ lines }) => lines.length,
-  );
+  [
+    overruled(),
+    fromEarlierReports(),
+    ofAbsentImages(),
+    ...ofImagesWithSameIds(),
+    ...fillingStorage(),
+  ].filter(({ lines }) => lines.length);
 
 export function openReview() {
   const sections = topics().map(({ text, lines, choices }) => {
