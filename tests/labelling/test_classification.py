@@ -181,10 +181,13 @@ def test_audit_and_suggest_respect_a_dominant_class():
     assert np.mean(y[picked] > 0) >= 0.25
 
 
-@pytest.mark.parametrize("classes", [2, 3, 10])
-def test_a_few_unlabelled_images_cannot_show_another_mix_of_classes(classes):
-    x, y = overlapping(300, (1 / classes,) * classes, gap=8)
-    for count in 1, 3, 6, 9:
-        labels = y.copy()
-        labels[np.flatnonzero(y == 0)[:count]] = -1
-        assert "mix" not in (classify(x, labels=labels)["no_accuracy_because"] or "")
+@pytest.mark.parametrize(
+    ("unlabelled", "withheld"),
+    [((3, 0), False), ((9, 0, 0), False), ((8, 2), False), ((30, 0), True)],
+)
+def test_only_enough_unlabelled_images_can_show_another_mix_of_classes(unlabelled, withheld):
+    x, y = overlapping(300, (1 / len(unlabelled),) * len(unlabelled), gap=8)
+    rows = [np.flatnonzero(y == label)[count:] for label, count in enumerate(unlabelled)]
+    found = classify(x, labels=only(y, np.concatenate(rows)))
+    assert (found["cross_validated_accuracy"] is None) == withheld
+    assert ("mix" in (found["no_accuracy_because"] or "")) == withheld

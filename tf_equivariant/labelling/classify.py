@@ -27,6 +27,8 @@ from tf_equivariant.features.tables import Labels
 from tf_equivariant.labelling.ensemble import Classifier, fit_classifier
 from tf_equivariant.labelling.predict import head_target
 
+# Fewer unlabelled images than this cannot show how they differ from the labelled ones.
+_MIN_UNLABELLED = 10
 # The test for labels in groups uses a kNN graph of a sample, which bounds its time.
 _GRAPH_SIZE = 10_000
 # The k of that graph. A larger one is less noisy, and misses smaller groups.
@@ -165,7 +167,7 @@ def _selection_bias(
         return "most labels are the only one of their class"
     if clusters is not None and _follow_clusters(classes, held_out.argmax(1) == classes, clusters):
         return "clusters were named whole, so their mistakes count as right"
-    if not len(others):
+    if len(others) < _MIN_UNLABELLED:
         return None
     if _labelled_in_groups(classifier, values, rows):
         return "whole groups of similar images were labelled together"
