@@ -42,13 +42,9 @@ class ModelFiles(NamedTuple):
 
 
 def fetch(name: PathLike) -> ModelFiles:
-    """Returns the files of a model of one of the `ARCHITECTURES`.
+    """Returns the files of a model, given a folder, a name on the hub, or `NAME@REVISION`.
 
-    Once all of a model is in the cache, the network is not asked again, so its features never
-    change.
-
-    Args:
-        name: A folder, a name on the hub, or `NAME@REVISION`.
+    A model that is wholly in the cache is not checked for updates, so its features never change.
     """
     name = os.fspath(name)
     if Path(name).is_dir():

@@ -80,12 +80,7 @@ def implied_settings(settings_class: type) -> dict[str, Any]:
 
 def former_settings(config: Config, stored: Mapping[str, Any]) -> dict[str, Any]:
     """Returns those `stored` settings that came from an earlier form of `config`'s preset."""
-    former = _FORMER_PRESETS.get((config.method, config.preset), {})
-    return {
-        name: value
-        for name, value in former.items()
-        if json.dumps(stored.get(name)) == json.dumps(value)
-    }
+    return former_search_settings(config, {name: json.dumps(x) for name, x in stored.items()})
 
 
 def _without_centre_crop(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -159,7 +154,7 @@ def upgraded_search(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def former_search_settings(config: Config, stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the `former_settings` of a `search.json`."""
+    """Returns the `former_settings` of a `search.json`, which stores each as JSON text."""
     former = _FORMER_PRESETS.get((config.method, config.preset), {})
     return {name: value for name, value in former.items() if stored.get(name) == json.dumps(value)}
 

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+_GAP = 2  # The white pixels between two cells of a montage.
+
 
 def composite(images: np.ndarray) -> np.ndarray:
     """Returns a false-colour composite, uint8 RGB [..., 3], of intensities [..., C] in 0–255.
@@ -35,9 +37,8 @@ def grid(rows: Sequence[Any], least_side: int = 0) -> np.ndarray:
     rows = [composite(np.asarray(row)) for row in rows]
     height, width = np.max([row.shape[1:3] for row in rows], axis=0)
     zoom = max(-(-least_side // min(height, width)), 1)
-    cells = np.full(
-        (len(rows), zoom * height + 2, len(rows[0]), zoom * width + 2, 3), 255, np.uint8
-    )
+    cell_height, cell_width = zoom * height + _GAP, zoom * width + _GAP
+    cells = np.full((len(rows), cell_height, len(rows[0]), cell_width, 3), 255, np.uint8)
     for cell, row in zip(cells, rows, strict=True):
         tiles = row.repeat(zoom, 1).repeat(zoom, 2).swapaxes(0, 1)
         top, left = (cell.shape[0] - tiles.shape[0]) // 2, (cell.shape[2] - tiles.shape[2]) // 2

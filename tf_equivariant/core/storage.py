@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+from filelock import FileLock
 from pydantic import TypeAdapter, ValidationError
 
 from tf_equivariant.core.errors import UserError
@@ -62,8 +63,6 @@ def staged(path: Path) -> Iterator[Path]:
     The contents reach the disk before the rename, so a kill or a power cut leaves either the old
     `path` or the whole new one. What a kill leaves beside it goes at the next write to the folder.
     """
-    from filelock import FileLock
-
     if path.is_dir():
         raise UserError(f"{path} is a folder; give a name that is free, or a file's")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -89,8 +88,6 @@ def staged(path: Path) -> Iterator[Path]:
 
 def clear_staged(folder: Path) -> None:
     """Removes what killed writers left in `folder`. A live one holds a lock, and is left alone."""
-    from filelock import FileLock
-
     for partial in list(folder.glob(".partial-*")):
         if stem := _PARTIAL.match(partial.name):
             lock = folder / f"{stem[0]}-lock"

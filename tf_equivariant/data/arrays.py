@@ -27,10 +27,10 @@ from tf_equivariant.data.dataset import (
     Source,
     Survey,
     encode_labels,
+    evenly_spaced,
     label_column,
-    spread,
 )
-from tf_equivariant.data.format import OVERSHOOT, ImageFormat, eight_bits
+from tf_equivariant.data.format import OVERSHOOT, ImageFormat, to_8_bits
 from tf_equivariant.data.frames import Frame, array_frame
 from tf_equivariant.data.images import conform
 from tf_equivariant.data.io.stack import has_channels_last
@@ -80,10 +80,10 @@ class ArraySource(Source):
         # An image that is nearly black may not show its units by itself, so the model keeps them.
         if (_own_whites(self.images) != white)[self.images.any((1, 2, 3))].any():
             self.settings = dataclasses.replace(self.settings, intensity_range=(0, white))
-        self.images = eight_bits(self.images, None, white)
+        self.images = to_8_bits(self.images, None, white)
 
     def specimens(self, rows: np.ndarray, count: int) -> Iterator[Frame]:
-        for row in spread(rows, count):
+        for row in evenly_spaced(rows, count):
             yield _ArrayFrame(self.images[row], array_frame(self.images[row]).stack)
 
     def load(self, rows: np.ndarray, image_format: ImageFormat) -> Dataset:
@@ -92,7 +92,7 @@ class ArraySource(Source):
 
         def prepared(chunk: np.ndarray) -> np.ndarray:
             # Once the units are settled, all pixels are treated alike, so one tall image will do.
-            tall = _as_8_bits(self.images[chunk], image_format).reshape(-1, *shape[1:])
+            tall = _in_model_units(self.images[chunk], image_format).reshape(-1, *shape[1:])
             images = array_frame(tall).intensities(image_format).reshape(len(chunk), *shape[:2], -1)
             return image_format.pack(conform(images, image_format))
 
@@ -108,7 +108,7 @@ class ArraySource(Source):
     def _join(self, parts: Parts) -> tuple[np.ndarray, Catalog]:
         parts = {split: part for split, part in parts.items() if part[0].size}
         if not parts:
-            raise UserError("it holds no images")
+            raise UserError("it holds no images; check how it was saved")
         images = [_channels_last(x, self.channels) for x, _ in parts.values()]
         if len({(x.shape[1:], x.dtype.kind == "f") for x in images}) > 1:
             found = " and ".join(f"{x.dtype} {list(x.shape[1:])}" for x in images)
@@ -166,7 +166,7 @@ class NpzFile(ArraySource):
         if path.name.lower().endswith(_ARCHIVES):
             raise UserError(f"{path} is an archive; unpack it, and give the folder of images")
         if path.suffix.lower() != ".npz":
-            raise UserError(f"{path} is not an .npz file, a stack, an image or a folder")
+            raise UserError(f"{path} is not an .npz file, a stack or an image; give one of those")
         arrays = {key.lower(): array for key, array in read_arrays(path).items()}
         parts = {split: (arrays[x], arrays.get(y)) for split, x, y in self._KEYS if x in arrays}
         if not parts and len(arrays) == 1:
@@ -214,7 +214,7 @@ def _read_idx(path: Path) -> np.ndarray:
         shape = np.frombuffer(raw, ">u4", count=raw[3], offset=4)
         return np.frombuffer(raw, np.uint8, offset=4 + 4 * raw[3]).reshape(shape)
     except (ValueError, IndexError, EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise UserError(f"{path.name} is damaged: {error}") from error
+        raise UserError(f"{path.name} is damaged: {error}; download it again") from error
 
 
 def _channels_last(images: np.ndarray, channels: int | None) -> np.ndarray:
@@ -235,25 +235,24 @@ def _channels_last(images: np.ndarray, channels: int | None) -> np.ndarray:
 class _ArrayFrame(Frame):
     """One image of an array, whose units are inferred as `ArraySource.load` infers them."""
 
-    def _on_white(self, image: ImageFormat) -> np.ndarray:
-        values = _as_8_bits(self.values[None], image)[0]
-        return array_frame(values)._on_white(image)
+    def _composited(self, image: ImageFormat) -> np.ndarray:
+        values = _in_model_units(self.values[None], image)[0]
+        return array_frame(values)._composited(image)
 
 
-def _as_8_bits(images: np.ndarray, image: ImageFormat) -> np.ndarray:
+def _in_model_units(images: np.ndarray, image: ImageFormat) -> np.ndarray:
     """Returns uint8 for an 8-bit model. A high-bit-depth model takes the values as they are."""
     limits = image.intensity_range
     if image.intensity:
         return images
-    if images.dtype == np.uint8:
-        # A range that ends below 255 is meant for counts, such as a mask's 0 and 1.
-        is_scaled = limits is not None and limits[1] < 255
-        return eight_bits(images, limits, 255) if is_scaled else images
+    # For uint8, only a range that ends below 255 applies: it is meant for a mask's 0 and 1.
+    if images.dtype == np.uint8 and not (limits and limits[1] < 255):
+        return images
     if limits:
-        return eight_bits(images, limits, 255)
+        return to_8_bits(images, limits, 255)
     scaled, whites = np.empty(images.shape, np.uint8), _own_whites(images)
     for white in np.unique(whites).tolist():
-        scaled[whites == white] = eight_bits(images[whites == white], None, white)
+        scaled[whites == white] = to_8_bits(images[whites == white], None, white)
     return scaled
 
 

@@ -76,10 +76,8 @@ class ImageCache:
     ) -> tuple[Dataset, np.ndarray]:
         """Returns the usable images, and the labels that their records hold.
 
-        Args:
-            catalog: The images.
-            key: Maps an index in the catalog to text that changes whenever that image does.
-            decode: Maps increasing indices to their records. It is asked only for what is missing.
+        `key` maps an index in the catalog to text that changes whenever that image does. `decode`
+        maps increasing indices to their records, and is asked only for what is missing.
         """
         rows, labels = np.full((2, len(catalog)), _MISSING)
         survey = Survey()
@@ -109,34 +107,31 @@ class ImageCache:
             for index, digest, _ in good:
                 look_up(index, digest)
 
-        def decode_again(row: int) -> bytes:
+        def mended(row: int, checksum: int) -> bytes:
             indices = np.flatnonzero(rows == row)[:1]
             logger.warning("%s was damaged in the cache, and is read anew", catalog.ids[indices[0]])
-            return next(iter(decode(indices))).pixels
+            if zlib.crc32(pixels := next(iter(decode(indices))).pixels) != checksum:
+                raise UserError(f"the image cache is damaged; delete {cache_folder()}")
+            with self.lock, self.db:
+                self.db.execute("UPDATE images SET pixels = ? WHERE rowid = ?", [pixels, row])
+            return pixels
 
-        usable, read = np.flatnonzero(rows != _MISSING), functools.partial(self._read, decode_again)
+        usable, read = np.flatnonzero(rows != _MISSING), functools.partial(self._read, mended)
         dataset = Dataset(catalog.take(usable), self.format, read, rows[usable], survey)
         return dataset, labels[usable]
 
-    def _read(self, decode_again: Callable[[int], bytes], rows: np.ndarray) -> np.ndarray:
-        """Returns packed images [n, H, W, C], and mends any row that fails its checksum."""
+    def _read(self, mended: Callable[[int, int], bytes], rows: np.ndarray) -> np.ndarray:
+        """Returns packed images [n, H, W, C]. A row that fails its checksum is `mended`."""
         query = "SELECT rowid, checksum, CAST(pixels AS BLOB) FROM images WHERE rowid = ?"
         with self.lock, self.db:
             # In one transaction, since locking the file costs more than reading a small image.
             self.db.execute("BEGIN")
             found = [self.db.execute(query, [row]).fetchone() for row in rows.tolist()]
         blobs = [
-            pixels if zlib.crc32(pixels) == checksum else self._mend(row, checksum, decode_again)
+            pixels if zlib.crc32(pixels) == checksum else mended(row, checksum)
             for row, checksum, pixels in found
         ]
         return as_images(b"".join(blobs), self.format)
-
-    def _mend(self, row: int, checksum: int, decode_again: Callable[[int], bytes]) -> bytes:
-        if zlib.crc32(pixels := decode_again(row)) != checksum:
-            raise UserError(f"the image cache is damaged; delete {cache_folder()}")
-        with self.lock, self.db:
-            self.db.execute("UPDATE images SET pixels = ? WHERE rowid = ?", [pixels, row])
-        return pixels
 
     @staticmethod
     def _chunks(records: Iterable[tuple[int, Record]]) -> Iterator[list[tuple[int, Record]]]:

@@ -189,7 +189,7 @@ class Source(ABC):
         """Prepares the images of some rows, in increasing order, and leaves out unusable ones."""
 
 
-def spread(rows: np.ndarray, count: int) -> np.ndarray:
+def evenly_spaced(rows: np.ndarray, count: int) -> np.ndarray:
     """Returns about `count` of the rows, evenly spaced."""
     return rows[:: max(len(rows) // count, 1)]
 

@@ -18,7 +18,7 @@ from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.paths import real
 from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.data.cache import ImageCache, Record, as_images
-from tf_equivariant.data.dataset import Dataset, Source, spread
+from tf_equivariant.data.dataset import Dataset, Source, evenly_spaced
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.frames import Form, Frame, frame_of, whole_stack
 from tf_equivariant.data.images import as_rgb, conform
@@ -51,7 +51,7 @@ class ImageFolder(Source):
         else:
             files, self.frames = [path.name], self.frames or "each"
         if not files:
-            raise UserError(f"there are no images in {settings.data}, or in any folder below it")
+            raise UserError(f"there are no images in {settings.data} or below it; check the path")
         self.catalog = catalog_of(files)
         self.files, self.numbers = self.catalog.ids, np.full(len(files), _WHOLE)
         if self.frames == "each":
@@ -74,7 +74,8 @@ class ImageFolder(Source):
         self.catalog = dataclasses.replace(self.catalog.take(rows), ids=ids)
 
     def specimens(self, rows: np.ndarray, count: int) -> Iterator[Frame]:
-        for name, same in itertools.groupby(spread(rows, count), lambda row: str(self.files[row])):
+        sample = evenly_spaced(rows, count)
+        for name, same in itertools.groupby(sample, lambda row: str(self.files[row])):
             with suppress(UnreadableImage):
                 if (numbers := self.numbers[list(same)])[0] == _WHOLE:
                     yield self._whole(name, self.settings.no_data)
@@ -111,30 +112,25 @@ class ImageFolder(Source):
     def has_colour(self, rows: np.ndarray) -> bool:
         """Looks at every file, once: each answer is cached, as the label of a record."""
 
-        def look(row: int) -> Record:
-            try:
-                return Record(_NO_FORM, int(self._file_has_colour(self.root / self.files[row])))
-            except UnreadableImage as error:
-                return Record(fault=error.reason)
-
-        def records(indices: np.ndarray) -> Iterator[Record]:
-            for start in range(0, len(indices), stride := _GROUP_SIZE * _MOST_THREADS):
-                yield from pool.map(look, rows[indices[start : start + stride]])
+        def look(some: np.ndarray) -> list[Record]:
+            return [self._colour_record(self.root / name) for name in self.files[rows[some]]]
 
         rows = rows[np.unique(self.files[rows], return_index=True)[1]]
         cache = ImageCache(f"colour in {self.root}", ImageFormat(0, 0, 3, frames=self.frames))
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
-            answers = cache.dataset(
-                self.catalog.take(rows), lambda index: self._version(rows[index]), records
-            )[1]
+        catalog, records = self.catalog.take(rows), functools.partial(_in_threads, look)
+        _, answers = cache.dataset(catalog, lambda index: self._version(rows[index]), records)
         return bool(answers.any())
 
-    def _file_has_colour(self, path: Path) -> bool:
-        if not may_have_colour(path):
-            return False
-        with open_stack(path, self.channels) as stack, reading(path):
-            count = stack.count if self.frames in ("each", "mean", "max") else 1
-            return stack.colours == 3 and any(frame_of(stack, n).has_colour for n in range(count))
+    def _colour_record(self, path: Path) -> Record:
+        try:
+            if not may_have_colour(path):
+                return Record(_NO_FORM, label=0)
+            with open_stack(path, self.channels) as stack, reading(path):
+                count = stack.count if self.frames in ("each", "mean", "max") else 1
+                in_colour = (frame_of(stack, number).has_colour for number in range(count))
+                return Record(_NO_FORM, label=int(stack.colours == 3 and any(in_colour)))
+        except UnreadableImage as error:
+            return Record(fault=error.reason)
 
     def _version(self, row: int) -> str:
         """Returns text that changes whenever the row's file does."""
@@ -154,18 +150,22 @@ class ImageFolder(Source):
             readers = (functools.partial(self._whole, name, image.no_data) for name in some)
             return _prepare(readers, image)
 
-        threads = min(os.cpu_count() or 1, _MOST_THREADS)
-        with ThreadPoolExecutor(threads) as pool:
-            for start in range(0, len(names), stride := _GROUP_SIZE * threads):
-                groups = np.array_split(names[start : start + stride], threads)
-                for records in pool.map(decode, groups):
-                    yield from records
+        return _in_threads(decode, names)
 
     def _of_stack(self, name: str, numbers: np.ndarray, image: ImageFormat) -> Iterator[Record]:
         with open_stack(self.root / name, self.channels) as stack:
             for start in range(0, len(numbers), _GROUP_SIZE):
                 some = numbers[start : start + _GROUP_SIZE]
                 yield from _prepare((functools.partial(frame_of, stack, n) for n in some), image)
+
+
+def _in_threads(work: Callable[[np.ndarray], list[Record]], items: np.ndarray) -> Iterator[Record]:
+    """Yields the items' records in order. Each thread works on one group, and none runs ahead."""
+    threads = min(os.cpu_count() or 1, _MOST_THREADS)
+    with ThreadPoolExecutor(threads) as pool:
+        for start in range(0, len(items), stride := _GROUP_SIZE * threads):
+            for records in pool.map(work, np.array_split(items[start : start + stride], threads)):
+                yield from records
 
 
 def _prepare(readers: Iterable[Callable[[], Frame]], image: ImageFormat) -> list[Record]:

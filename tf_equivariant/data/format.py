@@ -137,7 +137,7 @@ def type_white(dtype: np.dtype) -> int:
     return 255 if dtype == np.uint8 else 1 if dtype.kind == "f" else 65_535
 
 
-def eight_bits(values: np.ndarray, limits: IntensityRange, white: int) -> np.ndarray:
+def to_8_bits(values: np.ndarray, limits: IntensityRange, white: int) -> np.ndarray:
     """Scales values linearly to uint8: from 0 to `white`, or between `limits`, which clip."""
     black, top = limits or (0, white)
     scaled = (values.astype(np.float32) - np.float32(black)) * np.float32(255 / (top - black))

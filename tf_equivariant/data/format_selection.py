@@ -53,12 +53,9 @@ class _Summary(NamedTuple):
     size: tuple[int, int]
     channels: int
     pages: int  # The number of pages that could be frames or channels, or 0.
-    is_deep: bool
     is_picture: bool
-    could_be_picture: bool
     has_colour: bool
-    no_data: float | None
-    border: Frame  # Some pixels of its border, as an image [P, 1, C].
+    border: Frame  # Some pixels of its border, as an image [P, 1, C] of the same file.
 
 
 def choose_format(source: Source, rows: np.ndarray) -> ImageFormat:
@@ -153,11 +150,8 @@ def _summarise(frame: Frame) -> _Summary:
         size=(height, width),
         channels=channels,
         pages=stack.count if stack.frames_may_be_channels else 0,
-        is_deep=frame.is_deep,
         is_picture=bool(picture),
-        could_be_picture=bool(stack.colours),
         has_colour=frame.has_colour,
-        no_data=stack.no_data,
         border=border,
     )
 
@@ -169,7 +163,7 @@ def _sample_border(values: np.ndarray) -> np.ndarray:
 
 
 def _no_data_8bit(given: float | None, seen: list[_Summary]) -> int | None:
-    if given is None or given not in range(256) or all(each.is_deep for each in seen):
+    if given is None or given not in range(256) or all(each.border.is_deep for each in seen):
         return None
     return int(given)
 
@@ -210,7 +204,7 @@ def _bands(seen: list[_Summary], source: Source) -> int | None:
     mostly_pictures = 2 * sum(each.is_picture for each in seen) > len(seen)
     pictures = mostly_pictures and settings.colour is not False
     if asked != count or asked in (1, 3):
-        could_be = all(each.could_be_picture for each in seen if each.channels == count)
+        could_be = all(each.border.stack.colours for each in seen if each.channels == count)
         if (pictures or count == 1) and asked in (None, 1, 3):
             return None
         if asked in (1, 3) and asked != count and could_be:
@@ -254,30 +248,35 @@ def _intensity(
 ) -> Intensity | None:
     """Fits the contrast stretch of high-bit-depth data; returns None for 8-bit data."""
     settings, curve = source.settings, source.settings.intensity_curve == "asinh"
-    if not any(each.is_deep for each in seen):
+    if not any(each.border.is_deep for each in seen):
         if curve:
             logger.warning("8-bit data is read as it is, with no --intensity-curve")
         if settings.no_data is not None and image.no_data_8bit is None:
             logger.warning("--no-data marks nothing: 8-bit data has whole values from 0 to 255")
         return None
     # A file's own no-data value always holds for it, and for others only if all files share it.
-    declared = {each.no_data for each in seen if each.is_deep}
+    declared = {each.border.stack.no_data for each in seen if each.border.is_deep}
     candidates = [settings.no_data, *(declared if len(declared) == 1 else ())]
     no_data = next((x for x in candidates if x is not None and abs(x) < _FLOAT32_LIMIT), None)
-    estimator, whites = _RangeEstimator(no_data), set()
+    samples: list[tuple[np.ndarray, np.ndarray]] = []
+    whites = set()
     for frame in _sample(source, rows):
         fits = frame.values.shape[2] == image.bands if image.bands else frame.stack.colours
         if frame.is_deep and fits:
             values = frame.chosen(image.bands, image.picked)
             # Colours share one range, or their balance would change.
-            estimator.add(np.hstack(np.dsplit(values, values.shape[2])) if image.colour else values)
+            values = np.hstack(np.dsplit(values, values.shape[2])) if image.colour else values
+            samples.append(_pixels_and_peaks(values, no_data, seed=len(samples)))
             whites.add(frame.stack.white)
-    if not estimator.pixels:
+    if not samples:
         return None
-    intensity = estimator.intensity(settings.intensity_range, curve)
+    pixels, peaks = (np.vstack(each).T for each in zip(*samples, strict=True))
+    stretches = [_stretch(*x, settings.intensity_range) for x in zip(pixels, peaks, strict=True)]
+    blacks, tops, bends = map(_as_float32, np.transpose(stretches))
+    intensity = Intensity(blacks, tops, bends if curve else (), no_data)
     # Among 8-bit files, high-bit-depth ones that use their type's range are pictures like those.
     white, top = max(whites), max(intensity.white)
-    is_mixed = not all(each.is_deep for each in seen)
+    is_mixed = not all(each.border.is_deep for each in seen)
     if is_mixed and not settings.intensity_range and white / 4 <= top <= white:
         return intensity.between(0, white)
     return intensity
@@ -286,9 +285,9 @@ def _intensity(
 def _background(seen: list[_Summary], image: ImageFormat) -> tuple[float, ...]:
     """Returns each channel's median intensity on the images' borders, or () if it is black."""
     borders = []
-    for each in seen:
-        if (image.bands or each.could_be_picture) and (image.intensity or not each.is_deep):
-            pixels = each.border.intensities_with_nan(image)[:, 0].astype(float)
+    for border in (each.border for each in seen):
+        if (image.bands or border.stack.colours) and (image.intensity or not border.is_deep):
+            pixels = border.intensities_with_nan(image)[:, 0].astype(float)
             grey = pixels.mean(1, keepdims=True).repeat(image.channels, 1)
             borders.append(pixels if pixels.shape[1] == image.channels else grey)
     if not borders:
@@ -297,46 +296,35 @@ def _background(seen: list[_Summary], image: ImageFormat) -> tuple[float, ...]:
     return tuple(medians.round(2 if image.intensity else 0).tolist()) if medians.any() else ()
 
 
-class _RangeEstimator:
-    """Estimates each channel's range from quantiles and peaks, keeping little of each image."""
+def _pixels_and_peaks(
+    values: np.ndarray, no_data: float | None, seed: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns random pixels [P, C] of an image [H, W, C] and its peaks [C], with NaN if missing."""
+    values = values.astype(np.float32)
+    values[~np.isfinite(values) | (values == np.float32(no_data))] = np.nan
+    flat = values.reshape(-1, values.shape[2])
+    pixels = flat[np.random.RandomState(seed).randint(len(flat), size=_QUANTILE_PIXELS)]
+    # A 2×2 minimum filter removes hot pixels, and keeps small sources.
+    for axis in (0, 1):
+        if values.shape[axis] > 1:
+            values = np.fmin(np.delete(values, 0, axis), np.delete(values, -1, axis))
+    return pixels, np.fmax.reduce(values, (0, 1))
 
-    def __init__(self, no_data: float | None) -> None:
-        self.no_data = no_data
-        self.pixels: list[np.ndarray] = []
-        self.peaks: list[np.ndarray] = []
 
-    def add(self, values: np.ndarray) -> None:
-        """Samples one image [H, W, C]."""
-        values = values.astype(np.float32)
-        values[~np.isfinite(values) | (values == np.float32(self.no_data))] = np.nan
-        flat = values.reshape(-1, values.shape[2])
-        chosen = np.random.RandomState(len(self.pixels)).randint(len(flat), size=_QUANTILE_PIXELS)
-        self.pixels.append(flat[chosen])
-        # A 2×2 minimum filter removes hot pixels, and keeps small sources.
-        for axis in (0, 1):
-            if values.shape[axis] > 1:
-                values = np.fmin(np.delete(values, 0, axis), np.delete(values, -1, axis))
-        self.peaks.append(np.fmax.reduce(values, (0, 1)))
-
-    def intensity(self, limits: IntensityRange, curve: bool) -> Intensity:
-        """Returns a stretch between the given `limits`, or else the estimated ones."""
-        found = []
-        for pixels, peaks in zip(np.vstack(self.pixels).T, np.vstack(self.peaks).T, strict=True):
-            pixels, peaks = (x[~np.isnan(x)].astype(float) for x in (pixels, peaks))
-            if not len(pixels):
-                pixels = peaks = np.zeros(1)
-            quantiles = [_CLIPPED_FRACTION, 0.5, 1 - _CLIPPED_FRACTION]
-            black, middle, white = np.quantile(pixels, quantiles)
-            # A few bright pixels may be all that an image has to show.
-            white = max(white, np.median(peaks))
-            if white <= black:
-                white = max(*peaks, pixels.max())
-            black, white = limits or (black, white if white > black else black + max(abs(black), 1))
-            # The asinh stretch is linear up to about the median, which is the sky's value.
-            bend = (white - black) / max(middle - black, (white - black) / _LARGEST_BEND)
-            found.append([black, white, max(bend, 1)])
-        black, white, bend = map(_as_float32, np.transpose(found))
-        return Intensity(black, white, bend if curve else (), self.no_data)
+def _stretch(pixels: np.ndarray, peaks: np.ndarray, limits: IntensityRange) -> list[float]:
+    """Returns one channel's black and white, unless `limits` gives them, and its asinh factor."""
+    pixels, peaks = (x[~np.isnan(x)].astype(float) for x in (pixels, peaks))
+    if not len(pixels):
+        pixels = peaks = np.zeros(1)
+    black, middle, white = np.quantile(pixels, [_CLIPPED_FRACTION, 0.5, 1 - _CLIPPED_FRACTION])
+    # A few bright pixels may be all that an image has to show.
+    white = max(white, np.median(peaks))
+    if white <= black:
+        white = max(*peaks, pixels.max())
+    black, white = limits or (black, white if white > black else black + max(abs(black), 1))
+    # The asinh stretch is linear up to about the median, which is the sky's value.
+    bend = (white - black) / max(middle - black, (white - black) / _LARGEST_BEND)
+    return [black, white, max(bend, 1)]
 
 
 def _as_float32(values: Sequence[float]) -> tuple[float, ...]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from tf_equivariant.core.errors import counted
 from tf_equivariant.core.settings import Frames
-from tf_equivariant.data.format import ImageFormat, eight_bits
+from tf_equivariant.data.format import ImageFormat, to_8_bits
 from tf_equivariant.data.io.stack import Refusal, Stack
 
 # A grey picture that was saved as a colour JPEG has channels that differ by up to this much.
@@ -90,7 +90,7 @@ class Frame:
         A picture keeps its own 1 or 3 channels, and its transparency is composited on white.
         Missing pixels become the background.
         """
-        pixels = self._on_white(image)
+        pixels = self._composited(image)
         if (missing := self._missing_pixels(pixels, image)) is None:
             return pixels
         return np.where(missing, image.fill().round().astype(np.uint8), pixels)
@@ -98,7 +98,7 @@ class Frame:
     def intensities_with_nan(self, image: ImageFormat) -> np.ndarray:
         """Returns the intensities as float32, with NaN for missing pixels."""
         image = dataclasses.replace(image, background=(np.nan,) * image.channels)
-        pixels = self._on_white(image)
+        pixels = self._composited(image)
         missing = self._missing_pixels(pixels, image)
         return np.where(False if missing is None else missing, np.float32("nan"), pixels)
 
@@ -108,19 +108,19 @@ class Frame:
         marked = (pixels == image.no_data_8bit).all(2, keepdims=True)
         return marked if self.missing is None else marked | self.missing
 
-    def _on_white(self, image: ImageFormat) -> np.ndarray:
+    def _composited(self, image: ImageFormat) -> np.ndarray:
         values = self.chosen(image.bands, image.picked)
         if not self.is_deep:
             pixels = values
         elif image.intensity:
             pixels = image.intensity.apply(values.astype(np.float32), image.fill(values.shape[2]))
         else:
-            pixels = eight_bits(values, image.intensity_range, self.stack.white)
+            pixels = to_8_bits(values, image.intensity_range, self.stack.white)
         if image.bands or not self.stack.alpha:
             return pixels
         opacity = self.values[..., -1:]
         if self.is_deep:
-            opacity = eight_bits(opacity, (0, self.stack.white), 0)
+            opacity = to_8_bits(opacity, (0, self.stack.white), 0)
         if pixels.dtype != np.uint8:
             return 255 - (255 - pixels) * (opacity / np.float32(255))
         return 255 - (((255 - pixels).astype(np.uint16) * opacity + 127) // 255).astype(np.uint8)
@@ -192,26 +192,21 @@ def array_frame(values: np.ndarray) -> Frame:
     height, width, channels = values.shape
     colours, rgb = channels if channels in (1, 3) else 0, channels == 3 and values.dtype == np.uint8
     shape = height, width, channels
-    return frame_of(
-        Stack(1, shape, values.dtype, "YXC", lambda _: values, colours=colours, rgb=rgb)
-    )
+    stack = Stack(1, shape, values.dtype, "YXC", lambda _: values, colours=colours, rgb=rgb)
+    return frame_of(stack)
 
 
 def is_opacity(channel: np.ndarray, white: float, tagged_by_default: bool) -> bool:
-    """Returns whether a channel that its file calls alpha is opacity.
+    """Returns whether a channel [H, W] that its file calls alpha is opacity, from 0 to `white`.
 
-    Args:
-        channel: The values, [H, W].
-        white: The value of an opaque pixel.
-        tagged_by_default: Whether the file's writer calls any fourth channel alpha. Then the
-            values must look like opacity. Otherwise they need only be possible as opacity.
+    If the file's writer calls any fourth channel alpha (`tagged_by_default`), the values must look
+    like opacity. Otherwise they need only be possible as opacity.
     """
     peak = np.fmax.reduce(channel, None)
     if peak > 0 and (channel == peak).all():
         return True
-    is_flat = np.count_nonzero(channel == peak) >= _LEAST_FLAT_FRACTION * np.count_nonzero(
-        channel > 0
-    )
+    at_peak, visible = np.count_nonzero(channel == peak), np.count_nonzero(channel > 0)
+    is_flat = at_peak >= _LEAST_FLAT_FRACTION * visible
     if not tagged_by_default:
         return bool(is_flat or peak >= _LEAST_PEAK_OPACITY * white)
     if peak != white or _is_noisy(channel, white):

@@ -37,12 +37,8 @@ _OPENING_CHARACTERS = 2_000
 class LabelTable:
     """A table whose rows are matched to images.
 
-    Args:
-        path: The file.
-        ids: The images' ids.
-        id_column: The heading of the images' names, or that column's position from 1.
-        label_column: The heading or position of the labels.
-        root: The folder that the ids are relative to, if it is known.
+    `id_column` and `label_column` are headings, or positions from 1. `root` is the folder that the
+    ids are relative to, if it is known.
     """
 
     def __init__(
@@ -134,7 +130,8 @@ class LabelTable:
                 )
             for image in self.names.frames.get(images[0], images):
                 if found.setdefault(image, value) != value:
-                    raise UserError(f"{where}: {name!r} is labelled {found[image]!r} and {value!r}")
+                    both = f"{found[image]!r} and {value!r}"
+                    raise UserError(f"{where}: {name!r} is labelled {both}; keep only one")
         return found, unmatched
 
     def _without_predictions(self, labels: list[str]) -> list[str]:
@@ -155,15 +152,13 @@ class LabelTable:
 
     def _unassigned(self, *taken: int) -> list[int]:
         """Returns the columns that have content, and are not labels, splits or row numbers."""
-        table = self.table
-        counters = [at for at in table.headed(_ROW_NUMBER) if _is_key(table.cells(at))]
-        counters = [
-            at for at in counters if len(table.columns) > 2 and (table.headings[at] or not at)
-        ]
-        skipped = {*taken, *counters, *table.headed(_LABEL), self.label, self.split}
-        return [
-            at for at in range(len(table.columns)) if at not in skipped and any(table.cells(at))
-        ]
+        table, skipped = self.table, {*taken, self.label, self.split, *self.table.headed(_LABEL)}
+        if len(table.columns) > 2:
+            # A column with no heading counts the rows only if it comes first.
+            counters = [at for at in table.headed(_ROW_NUMBER) if table.headings[at] or at == 0]
+            skipped |= {at for at in counters if _is_key(table.cells(at))}
+        others = (at for at in range(len(table.columns)) if at not in skipped)
+        return [at for at in others if any(table.cells(at))]
 
     def _id_column(self) -> int:
         """Returns the column of image names. A number that matches a file is never evidence."""

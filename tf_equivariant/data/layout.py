@@ -15,7 +15,7 @@ import numpy as np
 
 from tf_equivariant.core.errors import counted
 from tf_equivariant.core.paths import real
-from tf_equivariant.data.dataset import SPLIT_NAMES, Catalog, encode_labels, spread
+from tf_equivariant.data.dataset import SPLIT_NAMES, Catalog, encode_labels, evenly_spaced
 from tf_equivariant.data.io import UnreadableImage, is_image, open_stack
 
 logger = logging.getLogger(__name__)
@@ -151,7 +151,7 @@ def _confirmed(root: Path, pairs: dict[str, str], by_folder: bool) -> dict[str, 
         # Drawings are flat too, and "masks" may be one of their classes.
         return _is_flat(root / name) and not (by_folder and _is_flat(root / pairs[name]))
 
-    verdicts = set(map(is_mask, spread(np.array(list(pairs), object), _SAMPLED_MASKS)))
+    verdicts = set(map(is_mask, evenly_spaced(np.array(list(pairs), object), _SAMPLED_MASKS)))
     if len(verdicts) == 1:
         return pairs if verdicts.pop() else {}
     return {name: image for name, image in pairs.items() if is_mask(name)}

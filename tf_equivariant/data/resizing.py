@@ -27,9 +27,8 @@ def fit(images: tf.Tensor, image: ImageFormat) -> tf.Tensor:
         inner = placed if image.pad else size
     intensities = resize(images, inner)
     if images.shape[-1] != image.channels:
-        intensities = (
-            luma(intensities) if image.channels == 1 else tf.tile(intensities, [1, 1, 1, 3])
-        )
+        is_grey = image.channels == 1
+        intensities = luma(intensities) if is_grey else tf.tile(intensities, [1, 1, 1, 3])
     if image.pad:
         borders = tf.pad(tf.stack([offset, size - placed - offset], 1), [[1, 1], [0, 0]])
         intensities = tf.pad(intensities - image.fill(), borders) + image.fill()
@@ -75,9 +74,8 @@ def fitting_matrix(given: tf.Tensor, image: ImageFormat) -> tf.Tensor:
     start, kept, offset, placed = (tf.cast(x, tf.float32) for x in _placement(given, image))
     scale = placed / kept
     shift = offset + scale * (0.5 - start) - 0.5
-    return tf.cast(
-        from_rows([scale[1], 0, shift[1]], [0, scale[0], shift[0]], [0, 0, 1]), tf.float32
-    )
+    matrix = from_rows([scale[1], 0, shift[1]], [0, scale[0], shift[0]], [0, 0, 1])
+    return tf.cast(matrix, tf.float32)
 
 
 def _placement(given: tf.Tensor, image: ImageFormat) -> tuple[tf.Tensor, ...]:

@@ -20,7 +20,7 @@ from tf_equivariant.core.paths import real
 from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.data.cache import ImageCache, Record
 from tf_equivariant.data.dataset import UNLABELLED, Catalog, Dataset, Source
-from tf_equivariant.data.format import ImageFormat, eight_bits
+from tf_equivariant.data.format import ImageFormat, to_8_bits
 from tf_equivariant.data.frames import Frame, array_frame
 from tf_equivariant.data.images import conform
 
@@ -59,7 +59,7 @@ class Tfds(Source):
         self.image_key = first(tfds.features.Image, "image")
         self.label_key = first(tfds.features.ClassLabel, "label")
         if self.image_key is None:
-            raise UserError(f"the TFDS data set {settings.data!r} has no images")
+            raise UserError(f"the TFDS data set {settings.data!r} has no images; give another")
 
         self.counts = {str(name): split.num_examples for name, split in info.splits.items()}
         splits = np.repeat(np.array(list(self.counts), object), list(self.counts.values()))
@@ -123,7 +123,7 @@ class Tfds(Source):
     def _frame(self, example: dict[str | None, np.ndarray]) -> Frame:
         values = example[self.image_key]
         if self.is_mask and values.dtype == np.uint8:
-            values = eight_bits(values, self.settings.intensity_range, 1)
+            values = to_8_bits(values, self.settings.intensity_range, 1)
         return array_frame(values)
 
 

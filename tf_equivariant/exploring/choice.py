@@ -165,12 +165,7 @@ def _distance_increase(images: np.ndarray, changed: np.ndarray) -> float:
 
 
 def _find_overlay(images: np.ndarray, backgrounds: np.ndarray) -> np.ndarray:
-    """Returns a mask [S, S] of the burnt-in overlays that many images share.
-
-    Args:
-        images: Distinct square images [N, S, S, C], with intensities from 0 to 255.
-        backgrounds: Each one's background intensity [N, C].
-    """
+    """Returns a mask [S, S] of the overlays in images [N, S, S, C], with backgrounds [N, C]."""
     contrast = np.abs(images - backgrounds[:, None, None]).max(3)
     mask = _static_marks(images, contrast) | _marginal_marks(contrast)
     return ndimage.binary_dilation(mask, _EIGHT_CONNECTED, _OVERLAY_HALO)
@@ -178,9 +173,8 @@ def _find_overlay(images: np.ndarray, backgrounds: np.ndarray) -> np.ndarray:
 
 def _dihedral_copies(square: np.ndarray) -> np.ndarray:
     """Returns the eight rotations and reflections [8, S, S, ...] of an array [S, S, ...]."""
-    return np.array(
-        [np.rot90(each, k) for each in (square, square.swapaxes(0, 1)) for k in range(4)]
-    )
+    reflections = square, square.swapaxes(0, 1)
+    return np.array([np.rot90(each, k) for each in reflections for k in range(4)])
 
 
 def _static_marks(images: np.ndarray, contrast: np.ndarray) -> np.ndarray:

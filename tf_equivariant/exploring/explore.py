@@ -78,12 +78,8 @@ def _minutes_left(minutes: float, count: int, seconds_each: float) -> float:
     excess = (count + min(2 * count, JOINING_PASSES)) * seconds_each / 60 - _GRACE_MINUTES
     if seconds_each:
         advice = "; --pretrained-size 112 takes a quarter of that" if excess > minutes else ""
-        logger.info(
-            "Embedding %s images will take %s%s.",
-            f"{count:,}",
-            _duration(count * seconds_each),
-            advice,
-        )
+        duration = _duration(count * seconds_each)
+        logger.info("Embedding %s images will take %s%s.", f"{count:,}", duration, advice)
     return round(minutes - excess, 1) if 0 < excess < _LARGEST_CUT * minutes else minutes
 
 

@@ -91,10 +91,7 @@ def fixed_settings(asked: Mapping[str, Any]) -> dict[str, Any]:
 def check_request(asked: Mapping[str, Any], out: Path, clusters: int | str) -> Plan | None:
     """Returns the plan of the run that `out` holds, if there is one to resume.
 
-    Args:
-        asked: Settings by name. It has "data" and "minutes", and may have "method".
-        out: The folder of results.
-        clusters: Their number, or "auto".
+    `asked` holds settings by name. It has "data" and "minutes", and may have "method".
     """
     source_kind(asked["data"])
     guard, path = Guard(asked["data"], asked.get("labels")), out / _FILE
@@ -124,9 +121,7 @@ def plan_bytes(out: Path) -> bytes | None:
 def locked(out: Path, checked: bytes | None) -> Iterator[None]:
     """Keeps other commands out of the folder, from the first write to the last.
 
-    Args:
-        out: The folder.
-        checked: Its `plan_bytes` from before `check_request`, whose answer must still hold.
+    `checked` is its `plan_bytes` from before `check_request`, whose answer must still hold.
     """
     busy = UserError(f"another run is using {out}; wait for it, or give a new --out")
     out.mkdir(parents=True, exist_ok=True)
@@ -149,10 +144,7 @@ def locked(out: Path, checked: bytes | None) -> Iterator[None]:
 def check_same_data(data: DataSettings, out: Path, sample: KnownImages | None) -> None:
     """Refuses `data` if `out` holds work on another data set. It writes nothing in `out`.
 
-    Args:
-        data: The images that are to be explored now.
-        out: The folder of results.
-        sample: What its `explore.json` records, which is used until there is a feature file.
+    `sample` is what its `explore.json` records, which is used until there is a feature file.
     """
     run = RunFolder(out / "run")
     known, place = _embedded_images(out / "features.npz")

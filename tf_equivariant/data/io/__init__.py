@@ -38,12 +38,12 @@ class UnreadableImage(UserError):
 class Reader(NamedTuple):
     open: Callable[[Path, int | None], AbstractContextManager[Stack]]
     suffixes: tuple[str, ...]
-    marks: tuple[bytes, ...]  # The magic bytes, in each of their variants.
+    magic: tuple[bytes, ...]  # The magic bytes, in each of their variants.
     offset: int = 0  # Their place in the file.
 
 
 READERS = {
-    "TIFF": Reader(tiff.open_tiff, (".tif", ".tiff", ".btf", ".tf8", ".lsm", ".stk"), tiff.MARKS),
+    "TIFF": Reader(tiff.open_tiff, (".tif", ".tiff", ".btf", ".tf8", ".lsm", ".stk"), tiff.MAGIC),
     "NumPy": Reader(scientific.open_npy, (".npy",), (b"\x93NUMPY",)),
     "FITS": Reader(scientific.open_fits, (".fits", ".fit", ".fts", ".fits.gz"), (b"SIMPLE  =",)),
     "MRC": Reader(scientific.open_mrc, (".mrc", ".mrcs"), (b"MAP ", b"MAP\0"), 208),
@@ -57,10 +57,7 @@ _KNOWN_BY_NAME = {".fits.gz": "FITS", ".mrc": "MRC", ".mrcs": "MRC"}
 def open_stack(path: Path, channels: int | None = None) -> Iterator[Stack]:
     """Opens an image file of any kind. It, and each `frame`, may raise `UnreadableImage`.
 
-    Args:
-        path: The file.
-        channels: The number that is expected. Unnamed pages are channels if there are this many,
-            and otherwise frames.
+    Unnamed pages are channels if they are as many as `channels`, and otherwise frames.
     """
     with ExitStack() as files:
         with reading(path):
@@ -110,7 +107,7 @@ def reader_of(path: Path) -> Reader | None:
         head = file.read(_HEAD_BYTES)
     # From the last, since a DICOM file may begin as a TIFF file does.
     for reader in reversed(READERS.values()):
-        if head.startswith(reader.marks, reader.offset):
+        if head.startswith(reader.magic, reader.offset):
             return reader
     named = [kind for end, kind in _KNOWN_BY_NAME.items() if path.name.lower().endswith(end)]
     return READERS[named[0]] if named and head else None

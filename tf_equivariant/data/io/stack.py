@@ -85,14 +85,9 @@ def array_stack(
 ) -> Stack:
     """Sorts an array's axes into frames, rows, columns and channels.
 
-    Args:
-        shape: The array's shape.
-        dtype: Its type, in any byte order.
-        axes: A letter for each axis.
-        read: Maps an index, of integers and whole slices, to that part of the array.
-        channels: The number that is expected. It decides what the unnamed axes are.
-        orientation: The EXIF orientation, from 1 to 8.
-        facts: More fields of the stack.
+    `read` maps an index, of integers and whole slices, to that part of the array. The expected
+    number of `channels` decides what the unnamed axes are. `orientation` is EXIF's, from 1 to 8,
+    and `facts` are further fields of the stack.
     """
     if len(shape) < 2:
         raise Refusal(f"an array of shape {list(shape)} is not an image")

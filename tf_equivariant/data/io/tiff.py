@@ -19,7 +19,7 @@ from tf_equivariant.data.io.pillow import open_picture
 from tf_equivariant.data.io.scientific import mapped
 from tf_equivariant.data.io.stack import Refusal, Stack, array_stack
 
-MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 # Values of the tags PhotometricInterpretation, Compression and ExtraSamples, in that order.
 _WHITE_IS_ZERO, _RGB, _PALETTE, _YCBCR = 0, 2, 3, 6

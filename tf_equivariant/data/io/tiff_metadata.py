@@ -85,12 +85,8 @@ def kept_options(
 ) -> list[Options]:
     """Returns the writer's options for each image of the output: one, or one for each OME series.
 
-    Args:
-        source: The file that the frames came from, or the first of them.
-        stack: The frames.
-        axes: The output's axes, in tifffile's letters.
-        interval: The seconds between the frames of a video.
-        grid: Where the frames were moved to.
+    `source` is the frames' file, or the first of them; `axes` are the output's; and `interval` is
+    the seconds between the frames of a video.
     """
     fits_imagej = not stack.roles and stack.dtype.name in _IMAGEJ_TYPES
     fits_imagej &= "S" not in axes or (stack.rgb and not stack.alpha and stack.dtype == np.uint8)
@@ -99,9 +95,8 @@ def kept_options(
         "metadata": {"finterval": interval} if interval else {},
     }
     with _opened(source) as file, _opened(grid.reference) as reference:
-        images = (
-            [defaults] if file is None else [defaults | x for x in _described(file, stack, axes)]
-        )
+        described = _described(file, stack, axes) if file is not None else [{}]
+        images = [defaults | options for options in described]
         tags = _georeferencing(file, reference if grid.separate else file, grid.area)
         if file and stack.no_data is not None and (tag := file.pages.first.tags.get(NO_DATA_TAG)):
             tags.append((NO_DATA_TAG, "s", 0, tag.value, True))
@@ -156,10 +151,8 @@ def _ome_metadata(image: dict[str, Any], stack: Stack, axes: str) -> dict[str, A
     metadata = {name: value for name, value in pixels.items() if name.startswith(_OME_KEPT)}
     if "Name" in image:
         metadata["Name"] = str(image["Name"])
-    sides = dict(zip(stack.axes, stack.sides, strict=False)) or {
-        "T": stack.count,
-        "C": stack.shape[2],
-    }
+    stored = dict(zip(stack.axes, stack.sides, strict=False))
+    sides = stored or {"T": stack.count, "C": stack.shape[2]}
     counts = {axis: sides.get(axis, 1) if axis in axes else 1 for axis in "TZC"}
     # One file of a folder describes only its own channels and planes.
     if len(channels := _listed(pixels.get("Channel", []))) == counts["C"]:
@@ -181,10 +174,8 @@ def _pixel_size(options: Options) -> _PixelSize | None:
     metadata, resolution = options.get("metadata", {}), options.get("resolution", (0, 0))
     unit = metadata.get("unit") or _TIFF_UNITS.get(options.get("resolutionunit", 0))
     if "PhysicalSizeX" in metadata:
-        lengths = [
-            metadata["PhysicalSizeX"],
-            metadata.get("PhysicalSizeY", metadata["PhysicalSizeX"]),
-        ]
+        width = metadata["PhysicalSizeX"]
+        lengths = [width, metadata.get("PhysicalSizeY", width)]
         unit = metadata.get("PhysicalSizeXUnit", "µm")
     elif all(resolution) and (unit, resolution[0]) != ("inch", _DEFAULT_DPI):
         lengths = [1 / each for each in resolution]

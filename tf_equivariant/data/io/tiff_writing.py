@@ -7,7 +7,6 @@
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import tifffile
@@ -25,12 +24,6 @@ _CLASSIC_LIMIT = 2**32 - 2**26
 Planes = Callable[[int, slice], np.ndarray]
 
 
-class _Layout(NamedTuple):
-    sides: tuple[int, ...]
-    axes: str  # In tifffile's letters.
-    roles: str  # T, C, Y or X for each axis.
-
-
 def write_stack(
     path: Path,
     stack: Stack,
@@ -41,13 +34,8 @@ def write_stack(
 ) -> None:
     """Writes resampled frames atomically, with one plane in memory at a time.
 
-    Args:
-        path: The file to write.
-        stack: The original frames, whose type and axes are kept.
-        grid: The pixels onto which they were resampled.
-        planes: Returns the resampled values.
-        source: The file whose metadata is kept.
-        interval: The seconds between the frames of a video.
+    They keep the type and axes of the original `stack`, and the metadata of the `source` file.
+    `interval` is the seconds between the frames of a video.
     """
     sides, axes, roles = _layout(stack, height=grid.area[3], width=grid.area[2])
     images = kept_options(source, stack, axes, interval, grid)
@@ -82,8 +70,8 @@ def save_channels(path: Path, values: np.ndarray) -> None:
     )
 
 
-def _layout(stack: Stack, height: int, width: int) -> _Layout:
-    """Returns the stack's stored axes, or TCYXS if TIFF cannot repeat them, at the new size."""
+def _layout(stack: Stack, height: int, width: int) -> tuple[tuple[int, ...], str, str]:
+    """Returns the output's sides, axes and roles: the stack's own if TIFF allows, or TCYXS."""
     sides, axes, roles = stack.sides, stack.axes, stack.roles
     if not roles.endswith(("YX", "YXC")):
         last = stack.rgb or stack.alpha
@@ -98,7 +86,7 @@ def _layout(stack: Stack, height: int, width: int) -> _Layout:
     rows = roles.index("Y")
     if axes[rows] != "Y":  # An array whose channels were taken for its columns.
         axes = axes[:rows] + "YXS"
-    return _Layout((*sides[:rows], height, width, *sides[rows + 2 :]), axes, roles)
+    return (*sides[:rows], height, width, *sides[rows + 2 :]), axes, roles
 
 
 def _chunks(sides: tuple[int, ...], roles: str, planes: Planes) -> Iterator[np.ndarray]:

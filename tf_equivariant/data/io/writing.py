@@ -22,12 +22,7 @@ _LONGEST_SIDES = {".webp": 16_383, ".jpg": 65_500, ".jpeg": 65_500}
 
 
 def write_picture(path: Path, pixels: np.ndarray) -> None:
-    """Writes a picture atomically, in the format that its name gives.
-
-    Args:
-        path: The file.
-        pixels: uint8 [H, W], [H, W, 1] or [H, W, 3]. A PNG file also takes grey uint16.
-    """
+    """Writes uint8 [H, W] or [H, W, 1 or 3] atomically. A PNG file also takes grey uint16."""
     check_picture_name(path)
     side = max(pixels.shape[:2])
     if side > (longest := _LONGEST_SIDES.get(path.suffix.lower(), side)):
