@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import re
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,18 @@ from tf_equivariant.commands.startup import prepare_tensorflow
 
 MODULES = ["", ".methods", ".recipes", ".backbones", ".geometry", ".layers", ".losses"]
 PAGE = Path(__file__).with_name("api.md")
+_INTRODUCTION = """\
+Use this page to look up a public name. To get started, see the [guide](guide.md#the-same-in-python)
+or [Methods](methods.md#as-keras-models). `make docs` writes this page from the docstrings, whose
+examples run as tests. In them, `photos` is a folder of 60 small pictures in three classes."""
 # A subclass writes these. Of other Keras objects, the constructor and the docstring say enough.
 _BASES = {"Method", "Backbone", "ConvolutionalBackbone"}
+# A section's heading and its indented body, which may hold blank lines.
+_SECTION = re.compile(r"(?m)^(Args|Returns|Raises|Example):((?:\n+ {4}.*)+)")
 
 
 def render() -> str:
-    parts = ["# Python API", "`make docs` writes this page from the docstrings."]
+    parts = ["# Python API", _INTRODUCTION]
     for suffix in MODULES:
         module = importlib.import_module(f"tf_equivariant{suffix}")
         parts += [f"## `{module.__name__}`", _text(module)]
@@ -45,10 +52,20 @@ def _signature(name: str, thing: Any) -> str:
 
 
 def _text(thing: Any) -> str:
-    """Turns a docstring's sections into Markdown."""
-    text = re.sub(r"\n {8}", " ", inspect.cleandoc(thing.__doc__ or ""))
-    text = re.sub(r"(?m)^ {4}(\w+): ", r"- `\1`: ", text.replace("Args:\n", ""))
-    return re.sub(r"(?m)^(Returns|Raises):\n", r"**\1:**\n", re.sub(r"(?m)^ {4}", "", text))
+    """Returns a Google-style docstring as Markdown."""
+    prose, *rest = _SECTION.split(inspect.cleandoc(thing.__doc__ or ""))
+    parts = [prose]
+    for heading, body, after in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
+        parts += [_section(heading, textwrap.dedent(body).strip()), after]
+    return "\n\n".join(filter(None, map(str.strip, parts)))
+
+
+def _section(heading: str, body: str) -> str:
+    if heading == "Example":
+        return f"**Example:**\n\n```pycon\n{body}\n```"
+    # An entry such as "name: text" becomes an item, which takes in its indented continuation lines.
+    body = re.sub(r"(?m)^(\*{0,2}\w+): ", r"- `\1`: ", re.sub(r"\n +", " ", body))
+    return body if heading == "Args" else f"**{heading}:**\n{body}"
 
 
 if __name__ == "__main__":

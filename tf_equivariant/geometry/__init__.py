@@ -2,7 +2,7 @@
 
 A matrix maps the source's (x, y) to the target's, with y down. It is written either in pixels or
 in the unit frame, in which an image spans [-1, 1]; `to_pixels` and `to_unit` convert between them.
-See `docs/conventions.md`.
+See `docs/formats.md`.
 """
 
 from tf_equivariant.geometry.affine import affine_matrices
