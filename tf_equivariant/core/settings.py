@@ -94,10 +94,10 @@ class DataSettings:
         None, "SIDE, or HEIGHT WIDTH, in pixels; by default the images' own, up to 64"
     )
     channels: int | None = option(
-        None, "how many; by default the data's, and 1 for grey images", ge=1, le=MOST_CHANNELS
+        None, "image channels; by default the data's, or 1 if grey", ge=1, le=MOST_CHANNELS
     )
     intensity_range: tuple[float, float] | None = option(
-        None, "BLACK WHITE for images of more than 8 bits, such as 0 4095; by default fitted"
+        None, "black and white in high-bit-depth images, such as 0 4095; by default estimated"
     )
     fit: Literal["stretch", "crop", "pad"] | None = option(
         None,
@@ -112,7 +112,7 @@ class DataSettings:
         None, "whether the channels are colours, not stains or bands; by default as the files say"
     )
     frames: Frames | None = option(
-        None, "what a stack is: its first frame, each frame, their mean or their max"
+        None, "read a stack as its first frame, as separate images, or as a mean or max projection"
     )
     intensity_curve: Literal["linear", "asinh"] | None = option(
         None, "asinh brings out faint detail in high-bit-depth data"
@@ -147,13 +147,12 @@ class TrainingSettings:
     optimizer: str = option("adam", "adam, muon, sgd, nesterov, rmsprop or lion")
     learning_rate: float = option(1e-3, "the peak learning rate", gt=0)
     schedule: Literal["cosine", "trapezoid", "constant", "aetv1-cifar", "aetv1-imagenet"] = option(
-        "cosine",
-        "the rate after the warm-up: cosine, trapezoid, constant, aetv1-cifar or aetv1-imagenet",
+        "cosine", "the learning rate schedule after the warm-up"
     )
-    warmup: float = option(0.05, "share of the budget in which the rate rises", ge=0, lt=1)
+    warmup: float = option(0.05, "fraction of the budget for the rate's warm-up", ge=0, lt=1)
     weight_decay: float = option(0.0, "decoupled weight decay of kernels, as in AdamW", ge=0)
     l2: float = option(0.0, "L2 penalty: this times each weight is added to its gradient", ge=0)
-    clip_norm: float | None = option(None, "limit on the global gradient's norm", gt=0)
+    clip_norm: float | None = option(None, "clip gradients to this global norm", gt=0)
     precision: Literal["auto", "float32", "bfloat16"] = option(
         "auto", "auto is bfloat16 where the hardware has it"
     )
