@@ -104,7 +104,7 @@ def measure(name: str, row: str, arguments: argparse.Namespace) -> list[str]:
         _, features = trained(data, "posefree", folder, pose_weight=0, **{unit: amount})
     else:
         model, features = trained(data, "posefree", folder, **{unit: amount})
-        copies = invariance(model, data, features, labels.max() + 1)
+        copies = invariance(model, data, features, len(np.unique(labels)))
     cells = [str(score(features[rows], labels[rows])) for rows in (slice(None), held_out)]
     cells.append(" / ".join(f"{share:.1f}" for share in copies.values()))
     write_json(stored, {"cells": cells})
