@@ -63,6 +63,8 @@ def _text(thing: Any) -> str:
 def _section(heading: str, body: str) -> str:
     if heading == "Example":
         return f"**Example:**\n\n```pycon\n{body}\n```"
+    if heading == "Returns":
+        return f"**Returns:**\n{body}"
     # An entry such as "name: text" becomes an item, which takes in its indented continuation lines.
     body = re.sub(r"(?m)^(\*{0,2}\w+): ", r"- `\1`: ", re.sub(r"\n +", " ", body))
     return body if heading == "Args" else f"**{heading}:**\n{body}"

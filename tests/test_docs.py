@@ -27,6 +27,10 @@ def test_a_docstrings_example_becomes_a_code_block():
             images: An array
                 of images.
 
+        Returns:
+            The shape, if one
+            exists: else None.
+
         Example:
             >>> for side in 1, 2:
             ...     print(f"side: {side}")
@@ -35,7 +39,8 @@ def test_a_docstrings_example_becomes_a_code_block():
         """
 
     assert make_api._text(function) == (
-        "Returns the shape.\n\n- `images`: An array of images.\n\n**Example:**\n\n```pycon\n"
+        "Returns the shape.\n\n- `images`: An array of images.\n\n"
+        "**Returns:**\nThe shape, if one\nexists: else None.\n\n**Example:**\n\n```pycon\n"
         '>>> for side in 1, 2:\n...     print(f"side: {side}")\nside: 1\nside: 2\n```'
     )
 
