@@ -25,6 +25,7 @@ from tf_equivariant.training.trainer import train  # noqa: E402
 # These are programs, which `--doctest-modules` would run by importing them.
 collect_ignore = [
     "tf_equivariant/__main__.py",
+    "tests/exports/cpp_loader.py",
     "tests/exports/real_client.py",
     "tests/exports/replay.py",
 ]
