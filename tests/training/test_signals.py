@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.kills import compare
 from tests.helpers import python
+from tests.training.kills import compare
 
 
 def test_a_run_killed_in_saving_training_and_export_ends_as_an_undisturbed_one(tmp_path):

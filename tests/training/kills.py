@@ -4,7 +4,6 @@ import random
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -12,8 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tf_equivariant.commands.console import Parser, console
-from tf_equivariant.commands.startup import prepare_tensorflow
+from tf_equivariant import load
 
 
 def compare(
@@ -28,7 +26,6 @@ def compare(
         folder: An empty folder.
         seed: Decides the moments.
     """
-    from tf_equivariant import load
 
     def start(name: str) -> subprocess.Popen[bytes]:
         places = ["--run-dir", f"{folder}/{name}", "--export-dir", f"{folder}/{name}/export"]
@@ -58,22 +55,3 @@ def compare(
     images = np.random.default_rng(0).integers(0, 256, (32, 8, 8, 1), np.uint8)
     found, wanted = (load(folder / name / "export").encode(images) for name in runs)
     return float(np.linalg.norm(found - wanted) / np.linalg.norm(wanted)), phases
-
-
-def main() -> None:
-    parser = Parser("python -m benchmarks.kills", description=__doc__)
-    parser.add_argument("--method", default="aetv2")
-    parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--kills", type=int, default=20)
-    arguments, flags = parser.parse_known_args()
-    prepare_tensorflow()
-    with tempfile.TemporaryDirectory() as folder:
-        training = [f"trainers.{arguments.method}", *flags]
-        error, phases = compare(training, arguments.steps, arguments.kills, Path(folder))
-    print(f"Kills: {dict(phases)}. Relative error of the features: {error:.2g}")
-    sys.exit(error > 1e-3 or "missed" in phases)
-
-
-if __name__ == "__main__":
-    with console():
-        main()
