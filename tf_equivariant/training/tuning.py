@@ -105,7 +105,10 @@ def tune(
         scorer = Trials(out, base, plan.held_out.sample(_HELD_OUT).read(slice(None)))
         with tempfile.TemporaryDirectory() as scratch:
             search = _Search(oracle, scorer, trials, scratch)
-            search.search(verbose=0)
+            try:
+                search.search(verbose=0)
+            except keras_tuner.errors.FatalError as fatal:
+                raise fatal.__cause__ or fatal from None
         if not (rows := search.rows):
             raise UserError("every trial failed; see the warnings above, and change --vary")
         # A short trial's score says little about a full run, so the longest ones come first.
