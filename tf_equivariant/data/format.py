@@ -117,7 +117,7 @@ class ImageFormat:
         fill = np.array(self.background or [0] * self.channels, np.float32)
         return fill if channels in (None, self.channels) else fill.mean(keepdims=True)
 
-    def particulars(self) -> dict[str, Any]:
+    def non_defaults(self) -> dict[str, Any]:
         """Returns the fields, beside the shape, that are not at their defaults."""
         defaults = dataclasses.asdict(ImageFormat(*self.shape))
         return {k: v for k, v in dataclasses.asdict(self).items() if v != defaults[k]}

@@ -178,7 +178,7 @@ def notes(dataset: Dataset) -> list[str]:
     return lines
 
 
-def faintness(dataset: Dataset) -> str | None:
+def contrast_warning(dataset: Dataset) -> str | None:
     """Returns a warning with advice if most prepared images are nearly black or blank."""
     blank, brightest = [], 0.0
     for images in dataset.sample(_CHECKED_IMAGES).batches():
@@ -220,7 +220,7 @@ def _warn(dataset: Dataset, settings: DataSettings) -> None:
         logger.warning("skipped %d of %d files%s", len(unusable), total, more)
     for line in notes(dataset)[:_MOST_WARNINGS]:
         logger.warning("%s", line)
-    if advice := faintness(dataset):
+    if advice := contrast_warning(dataset):
         logger.warning("%s", advice)
 
 

@@ -109,7 +109,7 @@ def fingerprint(model: Method | Frozen, config: Config, image: ImageFormat) -> s
     implied = migrations.implied_settings(type(config.model))
     chosen = {k: v for k, v in dataclasses.asdict(config.model).items() if v != implied[k]}
     chosen |= {
-        k: v for k, v in image.particulars().items() if k not in ("intensity_range", "frames")
+        k: v for k, v in image.non_defaults().items() if k not in ("intensity_range", "frames")
     }
     if isinstance(model, Frozen):
         chosen["pretrained_size"] = tuple(model.encoder.size)

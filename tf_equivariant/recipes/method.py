@@ -225,7 +225,7 @@ class Method(keras.Model):
             "image_shape": [*self.image_size, self.channels],
             "settings": dataclasses.asdict(self.settings),
             "seed": self.seed,
-            "reading": self.image.particulars(),
+            "reading": self.image.non_defaults(),
         }
 
     @classmethod

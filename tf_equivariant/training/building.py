@@ -28,7 +28,7 @@ def build_model(config: Config, image: ImageFormat, policy: str = "float32") -> 
     """Returns the untrained model; its weights depend on the seed alone."""
     keras.utils.set_random_seed(config.training.seed)
     return model_class(config)(
-        image.shape, config.model, config.training.seed, reading=image.particulars(), dtype=policy
+        image.shape, config.model, config.training.seed, reading=image.non_defaults(), dtype=policy
     )
 
 

@@ -13,7 +13,7 @@ from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.pictures import grid
 from tf_equivariant.core.settings import Config
 from tf_equivariant.data.io.writing import write_picture
-from tf_equivariant.data.loading import Selection, faintness, notes, select
+from tf_equivariant.data.loading import Selection, contrast_warning, notes, select
 from tf_equivariant.recipes import find_preset
 from tf_equivariant.training.building import build_model, fit_to_labels
 
@@ -51,7 +51,7 @@ def inspect_data(config: Config, picture: Path) -> dict[str, Any]:
         "frames": survey.tally(lambda form: str(form.frames)),
         "ranges": _ranges(selection),
         "unusable": survey.unusable,
-        "warnings": [*notes(dataset), *filter(None, [faintness(dataset)])],
+        "warnings": [*notes(dataset), *filter(None, [contrast_warning(dataset)])],
         "model_input": list(image.shape),
         "image": dataclasses.asdict(image),
         "picture": str(picture),
