@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tifffile
 from PIL import Image, ImageDraw, ImageFilter, ImageOps
+from skimage import data
 
 from tests.helpers import cli, read_csv, refusal, result, save, texture
 from tf_equivariant import duplicates, embed
@@ -234,6 +235,33 @@ def test_an_enlarged_crop_of_a_plain_margin_gives_way_to_the_original():
     save("set/original.png", image)
     save("set/copy.png", image.crop((5, 5, 85, 85)).resize((160, 160)))
     assert groups_in("set") == [["original.png", "copy.png"]]
+
+
+PHOTOGRAPH = Image.fromarray(data.astronaut()[50:210, 130:330])
+
+
+@pytest.mark.parametrize("original", ["original.png", "original.jpg"])
+@pytest.mark.parametrize(("copy", "quality"), [("a.jpg", 40), ("a.jpg", 90), ("a.png", 100)])
+def test_an_enlargement_never_replaces_its_original(original, copy, quality):
+    save(f"set/{original}", PHOTOGRAPH, quality=90)
+    save(f"set/{copy}", Image.open(f"set/{original}").resize((400, 320)), quality=quality)
+    assert groups_in("set") == [[original, copy]]
+
+
+def test_a_soft_original_is_told_from_its_enlargement_by_the_artefacts():
+    image = Image.fromarray(texture(80, 96, 0))
+    save("set/original.png", image)
+    save("set/a.jpg", image.resize((192, 160)), quality=40)
+    assert groups_in("set") == [["original.png", "a.jpg"]]
+
+
+@pytest.mark.parametrize("blur", [0, 3])
+@pytest.mark.parametrize("thumbnail", ["a.png", "a.jpg"])
+@pytest.mark.parametrize("size", [(160, 128), (100, 80)])
+def test_an_original_replaces_its_thumbnail_even_if_it_is_lossy_or_soft(blur, thumbnail, size):
+    save("set/original.jpg", PHOTOGRAPH.filter(ImageFilter.GaussianBlur(blur)), quality=90)
+    save(f"set/{thumbnail}", Image.open("set/original.jpg").resize(size), quality=75)
+    assert groups_in("set") == [["original.jpg", thumbnail]]
 
 
 def test_overlapping_crops_are_no_chain_of_copies():

@@ -34,6 +34,7 @@ class Match(NamedTuple):
     score: float  # the correlation of their edges
     complete: bool  # whether the source has all of the copy's area and fine detail
     zoomed: bool  # whether the source is a part of the copy's frame, on finer pixels
+    upscaled: bool  # whether the source is an enlargement of the copy
 
 
 def confirm(source: Original, copy: Original, matrix: np.ndarray) -> Match | None:
@@ -67,7 +68,8 @@ def confirm(source: Original, copy: Original, matrix: np.ndarray) -> Match | Non
                     return None
                 complete &= not finest.copy_shows_more()
                 complete &= chroma or not finest.copy_is_sharper()
-    return Match(score, complete, _is_zoomed(pair))
+    upscaled = warping.is_upscaled(pair, source.is_lossy and not copy.is_lossy)
+    return Match(score, complete, _is_zoomed(pair), upscaled)
 
 
 def _finest_if_alike(pair: warping.Pair, chroma: bool, exact: bool) -> Comparison | None:
@@ -127,10 +129,6 @@ def _is_zoomed(pair: warping.Pair) -> bool:
     size = np.array(pair.target.shape[::-1])[:, None]
     within = (corners > -1).all() and (corners < size + 1).all()
     return bool(within and (warping.depth_inside(*pair) < -1).any())
-
-
-# Between two files of as many pixels, one in these formats is more likely the degraded one.
-_LOSSY = {".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".heic", ".heif", ".gif"}
 
 
 class Collection:
@@ -210,11 +208,11 @@ class Collection:
         """Returns a key that sorts the likeliest original first. Copies often get longer names."""
         image, summary = self.images[row], self.summaries[row]
         path = image.location()[0]
-        lossy, stored = (path.suffix.lower() in _LOSSY, path.stat().st_size) if path else (False, 0)
+        stored = path.stat().st_size if path else 0
         return (
             -sum(summary.contents),
             -math.prod(summary.size),
-            lossy,
+            image.is_lossy,
             -stored,
             len(image.name),
             row,
@@ -256,6 +254,9 @@ class Collection:
     def _replaces(self, keeper: int, row: int, matrix: np.ndarray) -> Match | None:
         """Returns their match, if the image `row` can go as long as `keeper` stays."""
         match = self._complete_match(keeper, row, matrix)
+        same_contents = self.summaries[keeper].contents == self.summaries[row].contents
+        if match and match.upscaled and same_contents:
+            return None
         # An enlarged crop that lost only a plain margin is complete, but it is not the original.
         if match and match.zoomed and self._complete_match(row, keeper, np.linalg.inv(matrix)):
             return None

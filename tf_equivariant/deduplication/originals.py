@@ -17,6 +17,7 @@ from tf_equivariant.data.io import open_stack, reading
 from tf_equivariant.features.source_images import Pixels
 
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # the weights of red, green and blue in JPEG
+_LOSSY_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".heic", ".heif", ".gif"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +31,12 @@ class Original:
     @property
     def name(self) -> str:
         return str(self.pixels.ids[self.row])
+
+    @property
+    def is_lossy(self) -> bool:
+        """Whether its file's format usually loses detail."""
+        path = self.location()[0]
+        return path is not None and path.suffix.lower() in _LOSSY_SUFFIXES
 
     def location(self) -> tuple[Path | None, int | None]:
         """Returns its file, if it has one, and its frame there, if it is not the whole file."""

@@ -182,6 +182,13 @@ _LIKE_NOISE = 3  # the ratio of its variances; compression removes noise, and a 
 _MOST_UNRELATED = 0.35  # of the area with detail
 _MOST_SHARPER = 1.35  # the ratio of its deviations that JPEG's artefacts can reach
 _BLOCKING = 1.0  # the deviation that they add to a smooth image
+# An enlargement has under this much variance in the frequencies that it added, as a share of that
+# in the octave below. Upscaled photographs give up to 0.1, and real ones 0.2 or more.
+_MAX_ADDED_DETAIL = 0.15
+# Upscaling also weakens the original's top octave, to about 0.8. Beside a thumbnail it is 1 or more.
+_MAX_RETAINED_DETAIL = 0.95
+# Reducing an original and its lossless thumbnail by different filters leaves this share unexplained.
+_FILTER_MISMATCH = 0.05
 
 
 class Comparison:
@@ -291,6 +298,35 @@ class Comparison:
         away = np.abs(smooth[beyond] - np.median(smooth[beyond]))
         allowed = self._flat_error + 2 * _EDGE_ERROR * _local_range(smooth)[beyond]
         return bool((away > allowed).any())
+
+
+def is_upscaled(pair: Pair, only_source_is_lossy: bool) -> bool:
+    """Returns whether the source is an enlargement of the target, and not its original.
+
+    An enlargement has next to no detail that is finer than the target's pixels. Neither has a
+    soft original, so the source must also be the worse of the two on the target's pixels: blurred
+    by interpolation, or marked by compression artefacts that the target lacks.
+    """
+    if (scale := magnification(pair.matrix)) < SAME_SCALE:
+        return False
+    added, below = _high_pass(pair.source, scale), _high_pass(_shrink(pair.source, scale)[0], 2)
+    if added.var() > _MAX_ADDED_DETAIL * below.var() + _BLOCKING**2:
+        return False
+    aligned = Comparison(pair)
+    inside = aligned.overlap
+    gain = aligned.copy[inside].std() / (aligned.source[inside].std() + 1e-6)
+    large, small = (_high_pass(x, 2)[inside] for x in (gain * aligned.source, aligned.copy))
+    shared = np.mean(large * small)
+    if large.var() < _MAX_RETAINED_DETAIL * shared - _LEAST_DETAIL:
+        return True
+    artefacts = large.var() - shared**2 / (small.var() + 1e-6)
+    return only_source_is_lossy and bool(artefacts > _FILTER_MISMATCH * large.var() + _LEAST_DETAIL)
+
+
+def _high_pass(plane: np.ndarray, factor: float) -> np.ndarray:
+    """Returns the detail of [H, W] that is lost when it is made `factor` times smaller."""
+    smaller = Image.fromarray(_shrink(plane, factor)[0])
+    return plane - np.asarray(smaller.resize(plane.shape[::-1], Image.Resampling.LANCZOS))
 
 
 def _local_range(plane: np.ndarray) -> np.ndarray:
