@@ -33,7 +33,7 @@ def error(found, true, image):
 
 
 @pytest.mark.parametrize(("degrees", "zoom", "side"), [(5, 1, 160), (135, 1, 180), (-90, 3, 500)])
-def test_the_matrix_is_scikit_images_at_any_turn_and_size(degrees, zoom, side, model):
+def test_the_matrix_is_scikit_images_at_any_rotation_and_size(degrees, zoom, side, model):
     true = (
         transform.SimilarityTransform(translation=(-100, -75))
         + transform.ProjectiveTransform(np.array([[1, 0, 0], [0, 1, 0], [5e-4, 0, 1]]))
@@ -124,7 +124,7 @@ def test_a_simpler_motion_and_any_channels(model):
     assert not align(model, np.rot90(bands), bands, motion="translation")["confident"]
 
 
-def test_a_model_lets_a_stack_turn_any_way(model):
+def test_a_model_lets_a_stack_rotate_any_way(model):
     frames = np.uint16([np.rot90(SCENE[:, :150, :2], turns) for turns in (0, 1, 2)]) + 900
     assert not register(frames, motion="rigid")["frames"][1]["confident"]
     found = register(frames, motion="rigid", model=model)

@@ -34,7 +34,7 @@ def test_larger_motions_and_other_sizes_need_no_guess(motion, true, size):
     assert match.confident and corner_gap(match.matrix, true, size) < 0.1
 
 
-def test_a_guess_leads_to_any_turn():
+def test_a_guess_leads_to_any_rotation():
     true, reference = similarity(np.array([90, 75]), 175), Reference(STILL, "rigid")
     frame, near = filmed(SCENE, true, SIZE), similarity(np.array([1, 1]), 1, 1.01) @ true
     assert not reference.locate(frame).confident

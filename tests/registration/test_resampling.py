@@ -7,8 +7,8 @@ from tf_equivariant.registration.motions import (
     MOTIONS,
     constrained,
     moved,
+    rotation_and_zoom,
     similarity,
-    turn_and_zoom,
 )
 from tf_equivariant.registration.resampling import covered, warp_image
 
@@ -67,8 +67,8 @@ def test_the_nearest_matrix_of_each_motion():
     found = {motion: constrained(2 * turned, motion, (80, 80), (200, 200)) for motion in MOTIONS}
     for motion in "similarity", "affine", "homography":
         np.testing.assert_allclose(found[motion], turned, atol=1e-9)
-    assert turn_and_zoom(found["rigid"], np.zeros(2)) == pytest.approx((20, 1))
-    assert turn_and_zoom(found["translation"], np.zeros(2)) == (0, 1)
+    assert rotation_and_zoom(found["rigid"], np.zeros(2)) == pytest.approx((20, 1))
+    assert rotation_and_zoom(found["translation"], np.zeros(2)) == (0, 1)
     for matrix in found.values():
         middle = np.full(2, 39.5)
         np.testing.assert_allclose(moved(matrix, middle), moved(turned, middle), atol=1e-9)

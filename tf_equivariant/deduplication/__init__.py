@@ -1,9 +1,10 @@
 """Near-duplicate detection on pixels, under rotation, reflection, cropping and rescaling.
 
-`search` summarises the images that `originals` reads, and finds candidate pairs on small square
-previews (`candidates`, then `screening`). `confirmation` compares a pair at full resolution, and
-`keepers` decides which file of each group stays.
+`originals` reads each image and makes a small square preview. `candidates` proposes pairs from
+invariant descriptors of the previews, and `search` keeps those that correlate. `alignment`
+registers a pair at full resolution, and `confirmation` tests its residuals. `duplicates` is the
+verb, and decides which file of each group stays.
 
-Matrices [3, 3] are in the previews' unit frames, from −1 to 1, and take a point of the second
-image of a pair to the same point of the first.
+Outside `alignment`, a matrix [3, 3] is in the previews' unit frames, from −1 to 1. It takes a point
+of the second image of a pair to the same point of the first.
 """

@@ -1,23 +1,23 @@
-"""Decides whether one image is a copy of another, on every frame and channel at full resolution.
+"""Confirming that one image is a copy of another, on every frame and channel. Use `confirm`.
 
-Groups copies behind the one image that makes each of them safe to delete.
+Once they are aligned, their residuals must be no more than compression and resampling explain. Each
+test is local, or counts area and not contrast, so an overlay that two images share cannot outweigh
+a faint difference elsewhere. Intensities are in steps of 8-bit data. The limits lie just above what
+JPEG of quality 60 leaves in the copies that `benchmarks/duplicates.py` plants.
 """
 
-import math
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
+from scipy import ndimage
 
-from tf_equivariant.core import progress
 from tf_equivariant.data.frames import Frame
-from tf_equivariant.deduplication import residuals as warping
+from tf_equivariant.deduplication import alignment
+from tf_equivariant.deduplication.alignment import Pair
 from tf_equivariant.deduplication.originals import LUMA, Original, intensities
-from tf_equivariant.deduplication.residuals import Comparison
-from tf_equivariant.deduplication.search import Summary, likely_pairs
 
 _COARSEST_ALIGNED = 48  # pixels on the longer side; the previews' alignment is good to one there
 _COARSEST_COMPARED = 32  # pixels on the longer side; faint, broad differences show best there
@@ -26,6 +26,41 @@ _CHROMA_FACTOR = 2  # codecs keep colour at half the resolution
 # From red, green and blue to JPEG's luma and its two colour differences.
 _YCBCR = np.array([LUMA, 0.564 * ([0, 0, 1] - LUMA), 0.713 * ([1, 0, 0] - LUMA)], np.float32)
 _FLOAT_STEP = 1e-3  # of the median deviation: what stands for one step of floating-point data
+
+_FLAT_ERROR = 3.0  # the residual that quantisation may leave where the image is flat
+_RINGING = 5.0  # what ringing adds to that; it averages out as the planes are reduced
+_CHROMA_LENIENCE = 1.75  # codecs quantise and subsample colour more than brightness
+_EDGE_ERROR = 0.12  # of the local range of intensities, which resampling adds at an edge
+# Simple objects, such as two rods, look alike by chance. They get that allowance only if their
+# edges correlate better than look-alikes' do.
+_FEW_EDGES = 1_000  # pixels
+_SIMPLE_CORRELATIONS = 0.95, 0.976  # aliasing lowers it in a tiny copy
+_SIMPLE_SIDES = 16, 28  # pixels on the longer side, at which those two hold
+_WINDOW = 9  # pixels; a JPEG block spreads its errors this far
+_NOISE_MEDIANS = 14  # a residual beyond this many of the pair's median stands out from its noise
+_ROUNDING = 2.0  # what rounding may add to that, in a pair with no noise
+_INTERPOLATION_ERROR = 0.05  # of the local range, which is added unless whole pixels were moved
+_MOST_GAIN = 0.2  # the share by which a copy's contrast may differ
+_CONTRAST_ERROR = 0.1  # the deviation that rounding adds to a flat plane, once it is blurred
+_MOST_OFFSET = 40  # the change in its mean; about what that gain does to a light image
+_MOST_SHARPENING = 1.5  # the weight of an unsharp mask, or if negative of a blur
+_MARGIN = 1.5  # pixels at the source's edge, where interpolation mixes in what lies beyond
+_FILL_REACH = 3  # pixels; the support of a resampling filter
+_LEAST_OVERLAP = 9  # pixels; fewer cannot test a fit of three parameters
+# Fine detail is what a blur of one pixel removes.
+_LEAST_DETAIL = 0.25  # its variance; rounding alone gives 0.08
+_UNRELATED = 0.25  # its local correlation, below which two images have noise of their own
+_LIKE_NOISE = 3  # the ratio of its variances; compression removes noise, and a sensor does not
+_MOST_UNRELATED = 0.35  # of the area with detail
+_MOST_SHARPER = 1.35  # the ratio of its deviations that JPEG's artefacts can reach
+_BLOCKING = 1.0  # the deviation that they add to a smooth image
+# An enlargement has under this much variance in the frequencies that it added, as a share of that
+# in the octave below. Upscaled photographs give up to 0.1, and real ones 0.2 or more.
+_MAX_ADDED_DETAIL = 0.15
+# Upscaling also weakens the original's top octave, to about 0.8. A thumbnail gives 1 or more.
+_MAX_RETAINED_DETAIL = 0.95
+# A lossless thumbnail that was made with another filter leaves this share of it unexplained.
+_FILTER_MISMATCH = 0.05
 
 
 class Match(NamedTuple):
@@ -40,14 +75,12 @@ class Match(NamedTuple):
 def confirm(source: Original, copy: Original, matrix: np.ndarray) -> Match | None:
     """Returns how two images match, or None if they differ anywhere that both of them show.
 
-    Args:
-        source: The image that is resampled. It has as many frames as the copy.
-        copy: The image on whose pixels they are compared.
-        matrix: A rough alignment [3, 3], from the copy's preview to the source's.
+    The source, which has as many frames, is resampled on the copy's pixels. `matrix` is a rough
+    alignment [3, 3], from the copy's preview to the source's.
     """
     previews = source.mean_preview(), copy.mean_preview()
-    pair = warping.Pair(*previews, warping.from_unit_frames(matrix, *previews))
-    coarsest, *finer = warping.pyramid_factors(pair.target, _COARSEST_ALIGNED)
+    pair = Pair(*previews, alignment.from_unit_frames(matrix, *previews))
+    coarsest, *finer = alignment.pyramid_factors(pair.target, _COARSEST_ALIGNED)
     pair = pair.aligned(coarsest)
     rough = Comparison(pair, coarsest)
     if not rough.is_testable or (score := rough.correlation()) < _LEAST_CORRELATION:
@@ -61,21 +94,21 @@ def confirm(source: Original, copy: Original, matrix: np.ndarray) -> Match | Non
             if not (planes := _planes(first, second)):
                 return None
             # Nothing compresses measurements lossily, so unless resampled they must be equal.
-            exact = second.is_deep and warping.is_lossless(pair.matrix)
+            exact = second.is_deep and alignment.is_lossless(pair.matrix)
             for source_plane, copy_plane, chroma in planes:
-                own = warping.Pair(source_plane, copy_plane, pair.matrix)
+                own = Pair(source_plane, copy_plane, pair.matrix)
                 if (finest := _finest_if_alike(own, chroma, exact)) is None:
                     return None
                 complete &= not finest.copy_shows_more()
                 complete &= chroma or not finest.copy_is_sharper()
-    upscaled = warping.is_upscaled(pair, source.is_lossy and not copy.is_lossy)
-    return Match(score, complete, _is_zoomed(pair), upscaled)
+    upscaled = _is_upscaled(pair, source.is_lossy and not copy.is_lossy)
+    return Match(score, complete, alignment.is_zoomed(pair), upscaled)
 
 
-def _finest_if_alike(pair: warping.Pair, chroma: bool, exact: bool) -> Comparison | None:
+def _finest_if_alike(pair: Pair, chroma: bool, exact: bool) -> "Comparison | None":
     """Compares two planes from coarse to fine; returns the last comparison, if all agree."""
     finest = _CHROMA_FACTOR if chroma and not exact else 1
-    for factor in warping.pyramid_factors(pair.target, _COARSEST_COMPARED):
+    for factor in alignment.pyramid_factors(pair.target, _COARSEST_COMPARED):
         if factor > finest and not Comparison(pair, factor, chroma).agrees(finest=False):
             return None
     last = Comparison(pair, finest, chroma)
@@ -122,154 +155,150 @@ def _picture_planes(values: np.ndarray) -> Iterator[np.ndarray]:
         yield values[..., -1]
 
 
-def _is_zoomed(pair: warping.Pair) -> bool:
-    if warping.magnification(pair.matrix) < warping.SAME_SCALE:
-        return False
-    corners = np.linalg.solve(pair.matrix, warping.corners(pair.source))[:2]
-    size = np.array(pair.target.shape[::-1])[:, None]
-    within = (corners > -1).all() and (corners < size + 1).all()
-    return bool(within and (warping.depth_inside(*pair) < -1).any())
+class Comparison:
+    """A copy beside its source, which is resampled on the copy's pixels, `factor` times smaller.
 
+    A `chroma` plane is a colour difference, for which no change of gain or offset is allowed.
+    """
 
-class Collection:
-    """Readable images that are not blank, and their summaries. Results are indices into them."""
+    def __init__(self, pair: Pair, factor: int = 1, chroma: bool = False) -> None:
+        pair = pair.reduced(factor)[0]
+        self._chroma = chroma
+        self._flat_error = (_FLAT_ERROR + _RINGING / factor) * (_CHROMA_LENIENCE if chroma else 1)
+        self.source, self.copy = alignment.warp(*pair), pair.target
+        self._depth = alignment.depth_inside(*pair)
+        self._interpolated = not alignment.is_lossless(pair.matrix)
+        self.overlap = self._depth > _MARGIN * self._interpolated
+        if self._interpolated:
+            # The edge of a rotation's fill rings into the picture.
+            self.overlap &= ~ndimage.maximum_filter(self._depth < -0.5, 2 * _FILL_REACH + 1)
+        if self._interpolated and factor > 1:
+            # The reducing filter was cut short at the copy's edge, but not there in the source.
+            self.overlap[[0, -1]] = self.overlap[:, [0, -1]] = False
+        self.is_testable = self.overlap.sum() >= _LEAST_OVERLAP
+        self._weight = ndimage.gaussian_filter(self.overlap.astype(np.float32), 1) + 1e-6
+        # Each is [2, H, W]: the source's, and the copy's.
+        self._smooth = np.stack([self._blur(self.source), self._blur(self.copy)])
+        self._edges = np.stack([(each - self._blur(each)) * self.overlap for each in self._smooth])
 
-    def __init__(self, images: Sequence[Original], summaries: Sequence[Summary]) -> None:
-        self.images, self.summaries = images, summaries
+    def _blur(self, plane: np.ndarray) -> np.ndarray:
+        """Blurs by one pixel within the overlap, and leaves the rest as the source has it."""
+        blurred = ndimage.gaussian_filter(plane * self.overlap, 1) / self._weight
+        return np.where(self.overlap, blurred, self.source)
 
-    def groups(self) -> list[list[int]]:
-        """Returns groups of copies. The first of each has all that each of the others shows."""
-        identical = self._identical(self._distinct_entries())
-        keeper_of = self._keepers(self._comparable(identical))
-        groups = {row: list(rows) for row, rows in identical.items() if row not in keeper_of}
-        for row in sorted(keeper_of, key=self._quality):
-            groups[keeper_of[row]] += identical[row]
-        return [group for group in groups.values() if len(group) > 1]
+    def correlation(self) -> float:
+        """Returns the correlation of their edges."""
+        source, copy = self._edges.reshape(2, -1)
+        return float(source @ copy / (np.linalg.norm(source) * np.linalg.norm(copy) + 1e-9))
 
-    def leaks(self, count: int) -> dict[int, int]:
-        """Maps each of the first `count` images that has a copy among the rest to the best one."""
-        own = self._identical(range(count))
-        other = self._identical(range(count, len(self.images)))
-        by_digest = {self.summaries[row].digest: row for row in other}
-        best = {row: by_digest[d] for row in own if (d := self.summaries[row].digest) in by_digest}
-        scores = dict.fromkeys(best, math.inf)
-        pairs = likely_pairs(self.summaries, [self._comparable(own), self._comparable(other)])
-        for first, second, matrix in progress.bar(
-            "confirming", zip(*pairs, strict=True), len(pairs.first)
-        ):
-            row, copy = sorted([int(first), int(second)])
-            if scores.get(row) == math.inf:
-                continue
-            if self._quality(second) < self._quality(first):
-                first, second, matrix = second, first, np.linalg.inv(matrix)
-            # Nothing is to be deleted, so two crops that only overlap are a leak too.
-            match = confirm(self.images[first], self.images[second], matrix)
-            if match and match.score > scores.get(row, 0):
-                best[row], scores[row] = copy, match.score
-        return {twin: copy for row, copy in best.items() for twin in own[row]}
-
-    def _distinct_entries(self) -> list[int]:
-        """Returns one image for each directory entry.
-
-        A linked folder gives a file a second path, and deleting either path deletes the file.
-        """
-        rows_of: dict[object, list[int]] = defaultdict(list)
-        for row, image in enumerate(self.images):
-            path, frame = image.location()
-            if path is None:
-                rows_of[row].append(row)
-            else:
-                folder = path.parent.stat()
-                rows_of[folder.st_dev, folder.st_ino, path.name, frame].append(row)
-        return [self._most_direct_first(rows)[0] for rows in rows_of.values()]
-
-    def _identical(self, rows: Iterable[int]) -> dict[int, list[int]]:
-        """Groups images of the very same values, under the one to keep, which is also first."""
-        rows_of: dict[bytes, list[int]] = defaultdict(list)
-        for row in rows:
-            rows_of[self.summaries[row].digest].append(row)
-        return {group[0]: group for group in map(self._most_direct_first, rows_of.values())}
-
-    def _most_direct_first(self, rows: list[int]) -> list[int]:
-        """Sorts equal images so that a link comes after whatever it depends on."""
-
-        def indirection(row: int) -> tuple[int, bool]:
-            path = self.images[row].location()[0]
-            return (0, False) if path is None else (_link_count(path), path.resolve() != path)
-
-        if len(rows) == 1:
-            return rows
-        return sorted(rows, key=lambda row: (indirection(row), self._quality(row)))
-
-    def _comparable(self, rows: Iterable[int]) -> np.ndarray:
-        return np.array(sorted(row for row in rows if not self.summaries[row].partly_read), int)
-
-    def _quality(self, row: int) -> tuple[int, ...]:
-        """Returns a key that sorts the likeliest original first. Copies often get longer names."""
-        image, summary = self.images[row], self.summaries[row]
-        path = image.location()[0]
-        stored = path.stat().st_size if path else 0
-        return (
-            -sum(summary.contents),
-            -math.prod(summary.size),
-            image.is_lossy,
-            -stored,
-            len(image.name),
-            row,
+    def agrees(self, finest: bool) -> bool:
+        """Whether the whole overlap agrees. The `finest` scale is also held to its noise."""
+        if not self.is_testable:
+            return True
+        deviations = self._smooth[:, self.overlap].std(1)
+        most = (1 + _MOST_GAIN) * deviations.min() + _CONTRAST_ERROR
+        if not self._chroma and deviations.max() > most:
+            return False
+        # Compression errs most at strong edges. Where those agree exactly, as a burnt-in scale bar
+        # does between two different images, the pair has no noise to excuse a difference with.
+        weights = np.square(np.abs(self._edges).min(0)[self.overlap]) + 1e-6
+        difference = (self._smooth[1] - self._smooth[0])[self.overlap]
+        residuals = [np.abs(difference), np.abs(difference - self._change_of_tone(difference))]
+        noises = [_weighted_median(each, weights) for each in residuals]
+        residual = residuals[np.argmin(noises)]
+        noise_limit = _ROUNDING + _NOISE_MEDIANS * min(noises) if finest else np.inf
+        if residual.max() <= min(self._flat_error, noise_limit):
+            return True
+        contrast = np.maximum(*map(_local_range, self._smooth))[self.overlap]
+        is_simple = not self._chroma and (weights > 1).sum() < _FEW_EDGES
+        least = np.interp(max(self.copy.shape), _SIMPLE_SIDES, _SIMPLE_CORRELATIONS)
+        edge_error = 0 if is_simple and self.correlation() < least else _EDGE_ERROR
+        limit = np.minimum(
+            self._flat_error + edge_error * contrast,
+            noise_limit + _INTERPOLATION_ERROR * self._interpolated * contrast,
         )
+        return bool((residual <= limit).all())
 
-    def _keepers(self, rows: np.ndarray) -> dict[int, int]:
-        """Maps each image that can go to the image that it was confirmed against, which stays."""
-        neighbours: dict[int, dict[int, np.ndarray]] = defaultdict(dict)
-        for first, second, matrix in zip(*likely_pairs(self.summaries, [rows]), strict=True):
-            neighbours[int(first)][int(second)] = matrix
-            neighbours[int(second)][int(first)] = np.linalg.inv(matrix)
+    def _change_of_tone(self, difference: np.ndarray) -> np.ndarray:
+        """Returns the part of a difference [n] that sharpness, contrast and brightness explain."""
+        source = self._smooth[0][self.overlap]
+        columns = np.stack([self._edges[0][self.overlap], source - source.mean()])
+        limits = np.array([_MOST_SHARPENING, _MOST_GAIN], np.float32)
+        offset = difference.mean().clip(-_MOST_OFFSET, _MOST_OFFSET)
+        if self._chroma:
+            columns, limits, offset = columns[:1], limits[:1], 0
+        weights = np.linalg.lstsq(columns @ columns.T, columns @ (difference - offset))[0]
+        return weights.clip(-limits, limits) @ columns + offset
 
-        keeper_of: dict[int, int] = {}
-        scores: dict[int, float] = {}
-        copies_of: dict[int, set[int]] = defaultdict(set)
-        for keeper in progress.bar("confirming", sorted(neighbours, key=self._quality)):
-            if keeper in keeper_of:
-                continue
-            # The search may pair a copy only with another copy, which then suggests an alignment.
-            queue, tried = deque(neighbours[keeper].items()), {keeper}
-            while queue:
-                row, matrix = queue.popleft()
-                if row in tried:
-                    continue
-                tried.add(row)
-                match = self._replaces(keeper, row, matrix)
-                # A small copy may fit two images that differ in what it has lost.
-                if match is None or (row in keeper_of and match.score <= scores[row]):
-                    continue
-                # Its own copies were confirmed against a file that will go, so they start afresh.
-                for orphan in copies_of.pop(row, ()):
-                    if keeper_of.get(orphan) == row:
-                        del keeper_of[orphan]
-                keeper_of[row], scores[row] = keeper, match.score
-                copies_of[keeper].add(row)
-                queue += [(other, matrix @ onward) for other, onward in neighbours[row].items()]
-        return keeper_of
+    def _fine_detail(self) -> np.ndarray:
+        return (np.stack([self.source, self.copy]) - self._smooth) * self.overlap
 
-    def _replaces(self, keeper: int, row: int, matrix: np.ndarray) -> Match | None:
-        """Returns their match, if the image `row` can go as long as `keeper` stays."""
-        match = self._complete_match(keeper, row, matrix)
-        same_contents = self.summaries[keeper].contents == self.summaries[row].contents
-        if match and match.upscaled and same_contents:
-            return None
-        # An enlarged crop that lost only a plain margin is complete, but it is not the original.
-        if match and match.zoomed and self._complete_match(row, keeper, np.linalg.inv(matrix)):
-            return None
-        return match
+    def are_separate_exposures(self) -> bool:
+        """Whether each has noise of its own, as two frames of a still or dark scene do."""
+        source, copy = self._fine_detail()
+        first, second, shared = (
+            ndimage.uniform_filter(product, _WINDOW)[self.overlap]
+            for product in (source * source, copy * copy, source * copy)
+        )
+        less, more = np.minimum(first, second), np.maximum(first, second)
+        unrelated = shared < _UNRELATED * np.sqrt(np.abs(first * second))
+        unrelated &= (less > _LEAST_DETAIL) & (more < _LIKE_NOISE * less)
+        return bool(unrelated.sum() > _MOST_UNRELATED * (more > _LEAST_DETAIL).sum())
 
-    def _complete_match(self, source: int, copy: int, matrix: np.ndarray) -> Match | None:
-        kinds = zip(self.summaries[source].contents, self.summaries[copy].contents, strict=True)
-        if any(needed and not present for present, needed in kinds):
-            return None
-        match = confirm(self.images[source], self.images[copy], matrix)
-        return match if match and match.complete else None
+    def copy_is_sharper(self) -> bool:
+        """Whether the copy has fine detail that the source lacks."""
+        source, copy = np.square(self._fine_detail()).sum((1, 2)) / max(self.overlap.sum(), 1)
+        return bool(copy > _MOST_SHARPER**2 * source + _BLOCKING**2)
+
+    def copy_shows_more(self) -> bool:
+        """Whether the copy has more than a plain fill beyond the source's frame."""
+        # Colour bleeds further across the edge of a fill than brightness does.
+        beyond = self._depth < -(_WINDOW / 2 if self._chroma else 1)
+        if not beyond.any():
+            return False
+        smooth = ndimage.gaussian_filter(self.copy, 1)
+        away = np.abs(smooth[beyond] - np.median(smooth[beyond]))
+        allowed = self._flat_error + 2 * _EDGE_ERROR * _local_range(smooth)[beyond]
+        return bool((away > allowed).any())
 
 
-def _link_count(path: Path) -> int:
-    """Returns how many symbolic links lead from a readable path to its file."""
-    return 1 + _link_count(path.parent / path.readlink()) if path.is_symlink() else 0
+def _is_upscaled(pair: Pair, only_source_is_lossy: bool) -> bool:
+    """Returns whether the source is an enlargement of the target, and not its original.
+
+    An enlargement has next to no detail that is finer than the target's pixels. Neither has a
+    soft original, so the source must also be the worse of the two on the target's pixels: blurred
+    by interpolation, or marked by compression artefacts that the target lacks.
+    """
+    if (scale := alignment.magnification(pair.matrix)) < alignment.SAME_SCALE:
+        return False
+    added, below = (
+        _high_pass(pair.source, scale),
+        _high_pass(alignment.shrink(pair.source, scale)[0], 2),
+    )
+    if added.var() > _MAX_ADDED_DETAIL * below.var() + _BLOCKING**2:
+        return False
+    aligned = Comparison(pair)
+    inside = aligned.overlap
+    gain = aligned.copy[inside].std() / (aligned.source[inside].std() + 1e-6)
+    large, small = (_high_pass(x, 2)[inside] for x in (gain * aligned.source, aligned.copy))
+    shared = np.mean(large * small)
+    if large.var() < _MAX_RETAINED_DETAIL * shared - _LEAST_DETAIL:
+        return True
+    artefacts = large.var() - shared**2 / (small.var() + 1e-6)
+    return only_source_is_lossy and bool(artefacts > _FILTER_MISMATCH * large.var() + _LEAST_DETAIL)
+
+
+def _high_pass(plane: np.ndarray, factor: float) -> np.ndarray:
+    """Returns the detail of [H, W] that is lost when it is made `factor` times smaller."""
+    smaller = Image.fromarray(alignment.shrink(plane, factor)[0])
+    return plane - np.asarray(smaller.resize(plane.shape[::-1], Image.Resampling.LANCZOS))
+
+
+def _local_range(plane: np.ndarray) -> np.ndarray:
+    return ndimage.morphological_gradient(plane, _WINDOW)
+
+
+def _weighted_median(values: np.ndarray, weights: np.ndarray) -> float:
+    # An even sample is as good, and spares sorting a whole photograph.
+    step = len(values) // 200_000 + 1
+    return float(np.quantile(values[::step], 0.5, weights=weights[::step], method="inverted_cdf"))

@@ -1,63 +1,97 @@
-"""Summarises every image, and finds the pairs that may be copies, in one set or between two.
+"""Finding the pairs whose previews match, within one set or between two. Use `likely_pairs`.
 
-Aligns the previews of candidate pairs in batches, and drops the pairs that do not correlate.
+Each pair from `candidates` is screened. Its previews are aligned, in batches, by inverse
+compositional Lucas–Kanade steps (Baker and Matthews, 2004), and then their high-pass filtered
+intensities must correlate. Only the few pairs that pass are read again at full resolution.
 """
 
-import hashlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
-from scipy import ndimage
 
 from tf_equivariant.core import progress
-from tf_equivariant.core.errors import UserError
 from tf_equivariant.deduplication.candidates import (
     CHUNK,
-    SIDE,
     Guesses,
     blur,
     guesses,
     sample,
-    square,
     unit_grid,
 )
-from tf_equivariant.deduplication.originals import Original, intensities, preview
+from tf_equivariant.deduplication.originals import Summary
 from tf_equivariant.features.source_images import THREADS
 
-# The ways in which a matrix's top rows may change: two shifts, a zoom and a turn. A stretch would
-# let one organism pass for another.
+# The ways in which a matrix's top rows may change: two shifts, a zoom and a rotation. A stretch
+# would let one organism pass for another.
 _CHANGES = np.array(
     [[0, 0, 1, 0, 0, 0], [0, 0, 0, 0, 0, 1], [1, 0, 0, 0, 1, 0], [0, -1, 0, 1, 0, 0]], np.float32
 ).reshape(4, 2, 3)
-_LEAST_AREA = 0.4  # of one image, as a share of the other
+_LEAST_AREA = 0.4  # of one image, as a share of the other; `candidates` finds no tighter crop
+_STEPS = 2  # Gauss–Newton steps in each of the two rounds
+_FIRST_ROUND_SLACK = 0.15  # a pair that is this far below the least correlation gets no second
+_SMOOTHING = 0.9  # pixels; it widens the basin of convergence
+_HIGH_PASS = 3  # pixels; broader shading is much alike in unrelated images
+# The least correlation rises between these longer sides, since a tiny image cannot agree as well.
+_SIDES = 16, 40
+_LEAST_CORRELATIONS = 0.85, 0.95
+# A pair is dropped if its error, 1 − correlation, is this multiple of its images' lowest.
+_MAX_ERROR_RATIO = 1.5
+_ERROR_SLACK = 0.002  # this is added, which lets all of several good copies through
+_SCREENED_AT_ONCE = 64  # pairs, so that they stay in the processor's cache
 
 
-def screen(
-    first: np.ndarray, second: np.ndarray, sizes: np.ndarray, matrices: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Aligns coarse squares. Returns their correlations [n], 0 if too low, and better matrices.
+def likely_pairs(summaries: Sequence[Summary], sets: Sequence[np.ndarray]) -> Guesses:
+    """Returns the pairs whose previews match, each once, but for any far below an image's best.
 
     Args:
-        first: Uint8 [n, side, side].
-        second: Likewise.
-        sizes: [n, 2, 2]: each image's own width and height.
-        matrices: The guesses.
+        summaries: The images of every set.
+        sets: One array of indices into them, to search within; or two, to search between.
     """
-    first, second = (blur(each.astype(np.float32), 0.9) for each in (first, second))
-    extents, matrices = sizes / sizes.max(2, keepdims=True), matrices.copy()
-    # An image that is coarser than the square cannot agree as well.
-    floors = np.interp(sizes.max(2).min(1), [16, 40], [0.85, 0.95])
+    squares = np.array([each.square for each in summaries])
+    sizes = np.array([each.size for each in summaries], np.float32)
+    frames = np.array([each.frames for each in summaries])
+    parts: list[tuple[np.ndarray, ...]] = []
+    screen = functools.partial(_screen, squares, sizes)
+    with ThreadPoolExecutor(THREADS) as pool:
+        for queried, among in zip(sets, sets[::-1], strict=True):
+            chunks = guesses(squares, queried, among) if len(among) else ()
+            for found in progress.bar("searching", chunks, -(-len(queried) // CHUNK)):
+                rows = np.flatnonzero(frames[found.first] == frames[found.second])
+                batches = np.split(rows, range(_SCREENED_AT_ONCE, len(rows), _SCREENED_AT_ONCE))
+                parts += pool.map(screen, [Guesses(*(x[at] for x in found)) for at in batches])
+    if not parts:
+        return Guesses(*np.zeros((3, 0), int))
+    first, second, matrices, scores = map(np.concatenate, zip(*parts, strict=True))
+    best = np.zeros(len(summaries), np.float32)
+    for each in first, second:
+        np.maximum.at(best, each, scores)
+    lowest_errors = 1 - np.minimum(best[first], best[second])
+    kept = np.flatnonzero(1 - scores <= _MAX_ERROR_RATIO * lowest_errors + _ERROR_SLACK)
+    kept = kept[np.argsort(-scores[kept], kind="stable")]
+    pairs = np.sort(np.column_stack([first, second])[kept], 1)
+    kept = kept[np.unique(pairs, axis=0, return_index=True)[1]]
+    return Guesses(first[kept], second[kept], matrices[kept])
+
+
+def _screen(squares: np.ndarray, sizes: np.ndarray, pairs: Guesses) -> tuple[np.ndarray, ...]:
+    """Returns the fields of the pairs that pass, with better matrices, and their correlations.
+
+    `squares` has every image's preview, and `sizes` [N, 2] its own width and height.
+    """
+    first, second = (blur(squares[rows].astype(np.float32), _SMOOTHING) for rows in pairs[:2])
+    sizes = sizes[np.column_stack(pairs[:2])]
+    extents, matrices = sizes / sizes.max(2, keepdims=True), pairs.matrices.copy()
+    floors = np.interp(sizes.max(2).min(1), _SIDES, _LEAST_CORRELATIONS)
     scores = np.ones(len(first), np.float32)
-    for slack in 0.15, 0:
+    for slack in _FIRST_ROUND_SLACK, 0:
         at = np.flatnonzero(scores)
-        matrices[at] = _align(first[at], second[at], extents[at], matrices[at], 2)
+        matrices[at] = _align(first[at], second[at], extents[at], matrices[at])
         points, inside = _overlap(matrices[at], extents[at], first.shape[1])
-        found = _correlation(sample(first[at], points), second[at], inside, 3)
+        found = _correlation(sample(first[at], points), second[at], inside)
         scores[at] = found * (found >= floors[at] - slack) * _plausible(matrices[at], extents[at])
-    return scores, matrices
+    return tuple(each[scores > 0] for each in (pairs.first, pairs.second, matrices, scores))
 
 
 def _overlap(matrices: np.ndarray, extents: np.ndarray, side: int) -> tuple[np.ndarray, np.ndarray]:
@@ -71,21 +105,18 @@ def _overlap(matrices: np.ndarray, extents: np.ndarray, side: int) -> tuple[np.n
 
 
 def _align(
-    first: np.ndarray,
-    second: np.ndarray,
-    extents: np.ndarray,
-    matrices: np.ndarray,
-    steps: int,
+    first: np.ndarray, second: np.ndarray, extents: np.ndarray, matrices: np.ndarray
 ) -> np.ndarray:
     """Returns better matrices, by inverse compositional steps with a gain and an offset."""
     side = first.shape[1]
     inside = _flat(_overlap(matrices, extents, side)[1])[:, None]
     right, down = (_flat(each)[:, None] for each in np.gradient(second, 2 / side, axis=(2, 1)))
     moves = _CHANGES @ (grid := unit_grid(side))
-    levels = _flat(second - second.mean((1, 2), keepdims=True))[:, None]
-    columns = np.hstack([right * moves[:, 0] + down * moves[:, 1], levels, inside]) * inside
-    solver = _solver(columns)
-    for _ in range(steps):
+    centred = _flat(second - second.mean((1, 2), keepdims=True))[:, None]
+    columns = np.hstack([right * moves[:, 0] + down * moves[:, 1], centred, inside]) * inside
+    normal, ridge = (columns @ columns.mT).astype(float), 1e-6 * np.eye(columns.shape[1])
+    solver = np.linalg.inv(normal * (1 + ridge) + ridge).astype(np.float32)
+    for _ in range(_STEPS):
         moved = _flat(sample(first, matrices[:, :2] @ grid))
         entries = (solver @ (columns @ (moved - moved.mean(1, keepdims=True))[..., None]))[..., 0]
         sizes = (entries[:, :-2] / entries[:, -2:-1].clip(0.3)).clip(-0.15, 0.15)
@@ -94,18 +125,10 @@ def _align(
     return matrices
 
 
-def _solver(columns: np.ndarray) -> np.ndarray:
-    """Inverts the normal equations of columns [n, k, P], a little damped; returns [n, k, k]."""
-    normal, ridge = (columns @ columns.mT).astype(float), 1e-6 * np.eye(columns.shape[1])
-    return np.linalg.inv(normal * (1 + ridge) + ridge).astype(np.float32)
-
-
-def _correlation(
-    first: np.ndarray, second: np.ndarray, inside: np.ndarray, sigma: float
-) -> np.ndarray:
-    """Returns that [n] of what a blur of `sigma` pixels would remove, within the overlap."""
-    cover = blur(inside, sigma) + 1e-6
-    a, b = (_flat((x - blur(x * inside, sigma) / cover) * inside) for x in (first, second))
+def _correlation(first: np.ndarray, second: np.ndarray, inside: np.ndarray) -> np.ndarray:
+    """Returns the correlations [n] of the high-pass filtered images, within their overlap."""
+    cover = blur(inside, _HIGH_PASS) + 1e-6
+    a, b = (_flat((x - blur(x * inside, _HIGH_PASS) / cover) * inside) for x in (first, second))
     return np.vecdot(a, b) / np.sqrt(np.vecdot(a, a) * np.vecdot(b, b) + 1e-9)
 
 
@@ -118,118 +141,3 @@ def _plausible(matrices: np.ndarray, extents: np.ndarray) -> np.ndarray:
     first, second = extents.prod(2).T
     ratio = second * np.abs(np.linalg.det(matrices)) / first
     return (ratio > _LEAST_AREA) & (ratio < 1 / _LEAST_AREA)
-
-
-_BLANK_RANGE = 8  # 8-bit steps; a frame with less contrast, and no speck, is blank
-_READ_AT_ONCE = 256  # images; it bounds the queue of the reading threads
-_SCREENED_AT_ONCE = 64  # pairs, so that they stay in the processor's cache
-
-
-class Contents(NamedTuple):
-    """The kinds of information that an image has. A file that is kept lacks none of its copy's."""
-
-    high_bit_depth: bool
-    colour: bool
-    transparency: bool
-
-
-class Summary(NamedTuple):
-    """What the search needs of one image."""
-
-    square: np.ndarray  # its preview, uint8 [SIDE, SIDE]
-    size: tuple[int, int]  # width and height
-    frames: int
-    contents: Contents
-    blank: bool
-    digest: bytes  # equal for images that hold the very same values
-    partly_read: bool  # whether its file holds more than the readers give, so only bytes can tell
-
-
-def summarise(images: Sequence[Original]) -> Iterator[Summary | None]:
-    """Yields each image's summary, or None if it is missing or unreadable."""
-    with ThreadPoolExecutor(THREADS) as pool, progress.bar("reading", total=len(images)) as bar:
-        for start in range(0, len(images), _READ_AT_ONCE):
-            some = images[start : start + _READ_AT_ONCE]
-            in_files = all(image.pixels.folder for image in some)
-            yield from (pool.map if in_files else map)(_summary, some)
-            bar.update(len(some))
-
-
-def _summary(image: Original) -> Summary | None:
-    digest, total = hashlib.blake2b(digest_size=16), np.zeros((), np.float32)
-    count, blank, colour, transparency = 0, True, False, False
-    try:
-        for frame in image.frames():
-            digest.update(f"{frame.values.shape} {frame.values.dtype}".encode())
-            digest.update(frame.values.tobytes())
-            values, grey = intensities(frame), preview(frame)
-            total, count = total + grey, count + 1
-            blank = blank and _is_blank(grey)
-            colour |= frame.has_colour
-            transparency |= frame.stack.alpha and values.shape == frame.values.shape
-    except UserError:
-        return None
-    path, number = image.location()
-    partly_read = bool(frame.stack.notes) and number is None
-    if path and partly_read:
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(file, lambda: digest)
-    mean, contents = _as_picture(total / count), Contents(frame.is_deep, colour, transparency)
-    small = square(mean, SIDE)
-    return Summary(small, mean.size, count, contents, blank, digest.digest(), partly_read)
-
-
-def _as_picture(grey: np.ndarray) -> Image.Image:
-    return Image.fromarray(grey.round().astype(np.uint8))
-
-
-def _is_blank(grey: np.ndarray) -> bool:
-    """Whether a preview [H, W] is flat, with not even a speck that stands out of its noise."""
-    if np.ptp(blur(square(_as_picture(grey), SIDE).astype(np.float32), 1)) >= _BLANK_RANGE:
-        return False
-    smooth = ndimage.gaussian_filter(grey, 1)
-    away = np.abs(smooth - np.median(smooth))
-    return bool(away.max() <= max(_BLANK_RANGE / 2, 15 * np.median(away)))
-
-
-def likely_pairs(summaries: Sequence[Summary], sets: Sequence[np.ndarray]) -> Guesses:
-    """Returns the pairs whose previews match, each once, but for any far below an image's best.
-
-    Args:
-        summaries: Of the images of every set.
-        sets: One array of indices into them, to search within; or two, to search between.
-    """
-    squares = np.array([each.square for each in summaries])
-    sizes = np.array([each.size for each in summaries], np.float32)
-    frames = np.array([each.frames for each in summaries])
-    parts: list[tuple[np.ndarray, ...]] = []
-    for asking, among in zip(sets, sets[::-1], strict=True):
-        chunks = guesses(squares, asking, among) if len(among) else ()
-        for guessed in progress.bar("searching", chunks, -(-len(asking) // CHUNK)):
-            alike = frames[guessed.first] == frames[guessed.second]
-            parts += _screened(squares, sizes, Guesses(*(each[alike] for each in guessed)))
-    if not parts:
-        return Guesses(*np.zeros((3, 0), int))
-    first, second, matrices, scores = map(np.concatenate, zip(*parts, strict=True))
-    best = np.zeros(len(summaries), np.float32)
-    for each in first, second:
-        np.maximum.at(best, each, scores)
-    # The constant lets all of several good copies through.
-    kept = np.flatnonzero(1 - scores <= 1.5 * (1 - np.minimum(best[first], best[second])) + 0.002)
-    kept = kept[np.argsort(-scores[kept], kind="stable")]
-    pairs = np.sort(np.column_stack([first, second])[kept], 1)
-    kept = kept[np.unique(pairs, axis=0, return_index=True)[1]]
-    return Guesses(first[kept], second[kept], matrices[kept])
-
-
-def _screened(
-    squares: np.ndarray, sizes: np.ndarray, guessed: Guesses
-) -> list[tuple[np.ndarray, ...]]:
-    def part(start: int) -> tuple[np.ndarray, ...]:
-        first, second, matrices = (each[start : start + _SCREENED_AT_ONCE] for each in guessed)
-        pair_sizes = sizes[np.column_stack([first, second])]
-        scores, matrices = screen(squares[first], squares[second], pair_sizes, matrices)
-        return tuple(each[scores > 0] for each in (first, second, matrices, scores))
-
-    with ThreadPoolExecutor(THREADS) as pool:
-        return list(pool.map(part, range(0, len(guessed.first), _SCREENED_AT_ONCE)))

@@ -1,6 +1,8 @@
-"""Registering one image, or a folder of frames, to another.
+"""The `align` verb: registers one image to another with a trained aligner.
 
-Asking a trained aligner for the homography between two images of any depth.
+The model finds a homography at any rotation and zoom. `estimation` then reduces it to a simpler
+motion if one is asked for, and checks that it is the only match. `align_frames` does the same for
+each image of a folder on its own, so they may differ in type. For a movie, use `register`.
 """
 
 import dataclasses
@@ -17,53 +19,26 @@ from tf_equivariant.data.format import IntensityRange
 from tf_equivariant.data.frames import array_frame, frame_of
 from tf_equivariant.data.images import load_image
 from tf_equivariant.data.io import UnreadableImage
+from tf_equivariant.data.io.stack import Stack
 from tf_equivariant.data.io.tiff_metadata import Grid
+from tf_equivariant.data.io.tiff_writing import TIFF_SUFFIXES, write_stack
 from tf_equivariant.data.io.writing import write_picture
 from tf_equivariant.exports.model import Model, loaded
-from tf_equivariant.registration import tiff_output as tiffs
 from tf_equivariant.registration.estimation import Match, Reference
-from tf_equivariant.registration.motions import MOTIONS, centre, turn_and_zoom
-from tf_equivariant.registration.movies import Movie, frame_names, movable, open_still
-from tf_equivariant.registration.resampling import Pyramid, warp_image
-
-# The percentage of pixels that is clipped at each end: hot ones must not set the range.
-_CLIPPED = 0.05
-
-
-def load_aligner(model: Model | PathLike) -> Model:
-    model = loaded(model)
-    if model.manifest.description.decodes != "registration":
-        raise UserError(
-            f"this {model.manifest.method} model was not trained for alignment; "
-            "train one with python -m trainers.aligner --data DATA"
-        )
-    return model
-
-
-def searched(model: Model, source: np.ndarray, target: np.ndarray) -> Match:
-    """Returns the model's match of two images [H, W, C]."""
-    found = model.decode_transformation([as_picture(source)], [as_picture(target)])
-    return Match(found["matrix"][0].astype(np.float64), float(found["confidence"][0]))
-
-
-def as_picture(image: np.ndarray) -> np.ndarray:
-    """Returns uint8 [H, W, 1 or 3]: such an image itself, or else its channels' mean, stretched."""
-    if image.dtype == np.uint8 and image.shape[2] in (1, 3):
-        return image
-    grey = Pyramid(image).levels[0].mean(0)
-    black, white = np.percentile(grey, [_CLIPPED, 100 - _CLIPPED])
-    if white <= black:
-        black, white = grey.min(), max(grey.max(), grey.min() + 1)
-    levels = (grey - black) * (255 / (white - black))
-    return levels.round().clip(0, 255).astype(np.uint8)[..., None]
-
+from tf_equivariant.registration.motions import MOTIONS, centre, rotation_and_zoom
+from tf_equivariant.registration.movies import frame_names, movable, open_still
+from tf_equivariant.registration.resampling import standardised, warp_image
 
 logger = logging.getLogger(__name__)
+
+# The percentage of pixels that is clipped at each end: hot pixels must not set the range.
+_CLIPPED_PERCENT = 0.05
 
 
 class _Image(NamedTuple):
     values: np.ndarray  # [H, W, C]
-    form: Movie  # to write it back in
+    stack: Stack  # its stored values and axes, for writing it as TIFF
+    path: Path | None = None
 
 
 def align(
@@ -76,21 +51,29 @@ def align(
     intensity_range: IntensityRange = None,
     motion: str = "homography",
 ) -> dict[str, Any]:
-    """Finds the motion between two images of any sizes and depths.
+    """Estimates the transformation between two images of any sizes and depths.
 
     Args:
         model: An export of `trainers.aligner`, or where it is.
         source: A file of one picture; or [H, W] or [H, W, C], of any type and in any units.
-        target: Likewise.
+        target: The reference, in any of the same forms.
         warped: A picture to write if the match is confident: the source in the target's frame.
             TIFF keeps any depth, and PNG keeps 16-bit grey.
-        overlay: A picture to write: that in magenta, and the target in green.
-        intensity_range: If given, deep files are brought to 8 bits first, as by `load_image`.
+        overlay: A picture to write: the warped source in magenta, and the target in green.
+        intensity_range: If given, high-bit-depth files become 8-bit first, as in `load_image`.
         motion: "translation", "rigid", "similarity", "affine" or "homography".
 
     Returns:
         "matrix" (3×3 lists, from the source's pixels to the target's), "confidence" in 0–1, and
-        "confident". Without that last, the matrix is only the best guess, and most likely wrong.
+        "confident". If that is false, the matrix is only the best guess, and most likely wrong.
+
+    Example:
+        >>> import numpy as np
+        >>> scene = np.random.default_rng(0).integers(0, 256, (40, 40), np.uint8)
+        >>> scene = scene.repeat(4, 0).repeat(4, 1)
+        >>> found = align("exported_models/aligner", scene[8:, 12:], scene, motion="translation")
+        >>> np.round(found["matrix"])[:2, 2].tolist()
+        [12.0, 8.0]
     """
     choose(MOTIONS, motion, "motion")
     guard, pictures = Guard(source, target), []
@@ -113,7 +96,7 @@ def align_frames(
 ) -> dict[str, Any]:
     """Aligns each image below `frames`. `warped` and `overlay` are folders.
 
-    They get PNG files; but a warped frame that PNG cannot hold is a TIFF file.
+    They get PNG files, but a warped frame that PNG cannot hold is a TIFF file.
 
     Returns:
         "frames", each with its "id" and what `align` gives; and "skipped", with the reasons.
@@ -145,9 +128,38 @@ def align_frames(
     return {"frames": found, "skipped": skipped}
 
 
+def load_aligner(model: Model | PathLike) -> Model:
+    """Loads a model, and refuses one that was not trained for alignment."""
+    model = loaded(model)
+    if model.manifest.description.decodes != "registration":
+        raise UserError(
+            f"this {model.manifest.method} model was not trained for alignment; "
+            "train one with python -m trainers.aligner --data DATA"
+        )
+    return model
+
+
+def model_match(model: Model, source: np.ndarray, target: np.ndarray) -> Match:
+    """Returns the model's match of two images [H, W, C]."""
+    found = model.decode_transformation([_as_picture(source)], [_as_picture(target)])
+    return Match(found["matrix"][0].astype(np.float64), float(found["confidence"][0]))
+
+
+def _as_picture(image: np.ndarray) -> np.ndarray:
+    """Returns an 8-bit grey or RGB image as it is, and any other as contrast-stretched grey."""
+    if image.dtype == np.uint8 and image.shape[2] in (1, 3):
+        return image
+    grey = standardised(image).mean(0)
+    black, white = np.percentile(grey, [_CLIPPED_PERCENT, 100 - _CLIPPED_PERCENT])
+    if white <= black:
+        black, white = grey.min(), max(grey.max(), grey.min() + 1)
+    intensities = (grey - black) * (255 / (white - black))
+    return intensities.round().clip(0, 255).astype(np.uint8)[..., None]
+
+
 def overlaid(source: np.ndarray, target: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     """Returns uint8 RGB: the source [H, W, C], moved, in magenta, and the target in green."""
-    magenta, green = (as_picture(each).mean(2, keepdims=True) for each in (source, target))
+    magenta, green = (_as_picture(each).mean(2, keepdims=True) for each in (source, target))
     magenta = warp_image(magenta, matrix, green.shape).clip(0, 255)
     return np.dstack([magenta, green, magenta]).round().astype(np.uint8)
 
@@ -160,14 +172,14 @@ def _read(image: np.ndarray | PathLike, limits: IntensityRange) -> _Image:
                 "for a stack, use `register`"
             )
         frame = array_frame(np.atleast_3d(image))
-        return _Image(frame.values, Movie(frame.stack, []))
+        return _Image(frame.values, frame.stack)
     with open_still(path := as_path(image, "an image")) as stack:
         frame, stack = frame_of(stack), movable(stack, path)
         if frame.is_picture and (limits or not frame.is_deep):
             frame = array_frame(np.atleast_3d(load_image(path, limits)))
-            return _Image(frame.values, Movie(frame.stack, [], path))
+            return _Image(frame.values, frame.stack, path)
         stored = stack.frame(0)
-    return _Image(frame.values, Movie(dataclasses.replace(stack, frame=lambda _: stored), [], path))
+    return _Image(frame.values, dataclasses.replace(stack, frame=lambda _: stored), path)
 
 
 def _aligned(
@@ -179,11 +191,17 @@ def _aligned(
     overlay: Path | None,
 ) -> dict[str, Any]:
     first, second = source.values, target.values
-    match = searched(model, first, second)
+    match = model_match(model, first, second)
     if motion != "homography":
-        match = _held_to(motion, match, first, second)
+        # A simpler motion needs less detail, so it may be found where the model found nothing.
+        moving, fixed = _comparable(first, second)
+        reference = Reference(fixed, motion)
+        if match.confident:
+            match = reference.refine(moving, match.matrix)
+        else:
+            match = reference.locate(moving)
     if match.confident:
-        match = _verified(match, first, second)
+        match = _verified(match, *_comparable(first, second))
     if warped and match.confident:
         _write_warped(warped, source, match.matrix, target)
     if overlay:
@@ -192,16 +210,8 @@ def _aligned(
     return {**found, "confident": match.confident}
 
 
-def _held_to(motion: str, match: Match, source: np.ndarray, target: np.ndarray) -> Match:
-    """Returns the best match of a simpler motion, which needs less detail than a homography."""
-    source, target = _comparable(source, target)
-    reference = Reference(target, motion)
-    return reference.refine(source, match.matrix) if match.confident else reference.locate(source)
-
-
 def _verified(match: Match, source: np.ndarray, target: np.ndarray) -> Match:
     """Lowers the confidence if either image would fit as well at another place in the other."""
-    source, target = _comparable(source, target)
     forward = Reference(target, "homography").verify(source, match, np.eye(3))
     inverse = match._replace(matrix=np.linalg.inv(match.matrix))
     backward = Reference(source, "homography").verify(target, inverse, np.eye(3))
@@ -211,23 +221,22 @@ def _verified(match: Match, source: np.ndarray, target: np.ndarray) -> Match:
 def _comparable(source: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Returns two images [H, W, C] as they are if they have the same bands, or else in grey."""
     if source.shape[2] != target.shape[2] or source.dtype == np.uint8:
-        return as_picture(source).mean(2), as_picture(target).mean(2)
+        return _as_picture(source).mean(2), _as_picture(target).mean(2)
     return source, target
 
 
 def _write_warped(path: Path, source: _Image, matrix: np.ndarray, target: _Image) -> None:
     values, size, suffix = source.values, target.values.shape[:2], path.suffix.lower()
-    if suffix in tiffs.SUFFIXES:
-        stack, zoom = source.form.stack, turn_and_zoom(matrix, centre(values.shape))[1]
+    if suffix in TIFF_SUFFIXES:
+        stack, zoom = source.stack, rotation_and_zoom(matrix, centre(values.shape))[1]
         moved = warp_image(stack.frame(0), matrix, size, stack.no_data)
-        grid = Grid((0, 0, size[1], size[0]), True, target.form.header, zoom)
-        tiffs.write_tiff(path, source.form, grid, lambda _, channels: moved[..., channels])
+        grid = Grid((0, 0, size[1], size[0]), True, target.path, zoom)
+        write_stack(path, stack, grid, lambda _, channels: moved[..., channels], source.path)
         return
-    if not (suffix == ".png" and _fits_png(values)) and as_picture(values) is not values:
+    if not (suffix == ".png" and _fits_png(values)) and _as_picture(values) is not values:
         logger.warning("%s is a grey picture of 8 bits; name it .tif to keep the values", path)
-        values = as_picture(values)
-    moved = warp_image(values, matrix, size)
-    write_picture(path, moved[..., 0] if moved.shape[2] == 1 else moved)
+        values = _as_picture(values)
+    write_picture(path, warp_image(values, matrix, size))
 
 
 def _fits_png(values: np.ndarray) -> bool:

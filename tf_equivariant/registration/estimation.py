@@ -1,12 +1,13 @@
-"""Finding a frame's place in a reference from the pixels alone.
+"""Registering one frame to a `Reference`, from the pixels alone.
 
-Following a series of frames, one at a time.
+Phase correlation (Kuglin and Hines, 1975) finds the translation, at each of a grid of rotations and
+zooms if the motion model has them. Lucas–Kanade steps (`refinement`) then improve the match from
+coarse to fine, and `peaks` checks that no other match is as good.
 """
 
-import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,39 +19,42 @@ from tf_equivariant.registration.motions import (
     MOTIONS,
     centre,
     constrained,
-    largest_gap,
-    moved,
+    corner_distance,
+    rotation_and_zoom,
     similarity,
-    turn_and_zoom,
 )
-from tf_equivariant.registration.peaks import Peaks, compare_peaks
+from tf_equivariant.registration.peaks import Peaks, compare_peaks, subpixel_peak
 from tf_equivariant.registration.refinement import Fit, Tiles
-from tf_equivariant.registration.resampling import (
-    LEAST_SIDE,
-    Pyramid,
-    covered,
-    sample,
-    to_level,
-    warp_image,
-)
+from tf_equivariant.registration.resampling import LEAST_SIDE, Pyramid, to_level
 
-CONFIDENT = 0.5
-SURE = 0.9
-# Mean sides of levels: the finest, which bounds the time; those on which a shift is sought, first
-# and failing that; and the coarsest whose agreement counts, since blurs are much alike.
-_FINEST, _SEARCH, _FINE_SEARCH, _JUDGED = 1_100, 64, 600, 48
-# Refinement reaches across half of each step.
-_TURNS, _ZOOMS = np.arange(-30, 31, 7.5), 2 ** (np.arange(-3, 4) / 6)
-# In a level's pixels: the step that ends the work on the finest level, and on the others.
-_SETTLED, _NEAR = 0.02, 0.2
+CONFIDENT = 0.5  # the confidence from which a match is trusted
+SURE = 0.9  # the confidence from which no other start is tried
+# The mean side, in pixels, of the finest level that is refined. It bounds the time.
+_FINEST_SIDE = 1_100
+# The mean side at which phase correlation is tried first, since it is cheap there.
+_SEARCH_SIDE = 64
+# The mean side at which it is tried last, for small, faint things that vanish from coarse levels.
+_FINE_SEARCH_SIDE = 600
+# A level with a smaller mean side gives no confidence, since any two blurs are much alike.
+_MIN_JUDGED_SIDE = 48
+# The rotations, in degrees, that are searched. Refinement reaches across half of each step.
+_ROTATIONS = np.arange(-30, 31, 7.5)
+# The zooms that are searched, from 1/√2 to √2, in steps that refinement can likewise bridge.
+_ZOOMS = 2 ** (np.arange(-3, 4) / 6)
+# Refinement ends at a step of this many of a level's pixels, which is below what noise allows.
+_FINE_TOLERANCE = 0.02
+# On a coarser level this is enough, since the next one carries on.
+_COARSE_TOLERANCE = 0.2
 # A match is where it was expected if it is within this share of the reference's side.
 _NEARBY = 0.05
 
 
 class Match(NamedTuple):
+    """A frame's estimated motion, with measures of its quality."""
+
     matrix: np.ndarray  # [3, 3], from the frame's pixels to the reference's
     confidence: float = 0.0  # in 0–1
-    correlation: float = 0.0  # of the aligned images' finest slopes; near 1 for one picture
+    correlation: float = 0.0  # of the aligned images' finest gradients
     deviation: float = np.inf  # the matrix's standard error, in the reference's pixels
     peaks: Peaks = Peaks()  # once it is verified
 
@@ -62,11 +66,8 @@ class Match(NamedTuple):
 class Reference:
     """An image to which others are registered. It is not safe to share between threads.
 
-    With no guess, it finds shifts of up to about half a side, turns of 30° and zooms of 1.4.
-
-    Args:
-        image: [H, W] or [H, W, C], of any type and in any units.
-        motion: One of `MOTIONS`.
+    The image is [H, W] or [H, W, C], of any type and in any units, and `motion` is in `MOTIONS`.
+    With no guess, it finds shifts of up to about half a side, rotations of 30° and zooms of 1.4.
     """
 
     def __init__(self, image: np.ndarray, motion: str) -> None:
@@ -74,15 +75,14 @@ class Reference:
         self._motion, self._pyramid = motion, (pyramid := Pyramid(image))
         self._tiles = functools.cache(lambda level: Tiles(pyramid, level, generators))
         self._spectra = functools.cache(lambda level: _template(pyramid.levels[level]))
+        self._coarse, self._fine = map(pyramid.level_within, (_SEARCH_SIDE, _FINE_SEARCH_SIDE))
         # Whether a match has shown that the reference's fine detail does not repeat.
         self._aperiodic = False
 
     def locate(self, image: np.ndarray, guesses: Sequence[np.ndarray] = ()) -> Match:
         """Returns the best match of an image of any size, with the reference's channels.
 
-        Args:
-            image: The frame.
-            guesses: Matrices to try first. Each may be off by a shift.
+        The matrices in `guesses` are tried first. Each may be off by a translation.
         """
         centred = similarity(centre(self._pyramid.size) - centre(image.shape))
         best = Match(guesses[0] if guesses else centred)
@@ -90,80 +90,79 @@ class Reference:
             return best
         frame = Pyramid(image)
         for start, level in self._starts(frame, guesses, centred):
-            match = self._descend(frame, start, level)
+            match = self._coarse_to_fine(frame, start, level)
             best = match if match.confidence > best.confidence + 0.01 else best
             if best.confidence >= SURE:
                 break
         return best
 
     def refine(self, image: np.ndarray, matrix: np.ndarray) -> Match:
-        """Returns the match near to `matrix`, which may be of any motion."""
+        """Returns the match near to `matrix`, which may be of any motion model."""
         matrix = constrained(matrix, self._motion, image.shape, self._pyramid.size)
         if min(*image.shape[:2], *self._pyramid.size) < LEAST_SIDE:
             return Match(matrix)
-        return self._descend(Pyramid(image), matrix, self._pyramid.level_within(3 * _SEARCH))
+        level = self._pyramid.level_within(3 * _SEARCH_SIDE)
+        return self._coarse_to_fine(Pyramid(image), matrix, level)
 
     def verify(self, image: np.ndarray, match: Match, expected: np.ndarray) -> Match:
         """Returns the match with its `peaks`, and with less confidence if another would do as well.
 
-        Args:
-            image: The frame.
-            match: Its match.
-            expected: The matrix that it would have if it had not moved since it was last seen.
+        `expected` is the matrix that the frame would have if it had not moved since the last one.
         """
         pyramid = self._pyramid
         if min(*image.shape[:2], *pyramid.size) < LEAST_SIDE:
             return match
         frame, peaks = Pyramid(image), Peaks()
         if self._aperiodic:
-            peaks = compare_peaks(pyramid, frame, match.matrix, pyramid.level_within(_SEARCH))
+            peaks = compare_peaks(pyramid, frame, match.matrix, self._coarse)
         if not peaks.distinct:
-            peaks = compare_peaks(pyramid, frame, match.matrix, pyramid.level_within(_FINE_SEARCH))
+            peaks = compare_peaks(pyramid, frame, match.matrix, self._fine)
             self._aperiodic |= peaks.distinct
-        nearby = largest_gap(match.matrix, expected, frame.size) < _NEARBY * pyramid.side(0)
+        nearby = corner_distance(match.matrix, expected, frame.size) < _NEARBY * pyramid.side(0)
         return match._replace(confidence=match.confidence * peaks.confidence(nearby), peaks=peaks)
 
     def _starts(
         self, frame: Pyramid, guesses: Sequence[np.ndarray], centred: np.ndarray
     ) -> Iterator[tuple[np.ndarray, int]]:
         """Yields matrices, the likeliest first, each with the level from which to refine it."""
-        coarse, fine = map(self._pyramid.level_within, (_SEARCH, _FINE_SEARCH))
+        coarse, fine = self._coarse, self._fine
         coarsest, guesses = len(self._pyramid.levels) - 1, guesses or [centred]
         only_shifts = self._motion == "translation"
         for guess in guesses:
-            yield self._shifted(frame, guess, coarse)[1], coarse if only_shifts else coarsest
+            yield (
+                self._phase_correlate(frame, guess, coarse)[1],
+                coarse if only_shifts else coarsest,
+            )
             yield guess, coarsest
         if not only_shifts:
             zooms = [1.0] if self._motion == "rigid" else _ZOOMS
             to, back = similarity(centre(self._pyramid.size)), similarity(-centre(frame.size))
             tried = [
-                self._shifted(frame, to @ similarity(np.zeros(2), *each) @ back, coarse)
-                for each in itertools.product(_TURNS, zooms)
+                self._phase_correlate(frame, to @ similarity(np.zeros(2), *each) @ back, coarse)
+                for each in itertools.product(_ROTATIONS, zooms)
             ]
             for _, start in sorted(tried, key=lambda each: -each[0])[:2]:
                 yield start, coarse
-        # Small, faint things vanish from the coarse levels.
         if fine < coarse:
-            yield self._shifted(frame, guesses[0], fine)[1], fine
+            yield self._phase_correlate(frame, guesses[0], fine)[1], fine
 
-    def _shifted(self, frame: Pyramid, guess: np.ndarray, level: int) -> tuple[float, np.ndarray]:
-        """Returns the height of the correlation's peak, and the guess shifted to it."""
-        size, back = self._pyramid.levels[level].shape[1:], np.linalg.inv(to_level(level) @ guess)
-        planes, to_planes = frame.nearest(turn_and_zoom(back, centre(size))[1])
-        inside = covered(planes.shape[1:], to_planes @ back, size, 0)
-        seen = _spectrum(sample(planes, to_planes @ back, size), inside)
-        scores = fft.irfft2((self._spectra(level) * seen.conj()).sum(0))
-        peak, shift = np.unravel_index(scores.argmax(), scores.shape), []
-        for line, place in (scores[peak[0]], peak[1]), (scores[:, peak[1]], peak[0]):
-            before, top, after = line.take([place - 1, place, place + 1], mode="wrap")
-            part = (after - before) / (2 * (2 * top - before - after) + 1e-12)
-            shift.append((place + part + len(line) / 2) % len(line) - len(line) / 2)
-        return float(scores[peak]), similarity(np.array(shift) * 2**level) @ guess
+    def _phase_correlate(
+        self, frame: Pyramid, guess: np.ndarray, level: int
+    ) -> tuple[float, np.ndarray]:
+        """Returns the height of the phase correlation's peak, and the guess shifted to it."""
+        size = self._pyramid.levels[level].shape[1:]
+        spectrum = _spectrum(*frame.view(to_level(level) @ guess, size, margin=0))
+        scores = fft.irfft2((self._spectra(level) * spectrum.conj()).sum(0))
+        row, column = np.unravel_index(scores.argmax(), scores.shape)
+        peak = np.array([subpixel_peak(scores[row], column), subpixel_peak(scores[:, column], row)])
+        periods = np.array(scores.shape[::-1])
+        shift = (peak + periods / 2) % periods - periods / 2
+        return float(scores[row, column]), similarity(shift * 2**level) @ guess
 
-    def _descend(self, frame: Pyramid, matrix: np.ndarray, first: int) -> Match:
-        """Refines from one level to ever finer ones; answers as the most exact does."""
-        pyramid, zoom = self._pyramid, turn_and_zoom(matrix, centre(frame.size))[1]
-        finest = pyramid.level_within(min(_FINEST, 1.5 * pyramid.side(0) / zoom))
+    def _coarse_to_fine(self, frame: Pyramid, matrix: np.ndarray, first: int) -> Match:
+        """Refines from level `first` to finer ones, and returns the most precise fit's match."""
+        pyramid, zoom = self._pyramid, rotation_and_zoom(matrix, centre(frame.size))[1]
+        finest = pyramid.level_within(min(_FINEST_SIDE, 1.5 * pyramid.side(0) / zoom))
         best, confidence = Fit(matrix), 0.0
         first = max(first, finest)
         clear = next((k for k in range(finest, first) if not self._tiles(k).noisy), first)
@@ -171,9 +170,9 @@ class Reference:
             # The search finds a shift to a part of a pixel, so two levels in three can be skipped.
             if self._motion == "translation" and level > clear and (first - level) % 3 < 2:
                 continue
-            settled = _NEAR if level > clear else _SETTLED
-            fit = self._tiles(level).refine(frame, best.matrix, settled)
-            judged = level == finest or pyramid.side(level) >= _JUDGED
+            tolerance = _COARSE_TOLERANCE if level > clear else _FINE_TOLERANCE
+            fit = self._tiles(level).refine(frame, best.matrix, tolerance)
+            judged = level == finest or pyramid.side(level) >= _MIN_JUDGED_SIDE
             lost = fit.significance < 2 and fit.correlation < 0.2
             if not lost and fit.deviation < 1.3 * best.deviation:
                 best = fit
@@ -187,7 +186,7 @@ class Reference:
 
 
 def _confidence(fit: Fit) -> float:
-    """Is over a half if the slopes agree closely, or weakly but all over the image."""
+    """Returns over 0.5 if the gradients correlate closely, or weakly but all over the image."""
     return float(expit(max((fit.correlation - 0.55) / 0.05, (fit.significance - 6) / 0.5)))
 
 
@@ -199,117 +198,14 @@ def _template(planes: np.ndarray) -> np.ndarray:
 
 
 def _spectrum(planes: np.ndarray, inside: np.ndarray | None = None) -> np.ndarray:
-    """Returns that of the detail in [C, H, W], padded so that no likely shift wraps round."""
-    # A Laplacian leaves out the light, and the edge of the image.
+    """Returns the spectrum of the Laplacian of [C, H, W], padded so that no likely shift wraps."""
+    # A Laplacian leaves out uneven illumination, and the edge of the image.
     detail = 4 * planes[:, 1:-1, 1:-1] - planes[:, :-2, 1:-1] - planes[:, 2:, 1:-1]
     detail -= planes[:, 1:-1, :-2] + planes[:, 1:-1, 2:]
     if inside is not None:
         detail *= inside[1:-1, 1:-1]
     size = [2 * fft.next_fast_len(-(-3 * side // 4), real=True) for side in detail.shape[1:]]
     spectrum = fft.rfft2(detail, size)
-    # Halfway to phase correlation: its sharp peak, without all of its noise.
+    # Partial whitening keeps phase correlation's sharp peak, without all of its noise.
     spectrum /= np.sqrt(np.abs(spectrum)) + 1e-12
     return spectrum / (np.linalg.norm(spectrum, axis=(1, 2), keepdims=True) + 1e-12)
-
-
-# Each call reads the series again. A frame is [H, W, C], or None if it cannot be read.
-Frames = Callable[[], Iterator[np.ndarray | None]]
-# From a frame and a reference, to a homography at any turn and zoom.
-Search = Callable[[np.ndarray, np.ndarray], Match]
-
-
-@dataclasses.dataclass(frozen=True)
-class Tracker:
-    """Each method returns a match for each frame.
-
-    One that is not confident has the matrix of the last that was, and nothing is built on it.
-    """
-
-    motion: str
-    search: Search | None = None
-
-    def first(self, frames: Frames, chained: bool = False) -> list[Match]:
-        """Matches each frame to the first that shows anything, or through its neighbour to that."""
-        start, image = first_with_detail(frames)
-        if image is None:
-            return [Match(np.eye(3)) for _ in frames()]
-        own = Reference(image, self.motion).refine(image, np.eye(3))._replace(matrix=np.eye(3))
-        later = self.against(lambda: itertools.islice(frames(), start + 1, None), image, chained)
-        return [*[Match(np.eye(3))] * start, own, *later]
-
-    def previous(self, frames: Frames) -> list[Match]:
-        return self.first(frames, chained=True)
-
-    def mean(self, frames: Frames) -> list[Match]:
-        """Matches each to the mean of all, once those are aligned at their mean place."""
-        rough = self.first(frames)
-        _, first = first_with_detail(frames)
-        if first is None or not any(match.confident for match in rough):
-            return rough
-        size, middle = first.shape, centre(first.shape)
-        places = [moved(match.matrix, middle) for match in rough if match.confident]
-        guesses = [similarity(middle - np.mean(places, 0)) @ match.matrix for match in rough]
-        total, counts = np.zeros(size), np.zeros(size)
-        for frame, match, matrix in zip(frames(), rough, guesses, strict=True):
-            if frame is not None and match.confident:
-                # Each at one contrast, or the edge of a bleached frame would show in the mean.
-                total += warp_image(Pyramid(frame).levels[0].transpose(1, 2, 0), matrix, size)
-                counts += covered(frame.shape, np.linalg.inv(matrix), size, -0.5)[..., None]
-        return self.against(frames, total / np.where(counts, counts, np.nan), guesses=guesses)
-
-    def against(
-        self,
-        frames: Frames,
-        image: np.ndarray,
-        chained: bool = False,
-        guesses: list[np.ndarray] | None = None,
-    ) -> list[Match]:
-        """Matches each to an image. If `chained`, each that matches then takes its place."""
-        reference, matches = Reference(image, self.motion), []
-        base = latest = np.eye(3)
-        for number, frame in enumerate(frames()):
-            match = Match(latest)
-            if frame is not None:
-                guess = guesses[number] if guesses else np.eye(3) if chained else latest
-                match = self._located(reference, image, frame, guess)
-            if frame is not None and match.confident:
-                match = reference.verify(frame, match, guess)
-            if frame is not None and match.confident:
-                latest = base @ match.matrix
-                latest /= latest[2, 2]
-                if chained:
-                    reference, image, base = Reference(frame, self.motion), frame, latest
-            matches.append(match._replace(matrix=latest))
-        return matches
-
-    def _located(
-        self, reference: Reference, image: np.ndarray, frame: np.ndarray, guess: np.ndarray
-    ) -> Match:
-        match = reference.locate(frame, [guess])
-        if match.confidence >= SURE or not self.search:
-            return match
-        found = self.search(frame, image)
-        candidates = [match, reference.refine(frame, found.matrix)]
-        # The model's search can pick one plane out of a deep scene.
-        if self.motion == "homography" and not any(each.confident for each in candidates):
-            candidates.append(found)
-        return max(candidates, key=lambda each: each.confidence)
-
-
-def first_with_detail(frames: Frames) -> tuple[int, np.ndarray | None]:
-    """Passes over frames that are blank or only noise, as with a closed shutter, unless all are."""
-    fallback: tuple[int, np.ndarray | None] = 0, None
-    for number, frame in enumerate(frames()):
-        if frame is None or min(frame.shape[:2]) < LEAST_SIDE:
-            continue
-        planes = Pyramid(frame).levels[0]
-        # Clipped, so that hot pixels do not make a faint scene look like noise.
-        clipped = planes.clip(*np.quantile(planes, [0.02, 0.98], (1, 2), keepdims=True))
-        tamed = Pyramid(clipped.transpose(1, 2, 0)).levels[0]
-        # How alike neighbours are. For noise, that has a standard error of 1 / √pixels.
-        likeness = max((x[:, 1:] * x[:, :-1]).mean((1, 2)).max() for x in (planes, tamed))
-        if likeness > 5 / np.sqrt(planes[0].size):
-            return number, frame
-        if fallback[1] is None and planes.any():
-            fallback = number, frame
-    return fallback

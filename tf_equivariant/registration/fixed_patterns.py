@@ -1,8 +1,8 @@
-"""Finding what a camera adds to every frame of a movie, and removing it before a motion is sought.
+"""Estimating and removing fixed-pattern noise: what a camera adds to every frame of a movie.
 
 Hot pixels, column noise, dust, a beam stop and a timestamp stay in place while the scene drifts, so
-they pull a match toward no motion. They show in the movie's mean as detail that hardly varies over
-time. So does a scene that is still: `screening` tells the two apart, by whether what is left moves.
+they pull a match toward no motion. `find_sensor_patterns` finds them as detail in the movie's mean
+that hardly varies over time. A still scene looks the same, and `tracking` tells the two apart.
 """
 
 import dataclasses
@@ -12,22 +12,23 @@ import numpy as np
 from scipy import fft, ndimage
 
 from tf_equivariant.registration.interference import find_waves, without_waves
-from tf_equivariant.registration.resampling import Pyramid, levels_of
+from tf_equivariant.registration.resampling import Pyramid, levels_of, standardised
 
-# A hot pixel exceeds its neighbours by this many times their range, and this many deviations.
+# A hot pixel differs from its neighbours by this multiple of their range, which spares edges.
 _HOT_RANGES = 2.0
+# This multiple of the image's median range is added, which spares noise.
 _HOT_DEVIATIONS = 5.0
-# Columns or rows are striped if their mean gradient is this many standard errors from zero,
+# Columns or rows are striped if their offsets are this many standard errors from zero.
 _STRIPE_ERRORS = 3.0
-# and this share of a usual gradient.
+# Stripes too faint to pull a match are ignored: those below this share of the median gradient.
 _STRIPE_SHARE = 0.15
 # A step between two lines is an edge, and not their offsets, beyond this many median deviations.
 _OUTLIER_DEVIATIONS = 6.0
 # The variance of the pixels' own offsets matters from this share of the temporal noise's.
 _PIXEL_NOISE_SHARE = 0.1
-# A gradient is fixed if its mean's energy is this multiple of its variance over time,
+# A gradient is fixed if its mean's energy is this multiple of its variance over time.
 _FIXED_RATIO = 6.0
-# and, beside a bright scene, this multiple of the same ratio in the scene.
+# Beside a bright scene, that ratio must also be this multiple of the scene's own.
 _ABOVE_SCENE = 4.0
 # Beside a faint scene, this lower ratio is enough next to such places, for the soft rim of a speck.
 _RIM_RATIO = 2.0
@@ -37,11 +38,11 @@ _SCENE_SHARE = 0.02
 _LEVELS = 4
 # Fixed detail that covers more of the frame than this is a scene that is still.
 _MOST_MASKED = 0.6
-# A timestamp's changing digits lie within this share of the side from its fixed ones,
+# A timestamp's changing digits lie within this share of the side from its fixed ones.
 _OVERLAY_REACH = 0.15
-# have at least this share of their gradients' energy,
+# They have at least this share of the fixed digits' gradient energy.
 _OVERLAY_CONTRAST = 0.25
-# and this multiple of the energy that a fifth of the frame reaches.
+# They also have this multiple of the frame's 80th percentile of gradient energy.
 _OVERLAY_PROMINENCE = 30.0
 # Gradients that are even over this share of the side are light, such as a glow or vignetting.
 _LIGHT_SCALE = 0.125
@@ -65,7 +66,7 @@ class SensorPattern:
     hot_pixels: np.ndarray | None = None  # also dead ones
     bars: bool = False
     striped_axes: tuple[int, ...] = ()  # 1 for column noise, and 2 for row noise
-    pixel_offsets: np.ndarray | None = None  # in the units of a `Pyramid`
+    pixel_offsets: np.ndarray | None = None  # in `standardised` units
     mask: np.ndarray | None = None  # dust, the edges of a beam stop or an aperture, and overlays
     visibility: np.ndarray | None = None  # 0 where the scene is hidden, and rising to 1 around it
     blurred: bool = False
@@ -81,7 +82,7 @@ class SensorPattern:
         """Returns float32 [H, W, C], in arbitrary units. A frame of another shape is unchanged."""
         if np.atleast_3d(frame).shape != self.shape:
             return frame
-        planes = self.repaired(frame).levels[0]
+        planes = standardised(self.repaired(frame))
         if self.pixel_offsets is not None:
             planes = planes - self.pixel_offsets
         if self.mask is not None:
@@ -92,16 +93,16 @@ class SensorPattern:
             planes *= self.visibility
         return planes.transpose(1, 2, 0)
 
-    def repaired(self, frame: np.ndarray) -> Pyramid:
+    def repaired(self, frame: np.ndarray) -> np.ndarray:
         """Returns a frame [H, W, C] without hot pixels, bars and stripes."""
-        planes = Pyramid(frame).levels[0]
+        planes = standardised(frame)
         if self.hot_pixels is not None:
             planes = np.where(self.hot_pixels, _local_mean(planes, ~self.hot_pixels, 3), planes)
         for axis in self.striped_axes:
             planes = planes - _stripes(planes, axis)
         if self.bars:
             planes = np.stack([without_waves(plane) for plane in planes])
-        return Pyramid(planes.transpose(1, 2, 0))
+        return planes.transpose(1, 2, 0)
 
 
 def find_sensor_patterns(sample: Sample) -> list[SensorPattern]:
@@ -116,7 +117,7 @@ def find_sensor_patterns(sample: Sample) -> list[SensorPattern]:
     moments = _Moments()
     for frame, is_typical in zip(sample(), typical, strict=True):
         if is_typical:
-            moments.add(defects.repaired(frame))
+            moments.add(Pyramid(defects.repaired(frame)))
     if moments.count < 2:
         return []
     offsets, patterns = _pixel_offsets(moments), []
@@ -145,11 +146,11 @@ def _find_defects(sample: Sample) -> tuple[SensorPattern | None, np.ndarray]:
         bars.append(any(find_waves(plane) for plane in planes))
     if len(thumbnails) < 2:
         return None, np.array([])
-    likeness = np.array(thumbnails) @ np.median(thumbnails, 0)
+    similarities = np.array(thumbnails) @ np.median(thumbnails, 0)
     hot = _hot_pixels(total)
     axes = tuple((np.flatnonzero(np.mean(stripes, 0) >= 0.5) + 1).tolist())
     pattern = SensorPattern(frame.shape, hot if hot.any() else None, any(bars), axes)
-    return pattern, likeness > 0.5 * np.median(likeness)
+    return pattern, similarities > 0.5 * np.median(similarities)
 
 
 def _hot_pixels(mean: np.ndarray) -> np.ndarray:
@@ -172,8 +173,8 @@ def _is_striped(planes: np.ndarray, axis: int) -> bool:
     share = max(_STRIPE_SHARE, _STRIPE_ERRORS / np.sqrt(planes.shape[axis]))
     strong = offsets > share * np.median(np.abs(steps), (1, 2)) + 1e-6
     # Differencing enlarges independent offsets, and shrinks the profile of a smooth scene.
-    slopes = np.median(np.abs(np.median(np.diff(planes, 1, 3 - axis), axis)), 1)
-    return bool((strong & (offsets > slopes)).any())
+    gradients = np.median(np.abs(np.median(np.diff(planes, 1, 3 - axis), axis)), 1)
+    return bool((strong & (offsets > gradients)).any())
 
 
 def _stripes(planes: np.ndarray, axis: int) -> np.ndarray:
@@ -312,7 +313,7 @@ def _flattened(planes: np.ndarray, mask: np.ndarray) -> np.ndarray:
     """Returns [C, H, W] with no gradients inside the mask, and without its smooth light.
 
     The gradients are edited and then integrated by solving Poisson's equation. Unlike filling the
-    mask in, that also levels the step across an edge, such as an aperture's.
+    mask in, that also removes the step across an edge, such as an aperture's.
     """
     window = 2 * round(_LIGHT_SCALE * np.sqrt(planes[0].size) / 2) + 3
     divergence = np.zeros_like(planes)

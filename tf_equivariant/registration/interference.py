@@ -1,8 +1,14 @@
-"""Finding and removing interference bars: plane waves that are laid over a frame at any phase."""
+"""Removing periodic noise: interference bars, which lie over each frame at another phase.
+
+`find_waves` looks for isolated peaks in the power spectrum. `without_waves` fits a sinusoid with a
+smooth envelope to each, by least squares, and subtracts it.
+"""
 
 import numpy as np
 from numpy.polynomial import legendre
 from scipy import fft, ndimage
+
+from tf_equivariant.registration.peaks import subpixel_peak
 
 # A wave has this multiple of the power around it in the spectrum. Noise does once in 10¹² bins.
 _PROMINENCE = 50.0
@@ -12,10 +18,11 @@ _NEIGHBOURHOOD = 15
 _ISOLATION = 20.0
 # With fewer cycles across the frame, a wave cannot be told from uneven light.
 _LEAST_CYCLES = 3
-# The shares of the gradients' energy from which the strongest wave, and each harmonic, matter.
+# The strongest wave matters from this share of the gradients' energy.
 _STRONGEST_SHARE = 0.03
+# Once it does, its harmonics matter from this share.
 _HARMONIC_SHARE = 0.003
-# Enough for the harmonics of a square wave that matter.
+# This many waves cover the harmonics of a square wave that matter.
 _MOST_WAVES = 8
 # A wave's amplitude is measured in this many Gaussian windows each way.
 _WINDOWS = 5
@@ -52,7 +59,8 @@ def find_waves(plane: np.ndarray) -> list[np.ndarray]:
     detail = ndimage.laplace(plane)
     for index in np.argsort(-shares)[:_MOST_WAVES]:
         row, column = np.argwhere(peaks)[index]
-        wave = np.array([_frequency(log_power[:, column], row), _frequency(log_power[row], column)])
+        place = subpixel_peak(log_power[:, column], row), subpixel_peak(log_power[row], column)
+        wave = np.divide(place, plane.shape)
         least = _HARMONIC_SHARE if waves else _STRONGEST_SHARE
         if shares[index] >= least and _is_widespread(detail, wave):
             waves.append(wave)
@@ -78,12 +86,6 @@ def _is_widespread(plane: np.ndarray, wave: np.ndarray) -> bool:
     down, across = map(windows, plane.shape, wave)
     amplitudes = np.abs(down.T @ plane @ across)
     return bool(np.median(amplitudes) > _LEAST_EVENNESS * amplitudes.max())
-
-
-def _frequency(log_power: np.ndarray, peak: int) -> float:
-    """Returns the cycles per pixel at the top of the parabola through a peak and its neighbours."""
-    before, top, after = log_power.take([peak - 1, peak, peak + 1], mode="wrap")
-    return float(peak + (after - before) / (2 * (2 * top - before - after) + 1e-9)) / len(log_power)
 
 
 def _modulated_basis(length: int, frequency: float) -> np.ndarray:

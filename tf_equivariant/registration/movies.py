@@ -1,8 +1,8 @@
-"""What is registered: a file of many frames, a folder, a video or an array.
+"""Reading what is registered: a file of many frames, a folder, a video or an array.
 
-What the names of a folder's files say: the order of the frames, and which are channels.
-
-The part of a movie on which its motion is estimated.
+`open_movie` presents any of them as a `Movie`, with its stored values. In a folder, the file names
+give the order of the frames, and say which files are channels. A `FrameReader` converts the frames
+to the floats on which their motion is estimated.
 """
 
 import dataclasses
@@ -48,7 +48,7 @@ _CHANNEL_MARKS = [
 
 
 def frame_names(folder: Path) -> list[str]:
-    """Returns the images below a folder, with t2 before t10, and t0.25 before t0.5."""
+    """Returns the images below a folder, in natural order: t2 before t10, and t0.25 before t0.5."""
     if not (names := image_files(folder)):
         raise UserError(f"there are no images in {folder}, or in any folder below it")
     runs = [number["digits"].split(".") for name in names for number in _NUMBER.finditer(name)]
@@ -69,11 +69,9 @@ def frame_names(folder: Path) -> list[str]:
 
 
 def by_time(names: list[str], single_channel: bool) -> list[list[str]]:
-    """Returns each time's files: one for each channel if the names show channels, or else one.
+    """Groups ordered names by time, with a file for each channel if the names show channels.
 
-    Args:
-        names: The files, in order.
-        single_channel: Whether each file has one channel, so that they can be stacked.
+    The files can be stacked only if each has a `single_channel`.
     """
     for mark in _CHANNEL_MARKS:
         times: dict[str, dict[str, str]] = {}
@@ -99,6 +97,8 @@ def by_time(names: list[str], single_channel: bool) -> list[list[str]]:
 
 @dataclasses.dataclass(frozen=True)
 class Movie:
+    """A stack of frames, with their ids and the calibration that the output keeps."""
+
     stack: Stack  # any of whose frames may raise `UnreadableImage`
     ids: list[str]
     header: Path | None = None  # the file that may say how large a pixel is
@@ -122,6 +122,7 @@ class Movie:
 
 @contextmanager
 def open_movie(source: np.ndarray | PathLike) -> Iterator[Movie]:
+    """Opens a file of many frames, a folder, a video, or an array [T, H, W] or [T, H, W, C]."""
     if isinstance(source, np.ndarray):
         if source.ndim not in (3, 4):
             raise UserError(f"frames must be [T, H, W] or [T, H, W, C], not {list(source.shape)}")
@@ -240,11 +241,11 @@ def _share_stored_form(paths: list[Path], header: Path) -> bool:
     return form is not None and all(stored_form(path) == form for path, _ in _readable(paths))
 
 
-class Subject:
-    """A movie's frames as floats: one `channel`, or all but opacity; NaN where missing.
+class FrameReader:
+    """Reads a movie's frames as floats: one `channel`, or all but opacity, with NaN if missing.
 
-    With a `reference`, `picture` is that in the same form. If its channels are not the movie's,
-    the sums of each one's channels are compared.
+    With a `reference`, `picture` is the reference in the same form. If its channels are not the
+    movie's, the sums of each one's channels are compared.
     """
 
     def __init__(
@@ -256,7 +257,7 @@ class Subject:
         self._movie, self._channel = movie, channel
         self._warned: set[int] = set()
         self.sizes: dict[int, Size] = {}  # of the frames that have been read
-        # Colours say much the same, so their sum is as exact, and quicker.
+        # Red, green and blue are so correlated that their sum is as precise, and quicker.
         self._summed = stack.rgb
         self.picture = None
         if reference is not None:

@@ -4,6 +4,7 @@ Two aligned images can agree closely and still be wrongly aligned: a lattice fit
 and any round blob fits any other. So the match's peak is compared with two others. The **rival** is
 the best peak at another shift. The **decoy** is the best peak of the frame rotated by 180°, which
 has the same kinds of features in another arrangement, and so shows what chance achieves.
+`compare_peaks` measures both.
 """
 
 from typing import NamedTuple
@@ -12,8 +13,7 @@ import numpy as np
 from scipy import fft, ndimage
 from scipy.special import expit
 
-from tf_equivariant.registration.motions import centre, turn_and_zoom
-from tf_equivariant.registration.resampling import Pyramid, covered, sample, to_level
+from tf_equivariant.registration.resampling import Pyramid, sample, to_level
 
 # A rival or a decoy that reaches this share of the match's correlation is as good as the match.
 _TIE = 0.9
@@ -52,9 +52,8 @@ class Peaks(NamedTuple):
     def confidence(self, nearby: bool) -> float:
         """Returns the factor in 0–1 by which the match's confidence is to be lowered.
 
-        Args:
-            nearby: Whether the match is close to where the frame was expected. A lone symmetric
-                feature, such as one bead, is then taken to be the same one.
+        If the match is `nearby` to where the frame was expected, a lone symmetric feature, such as
+        one bead, is taken to be the same one.
         """
         if self.background_agrees is not None:
             return float(self.background_agrees)
@@ -65,11 +64,7 @@ class Peaks(NamedTuple):
 def compare_peaks(reference: Pyramid, frame: Pyramid, matrix: np.ndarray, finest: int) -> Peaks:
     """Examines a match on the finest level of the reference on which it stands out from noise.
 
-    Args:
-        reference: The image to which the frame was aligned.
-        frame: An image of any size, with the same channels.
-        matrix: The match, [3, 3], from the frame's pixels to the reference's.
-        finest: The first level to try.
+    `matrix` maps the frame's pixels to the reference's, and `finest` is the first level to try.
     """
     best = _Aligned.on_level(reference, frame, matrix, finest)
     for level in range(finest + 1, len(reference.levels)):
@@ -100,13 +95,11 @@ class _Aligned:
     def on_level(
         cls, reference: Pyramid, frame: Pyramid, matrix: np.ndarray, level: int
     ) -> "_Aligned":
-        fixed, back = reference.levels[level], np.linalg.inv(to_level(level) @ matrix)
-        size = fixed.shape[1:]
-        planes, to_planes = frame.nearest(turn_and_zoom(back, centre(size))[1])
+        size = reference.levels[level].shape[1:]
         # Sampling blurs, so the reference is sampled too.
-        views = sample(fixed, np.eye(3), size), sample(planes, to_planes @ back, size)
-        inside = covered(planes.shape[1:], to_planes @ back, size, 1)[1:-1, 1:-1]
-        return cls(_gradients(views[0]), _gradients(views[1]), inside)
+        fixed = sample(reference.levels[level], np.eye(3), size)
+        moving, inside = frame.view(to_level(level) @ matrix, size, margin=1)
+        return cls(_gradients(fixed), _gradients(moving), inside[1:-1, 1:-1])
 
     def rival_and_decoy(self) -> tuple[float, float]:
         """Returns each one's correlation, as a share of the match's."""
@@ -177,6 +170,12 @@ def _gradients(planes: np.ndarray) -> np.ndarray:
 
 def _energy(gradients: np.ndarray) -> np.ndarray:
     return (np.square(gradients.real) + np.square(gradients.imag)).sum(0)
+
+
+def subpixel_peak(line: np.ndarray, peak: int | np.integer) -> np.floating:
+    """Returns the vertex of the parabola through a peak of a periodic line and its neighbours."""
+    before, top, after = line.take([peak - 1, peak, peak + 1], mode="wrap")
+    return peak + (after - before) / (2 * (2 * top - before - after) + _TINY)
 
 
 def _around_origin(selected: np.ndarray) -> np.ndarray:

@@ -1,7 +1,11 @@
-"""Improving a nearly right matrix on one level of two pyramids, by Newton's method.
+"""Lucas–Kanade refinement of a nearly right matrix, on one level of two pyramids.
 
-The images are compared tile by tile. Each tile of each channel counts by how well it fits, which
-allows for shot noise, for a channel that shows nothing, and for things that move on their own.
+`Tiles.refine` takes Gauss–Newton steps in the Lie algebra of the motion model (Lucas and Kanade,
+1981). The images are compared tile by tile, and each tile of each channel is reweighted by how well
+it fits. That allows for shot noise, for an empty channel, and for things that move on their own.
+
+This refiner is apart from `geometry.lucas_kanade` because `register` must not load TensorFlow, and
+because it serves noisy measurements of any number of channels, under any motion model.
 """
 
 from typing import NamedTuple
@@ -9,105 +13,113 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import expm
 
-from tf_equivariant.registration.motions import centre, moved, similarity, turn_and_zoom
+from tf_equivariant.registration.motions import centre, moved, rotation_and_zoom, similarity
 from tf_equivariant.registration.resampling import Pyramid, covered, sample, to_level
 
-_TILES_ACROSS, _LEAST_TILE = 16, 4
-_MOST_STEPS, _LONGEST_STEP = 12, 3.0  # the second in the level's pixels
-# The rows whose products are summed over each tile: ones, and each image's level and slopes.
-_ONES, _OWN, _OWN_SLOPES, _SEEN, _SLOPES = 0, 1, slice(2, 4), 4, slice(5, 7)
-# For white noise: the energy of the slopes, over that of what the spline's blur takes away.
-# Halving colours the noise, which multiplies that by the second.
-_NOISE_SLOPES, _HALVED = 2.6, 2.3
+# Tiles along a side. More isolate an outlier more closely, but each is noisier.
+_TILES_ACROSS = 16
+_MIN_TILE_SIDE = 4  # in pixels
+# A level that has not converged after this many steps started too far off.
+_MAX_STEPS = 12
+# A step is capped at this many of the level's pixels, since the linearisation is local.
+_MAX_STEP_LENGTH = 3.0
+# Indices into a tile's sums of products: ones, then each image's intensity and two gradients.
+_ONES, _FIXED, _FIXED_GRAD, _MOVING, _MOVING_GRAD = 0, 1, slice(2, 4), 4, slice(5, 7)
+# For white noise, the gradients have this multiple of the energy that the spline's blur removes.
+_NOISE_GRADIENT_RATIO = 2.6
+# Downsampling correlates the noise, which multiplies that ratio by this on the coarser levels.
+_DOWNSAMPLED_FACTOR = 2.3
 # A tile is blank if its gradients have less than this share of the mean energy.
 _BLANK = 1e-6
 _TINY = 1e-12
 
 
 class Fit(NamedTuple):
-    """A matrix between the whole images, and what one level says of it."""
+    """A matrix between the whole images, and measures of its quality on one level."""
 
     matrix: np.ndarray
-    # Of the slopes, along the change of the matrix on which the images agree least. It is near 0
-    # for unrelated images, and for a lone edge, along which they could slide.
+    # The correlation of the gradients, along the motion for which it is lowest. It is near 0 for
+    # unrelated images, and for a lone edge (the aperture problem).
     correlation: float = 0.0
-    # That agreement over its standard error, were the tiles independent.
+    # That correlation's z-score, if the tiles were independent.
     significance: float = 0.0
     # The matrix's standard error, in the reference's pixels.
     deviation: float = np.inf
 
 
 class Tiles:
-    """One level of a reference, for a motion with these `generators` [K, 3, 3].
+    """One level of a reference, cut into T tiles, for a model with these `generators` [K, 3, 3].
 
-    It is `noisy` if its slopes look more like white noise than like a picture.
+    It is `noisy` if its gradients look more like white noise than like a picture.
     """
 
     def __init__(self, reference: Pyramid, level: int, generators: np.ndarray) -> None:
         planes, side = reference.levels[level], reference.side(level)
         self._level, self._generators = level, generators
         inner = np.subtract(planes.shape[1:], 2)
-        counts = np.maximum(inner // max(side / _TILES_ACROSS - 1, _LEAST_TILE), 1).astype(int)
+        counts = np.maximum(inner // max(side / _TILES_ACROSS - 1, _MIN_TILE_SIDE), 1).astype(int)
         tile = inner // counts
-        # The view has a pixel more on each side than the tiles, for the slopes.
+        # The view has a pixel more on each side than the tiles, for the gradients.
         self._size = height, width = tuple(counts * tile + 2)
         top, left = (inner - counts * tile) // 2
         self._to_view = similarity(np.array([-left, -top])) @ to_level(level)
         self._to_unit = similarity(-centre(self._size) * 2 / side, zoom=2 / side) @ self._to_view
 
-        middles = (
-            (np.indices(counts.tolist()).reshape(2, -1).T - (counts - 1) / 2) * tile * 2 / side
-        )
+        indices = np.indices(counts.tolist()).reshape(2, -1).T
+        middles = (indices - (counts - 1) / 2) * tile * 2 / side
         points = np.column_stack([middles[:, ::-1], np.ones(len(middles))]).T
-        moves = generators @ points
-        # How each parameter moves each tile, in the level's pixels: [K, 2, T].
-        self._moves = (moves[:, :2] - points[:2] * moves[:, 2:]) * side / 2
+        motions = generators @ points
+        # The derivatives [K, 2, T] of each tile's position, in the level's pixels.
+        self._jacobian = (motions[:, :2] - points[:2] * motions[:, 2:]) * side / 2
 
         self._shape = (-1, counts[0], tile[0], counts[1], tile[1])
         self._tiles = np.ones((7, len(planes), *counts, *tile), np.float32)
         self._rows = self._tiles.reshape(7, len(planes), len(points[0]), -1).transpose(1, 2, 0, 3)
         view = sample(planes, similarity(np.array([left, top])), self._size)
-        self._place(view, _OWN)
-        self._own = self._rows[:, :, :_SEEN] @ self._rows.swapaxes(2, 3)
-        # How much of each tile's slopes is not noise, [C, T]. A dark field must not hide its beads.
-        lost = self._tiled(
-            (planes[:, top : top + height, left : left + width] - view)[:, 1:-1, 1:-1]
+        self._place(view, _FIXED)
+        self._fixed_sums = self._rows[:, :, :_MOVING] @ self._rows.swapaxes(2, 3)
+        # Each tile's share of signal [C, T] is found, so that a dark field cannot hide its beads.
+        unblurred = planes[:, top : top + height, left : left + width]
+        lost = self._tiled((unblurred - view)[:, 1:-1, 1:-1])
+        noise = _NOISE_GRADIENT_RATIO * np.square(lost).sum((3, 4)).reshape(len(planes), -1)
+        gradients = np.trace(self._fixed_sums[..., _FIXED_GRAD, _FIXED_GRAD], axis1=2, axis2=3)
+        self._signal = np.maximum(1 - 1.2 * (noise + _TINY) / (gradients + _TINY), 0.01)
+        share = (noise.sum(1) * (_DOWNSAMPLED_FACTOR if level else 1) + _TINY) / (
+            gradients.sum(1) + _TINY
         )
-        noise = _NOISE_SLOPES * np.square(lost).sum((3, 4)).reshape(len(planes), -1)
-        slopes = np.trace(self._own[..., _OWN_SLOPES, _OWN_SLOPES], axis1=2, axis2=3)
-        self._signal = np.maximum(1 - 1.2 * (noise + _TINY) / (slopes + _TINY), 0.01)
-        share = (noise.sum(1) * (_HALVED if level else 1) + _TINY) / (slopes.sum(1) + _TINY)
         self.noisy = bool(share.min() > 0.6 and self._signal.max() < 0.85)
 
-    def refine(self, frame: Pyramid, matrix: np.ndarray, settled: float) -> Fit:
-        """Steps from `matrix`, which must be within a pixel or two, until a step is `settled`."""
+    def refine(self, frame: Pyramid, matrix: np.ndarray, tolerance: float) -> Fit:
+        """Refines a matrix that is within a pixel or two, until a step is below `tolerance`."""
         middle = moved(np.linalg.inv(self._to_view), centre(self._size))
-        zoom = turn_and_zoom(np.linalg.inv(matrix), middle)[1]
+        zoom = rotation_and_zoom(np.linalg.inv(matrix), middle)[1]
         planes, to_planes = frame.nearest(zoom * 2**self._level)
-        for _ in range(_MOST_STEPS):
+        for _ in range(_MAX_STEPS):
             sums, seen = self._sums(planes, to_planes @ np.linalg.inv(self._to_view @ matrix))
             if len(seen) < len(self._generators):
                 return Fit(matrix)
-            signal, moves = self._signal.take(seen, -1), self._moves.take(seen, -1)
-            change, deviation = _newton_step(sums, signal, moves)
-            length = np.abs(_combined(change, moves)).max()
-            change *= _LONGEST_STEP / max(length, _LONGEST_STEP)
-            step = expm(_combined(change, self._generators))
+            signal, jacobian = self._signal.take(seen, -1), self._jacobian.take(seen, -1)
+            change, deviation = _newton_step(sums, signal, jacobian)
+            length = np.abs(np.tensordot(change, jacobian, 1)).max()
+            change *= _MAX_STEP_LENGTH / max(length, _MAX_STEP_LENGTH)
+            step = expm(np.tensordot(change, self._generators, 1))
             matrix = np.linalg.solve(self._to_unit, step @ self._to_unit @ matrix)
-            if length < max(settled, deviation / 2):
+            if length < max(tolerance, deviation / 2):
                 break
-        return Fit(matrix, *_agreement(sums, signal, moves), deviation * 2**self._level)
+        return Fit(matrix, *_agreement(sums, signal, jacobian), deviation * 2**self._level)
 
-    def _sums(self, planes: np.ndarray, back: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _sums(self, planes: np.ndarray, inverse: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the rows' products [7, 7, C, T], summed over each tile's part of the overlap.
 
         Only the tiles that have such a part are given, and their indices [T] too.
         """
-        self._place(sample(planes, back, self._size), _SEEN)
-        sums = np.concatenate([self._own, self._rows[:, :, _SEEN:] @ self._rows.swapaxes(2, 3)], 2)
-        sums[..., :_SEEN, _SEEN:] = sums[..., _SEEN:, :_SEEN].swapaxes(2, 3)
-        inside = covered(planes.shape[1:], back, self._size, 1.5)[1:-1, 1:-1]
-        inside = self._tiled(inside).reshape(self._moves.shape[-1], -1)
+        self._place(sample(planes, inverse, self._size), _MOVING)
+        sums = np.concatenate(
+            [self._fixed_sums, self._rows[:, :, _MOVING:] @ self._rows.swapaxes(2, 3)], 2
+        )
+        sums[..., :_MOVING, _MOVING:] = sums[..., _MOVING:, :_MOVING].swapaxes(2, 3)
+        inside = covered(planes.shape[1:], inverse, self._size, 1.5)[1:-1, 1:-1]
+        inside = self._tiled(inside).reshape(self._jacobian.shape[-1], -1)
         seen = inside.any(1)
         cut = seen & ~inside.all(1)
         rows = self._rows[:, cut]
@@ -115,7 +127,7 @@ class Tiles:
         return sums[:, seen].transpose(2, 3, 0, 1).astype(np.float64, "C"), np.flatnonzero(seen)
 
     def _place(self, view: np.ndarray, row: int) -> None:
-        """Writes a view's levels, and twice its slopes, into three rows."""
+        """Writes a view's intensities, and its two central differences, into three rows."""
         self._tiles[row] = self._tiled(view[:, 1:-1, 1:-1])
         self._tiles[row + 1] = self._tiled(view[:, 1:-1, 2:] - view[:, 1:-1, :-2])
         self._tiles[row + 2] = self._tiled(view[:, 2:, 1:-1] - view[:, :-2, 1:-1])
@@ -125,54 +137,57 @@ class Tiles:
 
 
 def _newton_step(
-    sums: np.ndarray, signal: np.ndarray, moves: np.ndarray
+    sums: np.ndarray, signal: np.ndarray, jacobian: np.ndarray
 ) -> tuple[np.ndarray, float]:
-    """Returns the change [K] after which the residuals owe nothing to the reference's slopes.
+    """Returns a step [K] in the parameters, and the tiles' standard error in pixels.
 
-    The frame's noise is independent of those, so this has none of the pull toward half pixels that
-    least squares on interpolated noise has. Also returns the tiles' standard error, in pixels.
+    The step makes the residuals orthogonal to the reference's gradients, which act as instrumental
+    variables. The frame's noise is independent of them, so there is none of the bias toward half
+    pixels that least squares has on interpolated noise.
     """
     counts = sums[_ONES, _ONES]
     totals = sums[_ONES] / np.sqrt(counts)
     within = sums - totals * totals[:, None]
-    own, shared, seen = within[_OWN, _OWN], within[_OWN, _SEEN], within[_SEEN, _SEEN]
-    edges = np.trace(sums[_OWN_SLOPES, _OWN_SLOPES]) / counts
+    own, shared, seen = within[_FIXED, _FIXED], within[_FIXED, _MOVING], within[_MOVING, _MOVING]
+    edges = np.trace(sums[_FIXED_GRAD, _FIXED_GRAD]) / counts
     weights = signal / (own + seen + _sum(own + seen) / own.shape[1] + _TINY)
     # A blank tile fits perfectly, and says nothing of how well the others can.
     blank = edges < _BLANK * _sum(edges) / edges.shape[1]
     for _ in range(2):
         gains = np.maximum(_sum(weights * shared) / (_sum(weights * own) + _TINY), 1e-3)
-        misfits = np.maximum(seen - 2 * gains * shared + gains**2 * own, 0) / counts
-        usual = _median(misfits, blank) + 1e-6
+        mse = np.maximum(seen - 2 * gains * shared + gains**2 * own, 0) / counts
+        typical = _median(mse, blank) + 1e-6
         # Edges get some slack, or those that are still off would be ignored.
-        weights = signal / (misfits + usual + 1e-3 * gains**2 * edges)
+        weights = signal / (mse + typical + 1e-3 * gains**2 * edges)
 
-    # A tile's mean level counts only as far as the light is even.
-    levels = totals[_SEEN] - gains * totals[_OWN]
-    levels -= totals[_ONES] * _sum(weights * levels * totals[_ONES]) / _sum(weights * counts)
-    slopes = totals[_OWN_SLOPES] * usual / (usual + _median(levels**2, blank) / 4)
-    products = within[_OWN_SLOPES] + slopes[:, None] * totals
-    pulls = within[_OWN_SLOPES, _SEEN] - gains * within[_OWN_SLOPES, _OWN] + slopes * levels
-    weights *= gains
-    pulls = 2 * ((weights * pulls).sum(1) * moves).sum(1)
-
-    # Unlike the reference's own slopes, those that both images share hold no noise.
-    shares, axes = _directions(
-        _total(products[:, _SLOPES], weights, moves),
-        _total(products[:, _OWN_SLOPES], weights * gains, moves),
+    # A tile's mean intensity counts only as far as the illumination is even.
+    offsets = totals[_MOVING] - gains * totals[_FIXED]
+    offsets -= totals[_ONES] * _sum(weights * offsets * totals[_ONES]) / _sum(weights * counts)
+    gradients = totals[_FIXED_GRAD] * typical / (typical + _median(offsets**2, blank) / 4)
+    products = within[_FIXED_GRAD] + gradients[:, None] * totals
+    descent = (
+        within[_FIXED_GRAD, _MOVING] - gains * within[_FIXED_GRAD, _FIXED] + gradients * offsets
     )
-    pulls = axes.T @ pulls
-    errors = pulls / np.maximum(shares, 0.01)[:, None]
-    reaches = axes.T @ moves.reshape(len(axes), -1)
-    variance = ((errors @ errors.T) * (reaches @ reaches.T)).sum() / moves.shape[-1]
-    return axes @ (pulls.sum(1) / np.maximum(shares, 0.3)), float(np.sqrt(abs(variance)))
+    weights *= gains
+    descent = 2 * ((weights * descent).sum(1) * jacobian).sum(1)
+
+    # Unlike the reference's own gradients, those that both images share hold no noise.
+    shares, axes = _generalised_eigh(
+        _hessian(products[:, _MOVING_GRAD], weights, jacobian),
+        _hessian(products[:, _FIXED_GRAD], weights * gains, jacobian),
+    )
+    descent = axes.T @ descent
+    errors = descent / np.maximum(shares, 0.01)[:, None]
+    reaches = axes.T @ jacobian.reshape(len(axes), -1)
+    variance = ((errors @ errors.T) * (reaches @ reaches.T)).sum() / jacobian.shape[-1]
+    return axes @ (descent.sum(1) / np.maximum(shares, 0.3)), float(np.sqrt(abs(variance)))
 
 
-def _agreement(sums: np.ndarray, signal: np.ndarray, moves: np.ndarray) -> tuple[float, float]:
+def _agreement(sums: np.ndarray, signal: np.ndarray, jacobian: np.ndarray) -> tuple[float, float]:
     """Returns a `Fit`'s correlation and significance."""
-    own, seen = sums[_OWN_SLOPES, _OWN_SLOPES], sums[_SLOPES, _SLOPES]
-    shared = sums[_OWN_SLOPES, _SLOPES]
-    # No tile may count for much, and none for more because it fits: that would prove itself.
+    own, seen = sums[_FIXED_GRAD, _FIXED_GRAD], sums[_MOVING_GRAD, _MOVING_GRAD]
+    shared = sums[_FIXED_GRAD, _MOVING_GRAD]
+    # No tile may count for much, and none for more because it fits, which would be circular.
     energies = np.trace(own) + _TINY, np.trace(seen) + _TINY
     first, second = (1 / (each + 4 * _sum(each) / each.shape[1]) for each in energies)
     # What stands out in the frame alone counts against the match.
@@ -181,30 +196,26 @@ def _agreement(sums: np.ndarray, signal: np.ndarray, moves: np.ndarray) -> tuple
     # A channel counts as far as it agrees.
     channels = np.maximum(_sum(signal * both * np.trace(shared)), _TINY)
     first, second, both = (signal * channels / channels.max() * x for x in (first, second, both))
-    whole = _total(own * first + seen * second, 0.5, moves)
-    correlations, axes = _directions(_total(shared, both, moves), whole)
-    worst = _combined(axes[:, 0], moves)
-    votes = ((both * shared).sum(2) * worst * worst[:, None]).sum((0, 1))
-    return float(correlations[0]), float(votes.sum() / (np.linalg.norm(votes) + _TINY))
+    whole = _hessian(own * first + seen * second, 0.5, jacobian)
+    correlations, axes = _generalised_eigh(_hessian(shared, both, jacobian), whole)
+    worst = np.tensordot(axes[:, 0], jacobian, 1)
+    scores = ((both * shared).sum(2) * worst * worst[:, None]).sum((0, 1))
+    return float(correlations[0]), float(scores.sum() / (np.linalg.norm(scores) + _TINY))
 
 
-def _total(products: np.ndarray, weights: np.ndarray | float, moves: np.ndarray) -> np.ndarray:
-    """Sums tiles' products of slopes [2, 2, C, T] into those of the parameters, [K, K]."""
-    tiles = ((weights * products).sum(2) * moves[:, None]).sum(2)
-    total = moves.reshape(len(moves), -1) @ tiles.reshape(len(moves), -1).T
+def _hessian(products: np.ndarray, weights: np.ndarray | float, jacobian: np.ndarray) -> np.ndarray:
+    """Returns the Gauss–Newton Hessian [K, K] of the tiles' structure tensors [2, 2, C, T]."""
+    tiles = ((weights * products).sum(2) * jacobian[:, None]).sum(2)
+    total = jacobian.reshape(len(jacobian), -1) @ tiles.reshape(len(jacobian), -1).T
     return (total + total.T) / 2
 
 
-def _directions(part: np.ndarray, whole: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the generalised eigenvalues [K], rising, and vectors [K, K], whatever the images."""
+def _generalised_eigh(part: np.ndarray, whole: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the rising generalised eigenvalues [K] and vectors, even if `whole` is singular."""
     sizes, axes = np.linalg.eigh(whole)
     whitening = axes / np.sqrt(np.abs(sizes) + 1e-5 * abs(sizes[-1]) + _TINY)
     shares, directions = np.linalg.eigh(whitening.T @ part @ whitening)
     return shares, whitening @ directions
-
-
-def _combined(amounts: np.ndarray, parts: np.ndarray) -> np.ndarray:
-    return (amounts @ parts.reshape(len(amounts), -1)).reshape(parts.shape[1:])
 
 
 def _sum(values: np.ndarray) -> np.ndarray:

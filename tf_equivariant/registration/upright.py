@@ -1,7 +1,10 @@
-"""The `upright` job: each image's pose, and the image turned the right way up."""
+"""The `upright` verb: pose normalisation, which centres each object and rotates it upright.
+
+A pose-free model estimates the pose on the prepared image. The pose is mapped back to the original
+image, which is resampled once, at its own scale.
+"""
 
 import functools
-import io
 import posixpath
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,17 +13,17 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-import tifffile
-from PIL import Image, PngImagePlugin
 
 from tf_equivariant.core import progress
 from tf_equivariant.core.errors import UserError
-from tf_equivariant.core.paths import SOFTWARE, Guard, PathLike, as_path
+from tf_equivariant.core.paths import Guard, PathLike, as_path
+from tf_equivariant.data.background import border_pixels, median_intensity
 from tf_equivariant.data.csv_files import write_csv
 from tf_equivariant.data.dataset import Dataset
 from tf_equivariant.data.format import ImageFormat
-from tf_equivariant.data.frames import Frame
 from tf_equivariant.data.id_matching import file_and_frame
+from tf_equivariant.data.io.tiff_writing import save_channels
+from tf_equivariant.data.io.writing import save_picture
 from tf_equivariant.data.loading import Data, data_settings, select
 from tf_equivariant.data.resizing import fitting_matrix
 from tf_equivariant.exports.model import Model, loaded
@@ -28,14 +31,14 @@ from tf_equivariant.geometry import Isometry, warp
 from tf_equivariant.geometry.isometry import before_fitting, upright_matrix, upright_side
 
 _HEADINGS = ("angle", "mirrored", "confidence", "x", "y")
-_SURE = 0.5
+_CONFIDENT = 0.5  # below this confidence, a pose is counted as unsure
 
 
 def upright(model: Model | PathLike, data: Data, out: PathLike, **settings: Any) -> dict[str, Any]:
     """Writes each image centred and upright, at its own scale, and `poses.csv`.
 
     The table has `id`; `angle`, in degrees anticlockwise from upright; `mirrored` (0 or 1);
-    `confidence`; `x` and `y`, the thing's centre in the image's pixels; and `file`. Pictures of
+    `confidence`; `x` and `y`, the object's centre in the image's pixels; and `file`. Pictures of
     8 bits become PNG files. Other images become TIFF files that keep their channels and values.
 
     Args:
@@ -48,6 +51,10 @@ def upright(model: Model | PathLike, data: Data, out: PathLike, **settings: Any)
     Returns:
         "images"; "unsure", how many have a confidence below 0.5; "skipped" (each reason by id);
         and "out".
+
+    Example:
+        >>> upright("exported_models/posefree", "photos", "upright")["images"]
+        60
     """
     out, model, guard = as_path(out, "out"), loaded(model), Guard(data)
     if "pose" not in model.manifest.signatures:
@@ -60,37 +67,40 @@ def upright(model: Model | PathLike, data: Data, out: PathLike, **settings: Any)
     with TemporaryDirectory() as folder:  # An array is in memory again once it is opened.
         selection = select(data_settings(data, Path(folder), **settings), image)
         dataset = selection.load()
-    ids, pictures = (
-        dataset.catalog.ids,
-        not (image.bands or image.intensity or image.intensity_range),
-    )
+    ids = dataset.catalog.ids
+    pictures = not (image.bands or image.intensity or image.intensity_range)
     names = _file_names(ids, ".png" if pictures else ".tif")
     files = [guard.chosen(out / name) for name in names]
 
     row_of = {name: row for row, name in enumerate(selection.source.catalog.ids)}
     frames = selection.source.specimens(np.array([row_of[name] for name in ids]), len(ids))
-    rows, turn = [], _turner(image)
+    rows, resample = [], _resampler(image)
+    save = save_picture if pictures else save_channels
     jobs = zip(files, frames, _poses(model, dataset), strict=True)
-    for file, frame, (pose, confidence) in progress.bar("turning", jobs, len(ids)):
-        values, fill = _picture(frame, image) if pictures else _values(frame)
-        own, turned = turn(np.float32(values - fill), *pose)
+    for file, frame, (pose, confidence) in progress.bar("rotating", jobs, len(ids)):
+        if pictures:
+            values = frame.intensities(image)
+            fill = image.fill(values.shape[2])
+        else:
+            values = frame.values
+            fill = median_intensity(border_pixels(values).astype(float))
+        own, rotated = resample(np.float32(values - fill), *pose)
         file.parent.mkdir(parents=True, exist_ok=True)
-        turned = _typed(turned.numpy() + fill, values.dtype)
-        file.write_bytes(_png(turned) if pictures else _tiff(turned))
+        save(file, _typed(rotated.numpy() + fill, values.dtype))
         rows.append([own.angle[0], float(own.mirrored[0]), confidence, *own.shift.numpy()[0]])
     columns = dict(zip(_HEADINGS, np.array(rows, float).round(3).T, strict=True))
     columns["mirrored"] = columns["mirrored"].astype(int)
     write_csv(table, {"id": ids, **columns, "file": names})
     return {
         "images": len(ids),
-        "unsure": int((columns["confidence"] < _SURE).sum()),
+        "unsure": int((columns["confidence"] < _CONFIDENT).sum()),
         "skipped": dataset.survey.unusable,
         "out": str(out),
     }
 
 
 def _poses(model: Model, dataset: Dataset) -> Iterator[tuple[list[np.ndarray], float]]:
-    """Yields each prepared image's angle, mirror and centre, as batches of one; and confidence."""
+    """Yields each prepared image's pose, as batches of one, and its confidence."""
     for batch in dataset.batches():
         found = model.run_prepared("pose", batch)
         for row, confidence in enumerate(found["confidence"]):
@@ -98,32 +108,21 @@ def _poses(model: Model, dataset: Dataset) -> Iterator[tuple[list[np.ndarray], f
 
 
 @functools.cache
-def _turner(image: ImageFormat) -> Callable[..., tuple[Isometry, tf.Tensor]]:
-    """From [H, W, C] and its prepared image's pose, to its own pose and itself upright on 0."""
+def _resampler(image: ImageFormat) -> Callable[..., tuple[Isometry, tf.Tensor]]:
+    """Returns a traced function of an image [H, W, C] and the pose of its prepared copy.
+
+    That returns the pose in the image's own pixels, and the upright image on a background of 0.
+    """
     pose = tf.TensorSpec([1]), tf.TensorSpec([1], tf.bool), tf.TensorSpec([1, 2])
 
     @tf.function(input_signature=[tf.TensorSpec([None] * 3), *pose], autograph=False)
-    def turn(values: tf.Tensor, *found: tf.Tensor) -> tuple[Isometry, tf.Tensor]:
+    def resample(values: tf.Tensor, *found: tf.Tensor) -> tuple[Isometry, tf.Tensor]:
         size = tf.shape(values)[:2]
-        own, side = (
-            before_fitting(Isometry(*found), fitting_matrix(size, image)),
-            upright_side(size),
-        )
+        own = before_fitting(Isometry(*found), fitting_matrix(size, image))
+        side = upright_side(size)
         return own, warp(values[None], upright_matrix(own, side), tf.stack([side, side]))[0]
 
-    return turn
-
-
-def _picture(frame: Frame, image: ImageFormat) -> tuple[np.ndarray, np.ndarray]:
-    levels = frame.intensities(image)
-    return levels, image.fill(levels.shape[2])
-
-
-def _values(frame: Frame) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the stored values, and each channel's median on the edge to go beyond them."""
-    values = frame.values
-    edge = np.concatenate([values[0], values[-1], values[:, 0], values[:, -1]], dtype=float)
-    return values, np.ma.median(np.ma.masked_invalid(edge), 0).filled(0)
+    return resample
 
 
 def _typed(values: np.ndarray, kind: np.dtype) -> np.ndarray:
@@ -132,23 +131,8 @@ def _typed(values: np.ndarray, kind: np.dtype) -> np.ndarray:
     return values.astype(kind)
 
 
-def _png(levels: np.ndarray) -> bytes:
-    header, file = PngImagePlugin.PngInfo(), io.BytesIO()
-    header.add_text("Software", SOFTWARE)
-    picture = Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels)
-    picture.save(file, "PNG", pnginfo=header)
-    return file.getvalue()
-
-
-def _tiff(values: np.ndarray) -> bytes:
-    planes = np.moveaxis(values, 2, 0)
-    form: dict[str, Any] = {"photometric": "minisblack", "metadata": {"axes": "CYX"}}
-    tifffile.imwrite(file := io.BytesIO(), planes, software=SOFTWARE, **form)
-    return file.getvalue()
-
-
 def _file_names(ids: np.ndarray, suffix: str) -> list[str]:
-    """Returns the ids with a new ending, all different, also where names ignore case."""
+    """Returns the ids with a new suffix, made unique even on a file system that ignores case."""
     names, used = [], set()
     for file, number in map(file_and_frame, ids):
         name = posixpath.splitext(file)[0] + ("" if number is None else f"-{number}")
