@@ -30,8 +30,8 @@ _DISCS = np.array(
 )
 # The highest frequency, in radians per radius. Higher would not survive a crop between the discs.
 _MAX_FREQUENCY = 16
-_ORDERS = 11  # the angular frequencies, from 0, that lie below it
-_RINGS = 5  # the most radial frequencies of one order that do
+_ORDERS = 11  # the angular frequencies, from 0; higher ones have hardly a term below that
+_RINGS = 5  # the radial frequencies; no order has more terms below it
 _ANGLES = 72  # the rotations that are tried; screening corrects the 2.5° that may be left
 _NEAREST = 6  # the neighbours of each disc, among which are the image's own two entries
 _GUESSES = 5  # the most pairs that an image proposes, which bounds the time of screening

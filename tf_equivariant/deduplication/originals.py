@@ -85,7 +85,7 @@ class Original:
         if source and self.source_row is not None:
             return next(source.specimens(np.array([self.source_row]), 1))
         # TFDS is read through the cache, which holds only what the model reads.
-        if source or (values := self.pixels.levels(self.row)) is None:
+        if source or (values := self.pixels.intensities(self.row)) is None:
             raise UserError(f"the data has no image {self.name}")
         return array_frame(values)
 

@@ -28,7 +28,7 @@ from tf_equivariant.features.source_images import THREADS
 _CHANGES = np.array(
     [[0, 0, 1, 0, 0, 0], [0, 0, 0, 0, 0, 1], [1, 0, 0, 0, 1, 0], [0, -1, 0, 1, 0, 0]], np.float32
 ).reshape(4, 2, 3)
-_LEAST_AREA = 0.4  # of one image, as a share of the other; `candidates` finds no tighter crop
+_LEAST_AREA = 0.4  # of one image, as a share of the other; a tighter crop is not looked for
 _STEPS = 2  # Gauss–Newton steps in each of the two rounds
 _FIRST_ROUND_SLACK = 0.15  # a pair that is this far below the least correlation gets no second
 _SMOOTHING = 0.9  # pixels; it widens the basin of convergence

@@ -29,8 +29,7 @@ from tf_equivariant.geometry import (
     transform_points,
     warp,
 )
-from tf_equivariant.geometry.affine import CODE_UNITS, IDENTITY, PARAMETER_NAMES
-from tf_equivariant.geometry.homography import turned_corners
+from tf_equivariant.geometry.homography import CODE_UNITS, IDENTITY, PARAMETER_NAMES, turned_corners
 from tf_equivariant.geometry.matrices import UNIT_CORNERS
 from tf_equivariant.geometry.warping import GREY
 

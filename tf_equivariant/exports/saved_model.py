@@ -20,7 +20,7 @@ from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.storage import staged
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.exports.manifest import MANIFEST, Manifest, read_manifest, versions
-from tf_equivariant.geometry.affine import IDENTITY
+from tf_equivariant.geometry.homography import IDENTITY
 
 logger = logging.getLogger(__name__)
 

@@ -5,9 +5,12 @@ in the unit frame, in which an image spans [-1, 1]; `to_pixels` and `to_unit` co
 See `docs/formats.md`.
 """
 
-from tf_equivariant.geometry.affine import affine_matrices
 from tf_equivariant.geometry.geodesic import geodesic_loss, project_to_sr3
-from tf_equivariant.geometry.homography import homography_from_points, sample_homographies
+from tf_equivariant.geometry.homography import (
+    affine_matrices,
+    homography_from_points,
+    sample_homographies,
+)
 from tf_equivariant.geometry.isometry import Isometry
 from tf_equivariant.geometry.matrices import corner_error, to_pixels, to_unit, transform_points
 from tf_equivariant.geometry.warping import warp

@@ -1,8 +1,9 @@
-"""Making homographies: from four point correspondences, or at random.
+"""Making homographies: from four point correspondences, from affine parameters, or at random.
 
 `homography_from_points` is the normalised direct linear transformation (DLT; Hartley and
-Zisserman, 2004), made differentiable. `sample_homographies` draws the transformations that AET
-learns to decode, and `draw_crops` draws random resized crops. Both answer in the unit frame.
+Zisserman, 2004), made differentiable. `affine_matrices` is the AEAE paper's five-parameter
+transformation. `sample_homographies` draws the transformations that AET learns to decode, and
+`draw_crops` draws random resized crops. Those two answer in the unit frame.
 """
 
 import functools
@@ -15,7 +16,20 @@ import tensorflow as tf
 
 from tf_equivariant.core.draws import Draws
 from tf_equivariant.geometry.geodesic import inverse_coefficients
-from tf_equivariant.geometry.matrices import UNIT_CORNERS, adjugate, from_rows, unit_corner, widen
+from tf_equivariant.geometry.matrices import (
+    UNIT_CORNERS,
+    Size,
+    adjugate,
+    from_rows,
+    unit_corner,
+    widen,
+)
+
+# The parameters of `affine_matrices`, and the values with which they change nothing.
+PARAMETER_NAMES = ("rotation", "translation_x", "translation_y", "scale", "shear")
+IDENTITY = (0.0, 0.0, 0.0, 1.0, 0.0)
+# AEAE's equation (10): the change in each parameter that moves its unit of the code by 1.
+CODE_UNITS = (100.0, 10.0, 10.0, 1.0, 100.0)
 
 
 def homography_from_points(source: Any, target: Any) -> tf.Tensor:
@@ -50,6 +64,29 @@ def homography_from_points(source: Any, target: Any) -> tf.Tensor:
     normalised = tf.stack(tf.split(_null_vector(system), 3, axis=-1), -2)
     matrices = unit_corner(adjugate(from_target) @ normalised @ from_source)
     return tf.cast(matrices, tf.float64 if tf.float64 in (source_type, target_type) else tf.float32)
+
+
+def affine_matrices(parameters: Any, size: Size) -> tf.Tensor:
+    """Returns pixel matrices [..., 3, 3]: shear, scale and rotate about the centre, then shift.
+
+    Args:
+        parameters: [..., 5]: rotation in degrees, anticlockwise; pixels rightward; pixels
+            downward; scale factor; and shear in degrees, which leans the top to the right.
+        size: The image's (height, width).
+
+    Example:
+        >>> affine_matrices([0, 3, 5, 1, 0], (28, 28))[:2, 2].numpy().tolist()
+        [3.0, 5.0]
+    """
+    parameters, dtype = widen(parameters, (5,), "parameters")
+    rotation, right, down, scale, shear = tf.unstack(parameters, 5, axis=-1)
+    cosine = scale * tf.cos(rotation * (math.pi / 180))
+    sine = scale * tf.sin(rotation * (math.pi / 180))
+    lean = tf.tan(shear * (math.pi / 180))
+    a, b, c, d = cosine, sine - cosine * lean, -sine, cosine + sine * lean
+    y, x = tf.unstack((tf.cast(size, tf.float64) - 1) / 2, 2)
+    rows = [a, b, x + right - a * x - b * y], [c, d, y + down - c * x - d * y], [0, 0, 1]
+    return tf.cast(from_rows(*rows), dtype)
 
 
 def sample_homographies(

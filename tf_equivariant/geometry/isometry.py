@@ -58,9 +58,8 @@ class Isometry(NamedTuple):
 
     def inverse(self) -> "Isometry":
         """Returns the isometry that undoes this one."""
-        return self.of(-self._sign() * self.angle, self.mirrored).compose(
-            self.of(shift=-self.shift)
-        )
+        linear = self.of(-self._sign() * self.angle, self.mirrored)
+        return linear.compose(self.of(shift=-self.shift))
 
     def apply(self, points: Any) -> tf.Tensor:
         """Transforms (x, y) points [..., P, 2]."""

@@ -34,8 +34,9 @@ _MAX_SIDE = 1_024
 _STEPS = (16, 10, 2, 1, 1)
 # The ratio of successive scales. A larger one needs fewer, but each starts further off.
 _SCALE_RATIO = 2.2
-# Below either of these the images are taken not to match, and a finer scale has nothing to add.
+# Below this correlation the images are taken not to match, and a finer scale has nothing to add.
 _MIN_CORRELATION = 0.15
+# Nor has it below this confidence.
 _MIN_CONFIDENCE = 0.01
 # Tiles along a side. More follow a plane's outline more closely, but each is noisier.
 _TILES_ACROSS = 24
@@ -134,11 +135,8 @@ def refine(
     view = shared.view(side, tile, margin=1)
     grid, centred = view.size // tile, centring(view.size, side / 2) @ view.matrix
     centres = tf.cast(pixel_grid(grid[0], grid[1]), tf.float64)
-    centres = (
-        (2 * centres + 1 - tf.cast(tf.reverse(grid, [0]), tf.float64))
-        * tf.cast(tile, tf.float64)
-        / side
-    )
+    from_middle = 2 * centres + 1 - tf.cast(tf.reverse(grid, [0]), tf.float64)
+    centres = from_middle * tf.cast(tile, tf.float64) / side
     jacobian = side / 2 * _jacobian(*tf.unstack(centres, 2, axis=1))
 
     def tiles(index: int, matrix: tf.Tensor) -> list[tf.Tensor]:
@@ -224,9 +222,8 @@ def _tile_terms(sums: tf.Tensor, grid: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor,
     descent = (gain * residuals[_MOVING_GRAD] + residuals[_FIXED_GRAD]) / 2
     # The weight is an inverse variance, whose last term allows for misalignment at strong edges.
     edges = (structure[0, 0] + structure[1, 1]) / (counts + 1e-9)
-    typical = tf.exp(
-        tf.reduce_sum(quality * tf.math.log(mse + _NOISE_FLOOR)) / tf.reduce_sum(quality)
-    )
+    log_mse = tf.math.log(mse + _NOISE_FLOOR)
+    typical = tf.exp(tf.reduce_sum(quality * log_mse) / tf.reduce_sum(quality))
     return quality / (mse + 2 * typical + 0.01 * edges), structure, descent
 
 
@@ -250,9 +247,8 @@ def _correlations(sums: tf.Tensor, grid: tf.Tensor, jacobian: tf.Tensor) -> tupl
         """Returns the lowest correlation over motions of these entries, and that motion."""
         variances, axes = tf.linalg.eigh(_damped(own)[entries, entries])
         whitening = axes * tf.math.rsqrt(tf.maximum(variances, 1e-9))
-        values, vectors = tf.linalg.eigh(
-            tf.transpose(whitening) @ both[entries, entries] @ whitening
-        )
+        whitened = tf.transpose(whitening) @ both[entries, entries] @ whitening
+        values, vectors = tf.linalg.eigh(whitened)
         return values[0], tf.linalg.matvec(whitening, vectors[:, 0])
 
     correlation, shift = lowest(_TRANSLATION)

@@ -57,8 +57,6 @@ class Pyramids:
         image = self._levels.read(index * _LEVELS + tf.cast(level, tf.int32))
         return warp(image, view.matrix @ back, view.size, fill, fill_value)
 
-    look = sample
-
 
 class Overlap(NamedTuple):
     """The bounding box, in a target image, of the part that it shares with a source."""
@@ -136,10 +134,8 @@ def centring(size: Size, unit: Any) -> tf.Tensor:
 def landing(matrix: tf.Tensor, points: tf.Tensor, size: Size) -> tuple[tf.Tensor, tf.Tensor]:
     """Transforms float64 points [P, 2]; also returns which [P] fall in an image of `size`."""
     homogeneous = tf.matmul(points, matrix[:, :2], transpose_b=True) + matrix[:, 2]
-    projected, half = (
-        homogeneous[:, :2] / homogeneous[:, 2:],
-        tf.cast(tf.reverse(size, [0]), tf.float64) / 2,
-    )
+    projected = homogeneous[:, :2] / homogeneous[:, 2:]
+    half = tf.cast(tf.reverse(size, [0]), tf.float64) / 2
     # A point behind the camera would project to a mirrored position (the cheirality constraint).
     in_front = homogeneous[:, 2] * determinant(matrix) > 0
     return projected, in_front & tf.reduce_all(tf.abs(projected + 0.5 - half) <= half, 1)

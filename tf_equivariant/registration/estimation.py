@@ -41,7 +41,7 @@ _MIN_JUDGED_SIDE = 48
 _ROTATIONS = np.arange(-30, 31, 7.5)
 # The zooms that are searched, from 1/√2 to √2, in steps that refinement can likewise bridge.
 _ZOOMS = 2 ** (np.arange(-3, 4) / 6)
-# Refinement ends at a step of this many of a level's pixels, which is below what noise allows.
+# Refinement ends at a step of this many of a level's pixels; the next would be far smaller.
 _FINE_TOLERANCE = 0.02
 # On a coarser level this is enough, since the next one carries on.
 _COARSE_TOLERANCE = 0.2

@@ -132,7 +132,7 @@ def _first_with_detail(frames: Frames) -> tuple[int, np.ndarray | None]:
         # Clipping keeps hot pixels from making a faint scene look like noise.
         clipped = planes.clip(*np.quantile(planes, [0.02, 0.98], (1, 2), keepdims=True))
         clipped = standardised(clipped.transpose(1, 2, 0))
-        # This is the autocorrelation at a lag of 1. For noise, it has a standard error of 1 / √pixels.
+        # For noise, the autocorrelation at a lag of 1 has a standard error of 1 / √pixels.
         correlation = max((x[:, 1:] * x[:, :-1]).mean((1, 2)).max() for x in (planes, clipped))
         if correlation > 5 / np.sqrt(planes[0].size):
             return number, frame

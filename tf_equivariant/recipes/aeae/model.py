@@ -16,7 +16,7 @@ from tf_equivariant.backbones import make_backbone
 from tf_equivariant.core.description import Traits, Transformations
 from tf_equivariant.core.draws import Draws, gather_replicas
 from tf_equivariant.geometry import affine_matrices, to_pixels, to_unit, warp
-from tf_equivariant.geometry.affine import CODE_UNITS, IDENTITY, PARAMETER_NAMES
+from tf_equivariant.geometry.homography import CODE_UNITS, IDENTITY, PARAMETER_NAMES
 from tf_equivariant.geometry.warping import resize, to_uint8
 from tf_equivariant.layers.augmentation import elastic_deform, scribble, vary_brightness
 from tf_equivariant.losses import contrastive_loss

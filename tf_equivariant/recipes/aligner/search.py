@@ -147,10 +147,10 @@ def score_next(
     fixed_maps = tf.cond(
         (index > 0) & tf.reduce_all(hypotheses[index - 1, :2] == hypotheses[index, :2]),
         lambda: state.fixed_maps,
-        lambda: describe(images.look(1 - moving, fixed_view, "reflect")),
+        lambda: describe(images.sample(1 - moving, fixed_view, "reflect")),
     )
     view = whole_view(images.sizes[moving], side * resolution / scale, degrees, aspect)
-    maps = describe(images.look(moving, view, "reflect"))
+    maps = describe(images.sample(moving, view, "reflect"))
     matrix, score = _match_views(maps, fixed_maps, view, fixed_view, images.sizes[moving])
     matrix = tf.where(zoom > 1, unit_corner(adjugate(matrix)), matrix)
     scores = tf.tensor_scatter_nd_update(state.scores, [[index]], [score])
@@ -209,7 +209,9 @@ def _verify(describe: Describe, images: Pyramids, matrix: tf.Tensor, side: tf.Te
         # Sides are multiples of 32, since a new shape costs more than running the convolutions.
         view = shared.view(tf.clip_by_value(shared.finest, side / 2, side), 32)
         warped = View(view.matrix @ matrix, view.size)
-        both = tf.concat([images.look(0, warped, "reflect"), images.look(1, view, "reflect")], 0)
+        both = tf.concat(
+            [images.sample(0, warped, "reflect"), images.sample(1, view, "reflect")], 0
+        )
         first, second = tf.split(describe(both), 2)
         matrix, score = _match_views(first, second, warped, view, images.sizes[0], _GUIDED_RADIUS)
         ratio = score / tf.cast(tf.shape(MATCHER.queries(first))[0], tf.float32)
