@@ -264,6 +264,12 @@ def test_an_original_replaces_its_thumbnail_even_if_it_is_lossy_or_soft(blur, th
     assert groups_in("set") == [["original.jpg", thumbnail]]
 
 
+def test_an_aliased_thumbnail_does_not_pass_for_the_sharper_file():
+    save("set/original.jpg", texture(80, 96, 0), quality=90)
+    save("set/a.png", Image.open("set/original.jpg").resize((67, 56), Image.Resampling.NEAREST))
+    assert groups_in("set") == [["original.jpg", "a.png"]]
+
+
 def test_overlapping_crops_are_no_chain_of_copies():
     scene = texture(100, 140, 0)
     for step in range(4):

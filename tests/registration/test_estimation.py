@@ -38,7 +38,7 @@ def test_a_guess_leads_to_any_rotation():
     true, reference = similarity(np.array([90, 75]), 175), Reference(STILL, "rigid")
     frame, near = filmed(SCENE, true, SIZE), similarity(np.array([1, 1]), 1, 1.01) @ true
     assert not reference.locate(frame).confident
-    for match in reference.locate(frame, [SHIFT @ near]), reference.refine(frame, near):
+    for match in reference.locate(frame, SHIFT @ near), reference.refine(frame, near):
         assert match.confident and corner_gap(match.matrix, true, SIZE) < 0.03
 
 

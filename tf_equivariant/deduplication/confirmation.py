@@ -271,10 +271,8 @@ def _is_upscaled(pair: Pair, only_source_is_lossy: bool) -> bool:
     """
     if (scale := alignment.magnification(pair.matrix)) < alignment.SAME_SCALE:
         return False
-    added, below = (
-        _high_pass(pair.source, scale),
-        _high_pass(alignment.shrink(pair.source, scale)[0], 2),
-    )
+    added = _high_pass(pair.source, scale)
+    below = _high_pass(alignment.shrink(pair.source, scale)[0], 2)
     if added.var() > _MAX_ADDED_DETAIL * below.var() + _BLOCKING**2:
         return False
     aligned = Comparison(pair)
@@ -285,7 +283,10 @@ def _is_upscaled(pair: Pair, only_source_is_lossy: bool) -> bool:
     if large.var() < _MAX_RETAINED_DETAIL * shared - _LEAST_DETAIL:
         return True
     artefacts = large.var() - shared**2 / (small.var() + 1e-6)
-    return only_source_is_lossy and bool(artefacts > _FILTER_MISMATCH * large.var() + _LEAST_DETAIL)
+    # A nearest-neighbour thumbnail rounds its sampling positions, which has a variance of 1/12.
+    jitter = np.square(np.gradient(aligned.source)).sum(0)[inside].mean() / (12 * scale**2)
+    allowed = _FILTER_MISMATCH * large.var() + jitter + _LEAST_DETAIL
+    return only_source_is_lossy and bool(artefacts > allowed)
 
 
 def _high_pass(plane: np.ndarray, factor: float) -> np.ndarray:

@@ -18,7 +18,7 @@ from scipy import ndimage
 
 from tf_equivariant.core import progress
 from tf_equivariant.core.errors import UserError
-from tf_equivariant.data.background import border_pixels, median_intensity
+from tf_equivariant.core.pictures import border_pixels, median_intensity
 from tf_equivariant.data.frames import Frame, array_frame, frame_of
 from tf_equivariant.data.id_matching import file_and_frame
 from tf_equivariant.data.io import open_stack, reading

@@ -7,7 +7,7 @@ coarse to fine, and `peaks` checks that no other match is as good.
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -79,17 +79,18 @@ class Reference:
         # Whether a match has shown that the reference's fine detail does not repeat.
         self._aperiodic = False
 
-    def locate(self, image: np.ndarray, guesses: Sequence[np.ndarray] = ()) -> Match:
+    def locate(self, image: np.ndarray, guess: np.ndarray | None = None) -> Match:
         """Returns the best match of an image of any size, with the reference's channels.
 
-        The matrices in `guesses` are tried first. Each may be off by a translation.
+        The matrix `guess` is tried first. It may be off by a translation.
         """
-        centred = similarity(centre(self._pyramid.size) - centre(image.shape))
-        best = Match(guesses[0] if guesses else centred)
+        if guess is None:
+            guess = similarity(centre(self._pyramid.size) - centre(image.shape))
+        best = Match(guess)
         if min(*image.shape[:2], *self._pyramid.size) < LEAST_SIDE:
             return best
         frame = Pyramid(image)
-        for start, level in self._starts(frame, guesses, centred):
+        for start, level in self._starts(frame, guess):
             match = self._coarse_to_fine(frame, start, level)
             best = match if match.confidence > best.confidence + 0.01 else best
             if best.confidence >= SURE:
@@ -121,19 +122,12 @@ class Reference:
         nearby = corner_distance(match.matrix, expected, frame.size) < _NEARBY * pyramid.side(0)
         return match._replace(confidence=match.confidence * peaks.confidence(nearby), peaks=peaks)
 
-    def _starts(
-        self, frame: Pyramid, guesses: Sequence[np.ndarray], centred: np.ndarray
-    ) -> Iterator[tuple[np.ndarray, int]]:
+    def _starts(self, frame: Pyramid, guess: np.ndarray) -> Iterator[tuple[np.ndarray, int]]:
         """Yields matrices, the likeliest first, each with the level from which to refine it."""
-        coarse, fine = self._coarse, self._fine
-        coarsest, guesses = len(self._pyramid.levels) - 1, guesses or [centred]
+        coarse, fine, coarsest = self._coarse, self._fine, len(self._pyramid.levels) - 1
         only_shifts = self._motion == "translation"
-        for guess in guesses:
-            yield (
-                self._phase_correlate(frame, guess, coarse)[1],
-                coarse if only_shifts else coarsest,
-            )
-            yield guess, coarsest
+        yield self._phase_correlate(frame, guess, coarse)[1], coarse if only_shifts else coarsest
+        yield guess, coarsest
         if not only_shifts:
             zooms = [1.0] if self._motion == "rigid" else _ZOOMS
             to, back = similarity(centre(self._pyramid.size)), similarity(-centre(frame.size))
@@ -144,7 +138,7 @@ class Reference:
             for _, start in sorted(tried, key=lambda each: -each[0])[:2]:
                 yield start, coarse
         if fine < coarse:
-            yield self._phase_correlate(frame, guesses[0], fine)[1], fine
+            yield self._phase_correlate(frame, guess, fine)[1], fine
 
     def _phase_correlate(
         self, frame: Pyramid, guess: np.ndarray, level: int

@@ -155,11 +155,9 @@ def _find_defects(sample: Sample) -> tuple[SensorPattern | None, np.ndarray]:
 
 def _hot_pixels(mean: np.ndarray) -> np.ndarray:
     """Returns where single pixels, or pairs, stand far above or below their neighbours."""
-    height, width = mean.shape[1:]
-    padded = np.pad(mean, [(0, 0), (1, 1), (1, 1)], "reflect")
-    around = np.stack([padded[:, y : y + height, x : x + width] for y, x in np.ndindex(3, 3)], -1)
-    around.sort()
-    low, middle, high = around[..., 2], around[..., 4], around[..., 6]
+    low, middle, high = (
+        ndimage.rank_filter(mean, rank, 3, mode="mirror", axes=(1, 2)) for rank in (2, 4, 6)
+    )
     deviation = np.median(high - low, (1, 2), keepdims=True)
     return np.abs(mean - middle) > _HOT_RANGES * (high - low) + _HOT_DEVIATIONS * deviation + 1e-3
 

@@ -111,7 +111,7 @@ class Tracker:
     def _located(
         self, reference: Reference, image: np.ndarray, frame: np.ndarray, guess: np.ndarray
     ) -> Match:
-        match = reference.locate(frame, [guess])
+        match = reference.locate(frame, guess)
         if match.confidence >= SURE or not self.search:
             return match
         found = self.search(frame, image)
@@ -181,7 +181,7 @@ def _misleading_pattern(
     trials = [_Trial(pattern, first, motion) for pattern in patterns]
     reference, expected = Reference(first, motion), np.eye(3)
     for frame in read(np.geomspace(1, last, _PROBED)):
-        plain = reference.verify(frame, reference.locate(frame, [expected]), expected)
+        plain = reference.verify(frame, reference.locate(frame, expected), expected)
         expected = plain.matrix if plain.confident else expected
         for trial in trials:
             trial.add(frame, plain)
@@ -200,7 +200,7 @@ class _Trial:
     def add(self, frame: np.ndarray, plain: Match) -> None:
         """Tries a frame, given its `plain` match with the pattern left in."""
         reference, cleaned = self._reference, self.pattern.removed_from(frame)
-        match = reference.locate(cleaned, [self._expected])
+        match = reference.locate(cleaned, self._expected)
         if plain.confident and not _differ(match, plain.matrix, frame.shape):
             self._expected = plain.matrix
             return

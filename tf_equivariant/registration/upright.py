@@ -17,7 +17,7 @@ import tensorflow as tf
 from tf_equivariant.core import progress
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.paths import Guard, PathLike, as_path
-from tf_equivariant.data.background import border_pixels, median_intensity
+from tf_equivariant.core.pictures import border_pixels, median_intensity
 from tf_equivariant.data.csv_files import write_csv
 from tf_equivariant.data.dataset import Dataset
 from tf_equivariant.data.format import ImageFormat
