@@ -61,6 +61,8 @@ _MAX_ADDED_DETAIL = 0.15
 _MAX_RETAINED_DETAIL = 0.95
 # A lossless thumbnail that was made with another filter leaves this share of it unexplained.
 _FILTER_MISMATCH = 0.05
+# One made by nearest neighbours leaves about this share of its sampling noise unexplained too.
+_JITTER_SHARE = 0.5
 
 
 class Match(NamedTuple):
@@ -283,9 +285,9 @@ def _is_upscaled(pair: Pair, only_source_is_lossy: bool) -> bool:
     if large.var() < _MAX_RETAINED_DETAIL * shared - _LEAST_DETAIL:
         return True
     artefacts = large.var() - shared**2 / (small.var() + 1e-6)
-    # A nearest-neighbour thumbnail rounds its sampling positions, which has a variance of 1/12.
+    # A nearest-neighbour thumbnail rounds its sampling positions, with a variance of 1/12.
     jitter = np.square(np.gradient(aligned.source)).sum(0)[inside].mean() / (12 * scale**2)
-    allowed = _FILTER_MISMATCH * large.var() + jitter + _LEAST_DETAIL
+    allowed = _FILTER_MISMATCH * large.var() + _JITTER_SHARE * jitter + _LEAST_DETAIL
     return only_source_is_lossy and bool(artefacts > allowed)
 
 

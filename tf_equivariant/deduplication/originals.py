@@ -175,7 +175,7 @@ def _summary(image: Original) -> Summary | None:
     if path and partly_read:
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, lambda: digest)
-    square, size = _square(total / count), (total.shape[1], total.shape[0])
+    square, size = _square(total / count), (grey.shape[1], grey.shape[0])
     contents = Contents(frame.is_deep, colour, transparency)
     return Summary(square, size, count, contents, blank, digest.digest(), partly_read)
 

@@ -174,7 +174,7 @@ def _energy(gradients: np.ndarray) -> np.ndarray:
 
 def subpixel_peak(line: np.ndarray, peak: int | np.integer) -> np.floating:
     """Returns the vertex of the parabola through a peak of a periodic line and its neighbours."""
-    before, top, after = line.take([peak - 1, peak, peak + 1], mode="wrap")
+    before, top, after = line.take(peak + np.arange(-1, 2), mode="wrap")
     return peak + (after - before) / (2 * (2 * top - before - after) + _TINY)
 
 
