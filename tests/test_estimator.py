@@ -18,6 +18,7 @@ from tf_equivariant.methods import Supervised
 SMALL = {"method": "ae", "hidden_sizes": (16,), "steps": 2, "batch_size": 8, "image_size": (8, 8)}
 
 
+@pytest.mark.slow
 def test_it_trains_on_floats_in_a_pipeline_and_leaves_no_files():
     y = np.arange(20) % 2
     x = (pictures(20, 8, 8) // 4 + 150 * y[:, None, None, None]) / 255
@@ -28,6 +29,7 @@ def test_it_trains_on_floats_in_a_pipeline_and_leaves_no_files():
     assert pipeline[0].model_.location.is_dir() and not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_it_trains_on_files(shapes):
     files = np.array(sorted(map(str, shapes.glob("*/*"))))[::-3]
     encoder = Encoder(**SMALL)
@@ -47,6 +49,7 @@ def test_a_pickle_outlives_the_export(trained):
         Encoder(model, steps=3).fit(images)
 
 
+@pytest.mark.slow
 def test_a_model_from_keras_fit_is_exported():
     images, settings = pictures(24, 8, 8), {"backbone": "tiny", "classes": 2, **SHALLOW}
     model = Supervised((8, 8, 3), settings)

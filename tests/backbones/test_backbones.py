@@ -33,6 +33,7 @@ def test_contract(name):
         assert relative_error(np.float32(x), maps[block]) < 0.05
 
 
+@pytest.mark.slow
 def test_alexnet_is_the_papers():
     maps = AlexNet()(keras.Input((224, 224, 3)))
     assert {name: x.shape[2:] for name, x in maps.items()} == {
@@ -44,6 +45,7 @@ def test_alexnet_is_the_papers():
         AlexNet().check_size(62, 100)
 
 
+@pytest.mark.slow
 def test_a_keras_application_has_maps_at_four_strides_and_round_trips():
     backbone, images = make_backbone("MobileNet"), pictures(2, 64, 32, 1)
     maps = backbone(images, training=True)

@@ -33,6 +33,7 @@ def test_features_are_the_reference_implementations(write, variant, size, wanted
     assert not encoder.trainable_weights
 
 
+@pytest.mark.slow
 def test_the_real_dinov2_gives_the_reference_implementations_features():
     try:
         encoder = load_pretrained("facebook/dinov2-small")

@@ -86,6 +86,7 @@ def test_new_images_are_outliers_no_more_often_than_fitted_ones():
     assert assign("out", "new.npz", "new.csv")["outliers"] < 20
 
 
+@pytest.mark.slow
 def test_assigning_the_same_images_gives_the_same_table(features):
     cluster(features, "out", 3)
     assign("out", features, "again.csv")

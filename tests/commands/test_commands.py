@@ -74,6 +74,7 @@ def test_every_common_setting_exists():
     assert {name for method in RECIPES for name in preset_config(method).flat()} > COMMON_SETTINGS
 
 
+@pytest.mark.slow
 def test_a_first_run_is_quiet_and_its_next_commands_work():
     # This process has set them, and a user's shell has not.
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("TF_CPP", "GRPC"))}

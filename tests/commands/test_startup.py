@@ -20,6 +20,7 @@ def imports(*words, **environment):
     return done.returncode, notes, {*names} & {"tensorflow", "keras"}
 
 
+@pytest.mark.slow
 def test_mistakes_are_refused_before_tensorflow_loads(trained, export, shapes, features):
     for words in (
         ["trainers.aetv2", "--data", "./absent"],
@@ -36,6 +37,7 @@ def test_mistakes_are_refused_before_tensorflow_loads(trained, export, shapes, f
         assert (status, len(notes), heavy) == (2, 1, set()), words
 
 
+@pytest.mark.slow
 def test_cluster_needs_no_tensorflow_and_search_no_keras(export, shapes, features):
     assert imports(VERB, "cluster", features, "--clusters", 3, "--out", "c") == (0, [], set())
     query = shapes / "bar/bar00.png"
@@ -49,6 +51,7 @@ def driver(monkeypatch):
     monkeypatch.setenv("PATH", f"{Path.cwd()}{os.pathsep}{os.environ['PATH']}")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("driver")
 def test_a_card_that_tensorflow_cannot_use_is_named(export, shapes, features, monkeypatch):
     # No card has this number, so that TensorFlow has none on any machine.
@@ -65,6 +68,7 @@ def test_devices_are_named(monkeypatch):
     assert hardware.describe_devices() == "2 × NVIDIA L4"
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_the_work_and_then_only_the_result(export, shapes, features):
     terminal, child = pty.openpty()
     termios.tcsetwinsize(child, (24, 80))

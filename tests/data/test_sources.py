@@ -148,6 +148,7 @@ def test_damaged_files_are_named():
             load(**place)
 
 
+@pytest.mark.slow
 def test_the_real_usps_files_give_the_known_digits():
     Path("tfds/downloads").mkdir(parents=True)
     Path("tfds/downloads/manual").symlink_to(shared("data/usps"))

@@ -26,6 +26,7 @@ def test_the_verb_writes_both_figures_and_the_json(trained, shapes):
     assert "aeae" in refusal("equivariance", trained("ae") / "export", "--data", shapes)
 
 
+@pytest.mark.slow
 def test_the_verb_scores_an_aet_model_beside_the_identity(export, shapes):
     found = result("equivariance", export, "--data", shapes, "--images", 60)
     assert json.loads(Path("equivariance/equivariance.json").read_text()) == found

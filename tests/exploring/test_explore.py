@@ -115,6 +115,7 @@ def test_a_data_set_is_known_by_its_pixels(export):
     assert is_same("first")
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_refuses_other_data_and_resumes_after_a_move(monkeypatch):
     words = ["--minutes", 0.02, "--pretrained", "none", "--method", "aeae", "--clusters", 2]
     write_images("project/images", range(20))
@@ -153,6 +154,7 @@ def test_an_interrupted_run_refuses_other_data_and_resumes_after_a_move(monkeypa
     assert files("moved") == kept
 
 
+@pytest.mark.slow
 def test_a_released_folder_that_has_moved_knows_its_images(monkeypatch):
     with tarfile.open(ROOT / "tests/fixtures/format-2-kinds.tar.xz") as archive:
         archive.extractall(filter="data")
@@ -190,6 +192,7 @@ def test_advice_names_only_this_verbs_flags():
     assert "--data" not in refusal("explore", "./absent")
 
 
+@pytest.mark.slow
 def test_from_a_folder_to_a_report_and_again_with_new_images(monkeypatch):
     for number, image in enumerate(pictures(26, 20, 24) // 8):
         save(f"my things/{number}.png", np.pad(image + 99, [(6, 6), (6, 6), (0, 0)]))

@@ -41,6 +41,7 @@ def from_checkpoint(run):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", RECIPES)
 def test_every_signature_runs_in_the_cpp_loader_with_tensorflow_alone(method, trained):
     version, images = trained(method) / "export" / "1", pictures(3, 12, 16)
@@ -72,6 +73,7 @@ def test_every_signature_runs_in_the_cpp_loader_with_tensorflow_alone(method, tr
     assert relative_error(features["features"], trained_model(trained_model.resize(images))) < 1e-5
 
 
+@pytest.mark.slow
 def test_the_cpp_loader_runs_the_whole_alignment(aligner):
     scene = texture(100, 120)[None]
     pair = {"source": scene[:, 5:85, 8:108], "target": np.rot90(scene, 1, (1, 2)).copy()}
@@ -81,6 +83,7 @@ def test_the_cpp_loader_runs_the_whole_alignment(aligner):
     np.testing.assert_allclose(placed, [[[5, 111], [84, 12]]], atol=0.1)
 
 
+@pytest.mark.slow
 def test_loads_in_python_with_neither_keras_nor_this_package(export):
     script = f"""
 import sys
@@ -95,6 +98,7 @@ np.save("features", model.signatures["serving_default"](images=np.load("images.n
     np.testing.assert_allclose(np.load("features.npy"), load(export).encode(images), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_mixed_precision_run_on_two_replicas_exports_each_weight_once_in_float32(tmp_path):
     train(tiny("aeae", tmp_path, precision="bfloat16", replicas=2))
     stored = tf.train.list_variables("export/1/variables/variables")
@@ -111,6 +115,7 @@ def test_a_mixed_precision_run_on_two_replicas_exports_each_weight_once_in_float
     assert "DT_BFLOAT16" not in str(saved.meta_graphs[0].graph_def)
 
 
+@pytest.mark.slow
 def test_versions_count_up_and_only_whole_finite_models_appear(tmp_path, monkeypatch):
     config, image, folder = tiny("ae", tmp_path), ImageFormat(8, 8, 1), tmp_path / "export"
     model = build_model(config, image)
@@ -129,6 +134,7 @@ def test_versions_count_up_and_only_whole_finite_models_appear(tmp_path, monkeyp
     assert sorted(path.name for path in folder.iterdir() if path.is_dir()) == ["1", "2"]
 
 
+@pytest.mark.slow
 def test_the_model_takes_any_size_grey_lists_and_more_than_a_batch(export):
     model = load(export)
     images = pictures(2, 40, 30)
@@ -144,6 +150,7 @@ def test_the_model_takes_any_size_grey_lists_and_more_than_a_batch(export):
             model.encode(wrong)
 
 
+@pytest.mark.slow
 def test_a_centre_crop_is_the_same_in_the_cache_and_in_every_signature(tmp_path):
     config, image = tiny("ae", tmp_path), ImageFormat(8, 8, 3, centre_crop=True)
     model = load(export_model(build_model(config, image), config, image, 0, tmp_path / "export"))
@@ -226,6 +233,7 @@ def test_a_lone_image_goes_as_a_pair_unless_the_kernels_are_constants(
     assert sent == wanted
 
 
+@pytest.mark.slow
 def test_loading_prints_no_deprecation_warning(export):
     program = "import sys, tf_equivariant; tf_equivariant.load(sys.argv[1])"
     done = subprocess.run(python("-c", program, export), capture_output=True, text=True, check=True)

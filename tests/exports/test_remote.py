@@ -124,6 +124,7 @@ def served(request, trained, monkeypatch):
     served.stop()
 
 
+@pytest.mark.slow
 def test_an_endpoint_answers_as_the_folder_does(served, trained):
     there, here = load(served.url), load(trained("aeae") / "export")
     images = pictures(2, 20, 20)
@@ -160,6 +161,7 @@ def test_embed_sends_batches_to_one_pinned_version(served):
     assert served.asked[-1] == (3, 1)
 
 
+@pytest.mark.slow
 def test_a_label_is_pinned_to_its_version_and_a_lone_output_keeps_its_name(served, trained):
     served.others[3] = _load(str(trained("supervised") / "export" / "1"))
     model = load(f"{served.url}/labels/stable")

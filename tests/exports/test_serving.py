@@ -16,6 +16,7 @@ def served_model():
     return model
 
 
+@pytest.mark.slow
 def test_the_configuration_parses_and_awkward_paths_stay_text(export):
     base = shutil.copytree(export, Path.cwd() / 'my "модель" $(x)')
     made = result("serving-config", base)

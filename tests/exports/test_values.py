@@ -17,6 +17,7 @@ from tf_equivariant.methods import AEAE, AET
 from tf_equivariant.training.trainer import train
 
 
+@pytest.mark.slow
 def test_encode_values_in_the_cpp_loader_gives_what_embed_gives(tmp_path):
     values = np.float32(pictures(12, 20, 30, 6)) * np.float32([9, 9, 0.02, 9, 9, 900]) - 50
     values[0, 9, 9], values[1, 10, 14] = np.nan, -9_999

@@ -46,6 +46,7 @@ def test_every_split_by_default(export):
     np.testing.assert_allclose(every.values[every.catalog.splits == "test"], test.values, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_csv_and_projector_keep_names_as_text(export):
     for seed, name in enumerate(AWKWARD):
         save(Path("photos", name), picture(seed=seed))
@@ -87,6 +88,7 @@ def test_the_input_is_never_overwritten(export):
         embed(export, "set.npz", "./set.npz")
 
 
+@pytest.mark.slow
 def test_an_intensity_range_is_the_models_unless_given_and_spares_eight_bits(tmp_path):
     images = pictures(20, 8, 8)
     np.savez("bytes.npz", images=images)

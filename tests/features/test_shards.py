@@ -32,6 +32,7 @@ def test_shards_in_any_order_are_the_whole(model, shapes, caplog):
     assert (merged.data, merged.shard) == (whole.data, None)
 
 
+@pytest.mark.slow
 def test_every_verb_reads_several_files(model, export, shapes, features):
     for k in 1, 2, 3:
         assert result("embed", export, "--data", shapes, "--out", f"{k}.npz", "--shard", f"{k}/3")

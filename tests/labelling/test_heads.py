@@ -30,6 +30,7 @@ def predictions(headed):
     return [row for row in read_csv(headed / "p.csv") if row["source"] == "predicted"]
 
 
+@pytest.mark.slow
 def test_an_exported_classifier_answers_as_classify_did(headed, shapes):
     assert result("predict", headed / "export", "--data", shapes, "--out", "p.csv")["images"] == 60
     found = {row["id"]: row for row in read_csv("p.csv")}
@@ -40,6 +41,7 @@ def test_an_exported_classifier_answers_as_classify_did(headed, shapes):
         assert abs(float(found[row["id"]]["confidence"]) - float(row["confidence"])) < 0.002
 
 
+@pytest.mark.slow
 def test_the_cpp_loader_answers_a_file_with_a_label(headed, shapes):
     wanted = predictions(headed)
     files = np.array([(shapes / row["id"]).read_bytes() for row in wanted], object)
@@ -48,6 +50,7 @@ def test_the_cpp_loader_answers_a_file_with_a_label(headed, shapes):
     assert found["probabilities"].shape == (51, 3) and found["outlier"].sum() <= 2
 
 
+@pytest.mark.slow
 def test_a_head_keeps_the_features_and_a_later_one_replaces_it(headed, trained, shapes):
     base = load(trained("ae") / "export")
     labels = {name: label for name, label in LABELS.items() if label != "bar"}
@@ -61,6 +64,7 @@ def test_a_head_keeps_the_features_and_a_later_one_replaces_it(headed, trained, 
     np.testing.assert_array_equal(model.encode(image), base.encode(image))
 
 
+@pytest.mark.slow
 def test_exported_clusters_answer_as_assign_does(export, features, shapes):
     labels = {f"disc/disc{number:02d}.png": "disc" for number in range(20)}
     done = cluster(features, "c", 3, labels=labels, export_dir="headed")

@@ -82,6 +82,7 @@ def test_the_contrastive_term_alone_spends_nothing_on_the_decoder(tmp_path):
     assert "nothing to learn" in refusal("trainers.aetv2", *weights)
 
 
+@pytest.mark.slow
 def test_the_export_decodes_every_rotation_and_doubts_unrelated_images(export):
     scenes = np.stack([texture(96, 96, seed) for seed in range(24)])
     true, turns = draw_homographies(Draws(24), 0.2, 0.125)
@@ -101,6 +102,7 @@ def test_the_export_decodes_every_rotation_and_doubts_unrelated_images(export):
         assert found["confidence"].max() < 0.5 and np.isfinite(found["matrix"]).all()
 
 
+@pytest.mark.slow
 def test_a_run_of_the_former_preset_resumes_with_the_same_command(tmp_path):
     config = tiny("aetv2", tmp_path, checkpoint_seconds=0, last_block="block3")
     with pytest.raises(SystemExit):

@@ -30,6 +30,7 @@ def make(method, images, folder, preset="fast", **options):
     return RECIPES[method].model_class()(images.shape[1:], settings, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "preset"), PRESETS)
 def test_fits_with_keras_and_round_trips(method, preset, tmp_path):
     keras.utils.set_random_seed(0)

@@ -103,6 +103,7 @@ def test_a_pose_is_read_between_bins_across_the_wrap_and_a_second_mode_ends_the_
     assert losses[0] < losses[1] < losses[2]
 
 
+@pytest.mark.slow
 def test_similar_objects_have_similar_features_and_come_out_the_same_way_up(model):
     images, true = drawn(["F", "L"] * 20, seed=1)
     features, found = model.encode(images), model.run("pose", images=images)
@@ -121,6 +122,7 @@ def test_symmetric_objects_get_a_low_confidence(model):
     assert confidence[:, 0].min() > 0.5 and confidence[:, 1:].max() < 0.2
 
 
+@pytest.mark.slow
 def test_the_signatures_agree_in_the_pixels_of_any_size(model):
     (source, start), (target, end) = (drawn(["F"] * 4, seed, (40, 44), 0) for seed in (3, 4))
     found, shown = (model.run(name, images=source) for name in ("pose", "upright"))
@@ -158,6 +160,7 @@ def test_the_upright_verb_writes_what_the_signatures_give_and_replaces_only_its_
     assert files(".") == before
 
 
+@pytest.mark.slow
 def test_high_bit_depth_bands_come_out_upright_in_their_own_units(tmp_path):
     ink = PAPER - drawn(["F"] * 8, size=(32, 32))[0].astype(np.uint16)
     np.savez("bands.npz", images=1_000 + ink * np.uint16([50, 100]))
@@ -172,6 +175,7 @@ def test_upright_needs_a_pose_free_model(export, shapes):
     assert "trainers.posefree" in refusal("upright", export, "--data", shapes, "--out", "out")
 
 
+@pytest.mark.slow
 def test_equivariance_measures_and_draws_it(folder):
     np.savez("set.npz", images=drawn(["F", "L"] * 8, seed=6, wobble=0.08)[0])
     found = result("equivariance", folder / "export", "--data", "set.npz")

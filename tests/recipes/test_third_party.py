@@ -63,6 +63,7 @@ def _registered(monkeypatch):
     recipes.register_method(Recipe("turns", Turns, {"fast": Preset(TurnSettings())}))
 
 
+@pytest.mark.slow
 def test_it_trains_resumes_exports_and_embeds(capsys):
     settings = {"steps": 4, "batch_size": 8, "precision": "float32", "checkpoint_seconds": 0}
     whole = train("digits", "turns", run_dir=Path("run"), **settings)

@@ -51,6 +51,7 @@ def colour_of(canvas):
     return tuple(255 * round(level / 255) for level in found[:3])
 
 
+@pytest.mark.slow
 def test_named_clusters_survive_a_reload_and_teach_classify(page, made):
     names = ['<i>a</i>, "b"', "=猫", "third"]
     for name in names:
@@ -87,6 +88,7 @@ def test_every_member_is_shown_with_its_picture_and_its_name_as_text(page):
     expect(page.locator("#size")).to_have_text("17 images, 1 selected")
 
 
+@pytest.mark.slow
 def test_selection_number_keys_and_undo(page):
     tiles = page.locator(".tile")
     tiles.nth(1).click()
@@ -115,6 +117,7 @@ def test_suggestions_are_labelled_one_after_another(page):
     assert page.locator(".tile .label").all_inner_texts() == ["a", "b", "c"]
 
 
+@pytest.mark.slow
 def test_naming_a_cluster_spares_labels_given_one_by_one(page, made):
     press(page, "]", "]", "ArrowRight", *["Shift+ArrowRight"] * 6, "Enter", "x", "Enter")
     for name in "first", "second":
@@ -124,6 +127,7 @@ def test_naming_a_cluster_spares_labels_given_one_by_one(page, made):
         assert list(saved(page).values()).count("x") == 7
 
 
+@pytest.mark.slow
 def test_a_label_goes_to_the_image_on_show_and_never_to_a_whole_queue(page):
     page.locator(".tile").first.click()
     page.locator("#neighbours button").first.click()
@@ -183,6 +187,7 @@ def test_the_lasso_catches_nothing_beyond_the_edge_of_the_map(page):
     expect(page.locator("#size")).to_have_text("200 images")
 
 
+@pytest.mark.slow
 def test_a_pose_free_model_shows_its_images_upright(page, trained, shapes):
     cluster(embed(trained("posefree") / "export", shapes), "out", 3)
     visit(page, "out")

@@ -2,6 +2,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from tests.helpers import pictures, refusal, relative_error, result, run_in_cpp
 from tests.tiny_pretrained import write_dinov2, write_resnet
@@ -12,6 +13,7 @@ from tf_equivariant.training.checkpoints import latest_checkpoint
 FLAGS = ["trainers.ae", "--hidden-sizes", 8, "--run-dir", "run", "--export-dir", "export"]
 
 
+@pytest.mark.slow
 def test_with_no_steps_the_export_is_the_encoder_and_needs_tensorflow_alone():
     np.savez("set.npz", images=pictures(6, 8, 8))
     encoder, images = load_pretrained(write_dinov2(Path("encoder"))), pictures(19, 16, 16)
@@ -25,6 +27,7 @@ def test_with_no_steps_the_export_is_the_encoder_and_needs_tensorflow_alone():
     )
 
 
+@pytest.mark.slow
 def test_a_trained_export_joins_both_and_no_checkpoint_holds_the_frozen_weights():
     values = np.uint16(pictures(40, 24, 36, 5)) * 9
     np.savez("set.npz", images=values)

@@ -10,6 +10,7 @@ from tests.helpers import python
 from tests.training.kills import compare
 
 
+@pytest.mark.slow
 def test_a_run_killed_in_saving_training_and_export_ends_as_an_undisturbed_one(tmp_path):
     training = ["trainers.aeae", "--preset", "paper", "--hidden-sizes", "200", "--batch-size", "32"]
     error, phases = compare(training, 800, 3, tmp_path)
@@ -17,6 +18,7 @@ def test_a_run_killed_in_saving_training_and_export_ends_as_an_undisturbed_one(t
     assert not list(tmp_path.rglob(".partial-*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_first(number):
     flags = ["--hidden-sizes", 8, "--minutes", 10, "--run-dir", "run", "--checkpoint-seconds", 2]

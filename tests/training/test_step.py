@@ -31,6 +31,7 @@ def two_steps(config):
     return figures, np.concatenate(model.get_weights(), axis=None) - before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "changes"),
     [
@@ -48,6 +49,7 @@ def test_the_compiled_step_equals_the_plain_one(method, changes, tmp_path):
     assert relative_error(compiled, moved) < 2e-3
 
 
+@pytest.mark.slow
 def test_aetv1_does_not_diverge_on_alexnet(tmp_path):
     config = tiny("aetv1", tmp_path, "imagenet", margin=4)
     model = build_model(config, ImageFormat(72, 72, 3))

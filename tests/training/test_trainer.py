@@ -62,6 +62,7 @@ def test_a_run_folder(method, trained):
     }.get(method, {"loss/reconstruction", "reconstructions"})
 
 
+@pytest.mark.slow
 def test_aeae_learns_features_that_beat_the_untrained_encoders(tmp_path):
     changes = {"steps": 600, "batch_size": 32, "hidden_sizes": (64,), "learning_rate": 5e-3}
     summary = train(tiny("aeae", tmp_path, translation_range=0.5, **changes))
@@ -69,6 +70,7 @@ def test_aeae_learns_features_that_beat_the_untrained_encoders(tmp_path):
     assert summary["examples_per_second"] > 0 and not summary["collapsed"]
 
 
+@pytest.mark.slow
 def test_aetv2_learns_features_that_clearly_beat_the_untrained_encoders(tmp_path):
     # The class is the direction of faint waves. An untrained encoder sees mostly their colour.
     random, labels, (y, x) = np.random.default_rng(0), np.arange(600) % 4, np.mgrid[:16, :16]
@@ -83,6 +85,7 @@ def test_aetv2_learns_features_that_clearly_beat_the_untrained_encoders(tmp_path
     assert metrics["knn"] > 0.9 > 0.7 > metrics["knn_untrained"]
 
 
+@pytest.mark.slow
 def test_labels_do_not_reach_the_weights(tmp_path):
     np.savez("with.npz", images=pictures(30, 8, 8), labels=np.arange(30) % 3)
     np.savez("without.npz", images=pictures(30, 8, 8))
@@ -91,6 +94,7 @@ def test_labels_do_not_reach_the_weights(tmp_path):
     np.testing.assert_array_equal(stored_weights("with/run"), stored_weights("without/run"))
 
 
+@pytest.mark.slow
 def test_supervised_training_learns_from_the_labelled_images_alone(tmp_path, shapes):
     rows = [f"{path.name},{path.parent.name}" for path in sorted(shapes.glob("*/*0[0-7].png"))]
     Path("labels.csv").write_text("\n".join(["file,label", *rows]))
@@ -106,6 +110,7 @@ def test_supervised_training_learns_from_the_labelled_images_alone(tmp_path, sha
     assert "fewer than the data's 10" in refusal("trainers.supervised", "--classes", 3)
 
 
+@pytest.mark.slow
 def test_zero_steps_fit_nothing_and_bind_nothing():
     summary = result(*AE_FLAGS, "--steps", 0)
     assert summary["metrics"]["knn"] == summary["metrics"]["knn_untrained"]
@@ -138,6 +143,7 @@ def test_fewer_images_than_a_batch():
     assert "at least 2 images" in refusal("trainers.ae", "--data", "one.npz")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["aetv2", "aeae", "dae", "aligner"])
 def test_a_resumed_run_equals_an_undisturbed_one(method, tmp_path):
     np.savez("set.npz", images=pictures(22, 8, 8))
@@ -153,6 +159,7 @@ def test_a_resumed_run_equals_an_undisturbed_one(method, tmp_path):
     assert len(list(Path("run/checkpoints").iterdir())) == 3
 
 
+@pytest.mark.slow
 def test_a_budget_in_minutes_goes_on_with_what_was_left(tmp_path):
     config = tiny("ae", tmp_path, minutes=60, checkpoint_seconds=0)
     with pytest.raises(SystemExit):
@@ -166,6 +173,7 @@ def test_a_budget_in_minutes_goes_on_with_what_was_left(tmp_path):
     assert 3_600 <= summary["seconds"] < 3_660
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_falls_back_with_a_warning():
     flags = [*AE_FLAGS, "--steps", 5, "--checkpoint-seconds", 0]
     first, wanted = result(*flags), stored_weights()
@@ -179,6 +187,7 @@ def test_a_damaged_checkpoint_falls_back_with_a_warning():
     assert result(*flags)["export"] == first["export"]
 
 
+@pytest.mark.slow
 def test_clashes_get_one_line_and_lose_nothing():
     np.savez("set.npz", images=pictures(20, 8, 8))
     flags = [*AE_FLAGS, "--steps", 2, "--data", "set.npz", "--batch-size", 8]
@@ -193,6 +202,7 @@ def test_clashes_get_one_line_and_lose_nothing():
     assert files(".") == before
 
 
+@pytest.mark.slow
 def test_a_full_disk_gets_one_line_and_the_run_resumes(monkeypatch):
     flags, savez, calls = [*AE_FLAGS, "--steps", 5, "--checkpoint-seconds", 0], np.savez, []
 
@@ -225,6 +235,7 @@ def test_a_collapse_is_reported(monkeypatch):
     assert status == 0 and "has collapsed" in err and json.loads(out)["collapsed"]
 
 
+@pytest.mark.slow
 def test_the_export_may_share_the_runs_folder():
     assert result(*AE_FLAGS, "--steps", 1, "--export-dir", "run")["export"].endswith("run/1")
     assert load("run").manifest.steps == 1
@@ -238,6 +249,7 @@ def test_a_record_that_lacks_a_key_gets_one_line(key, trained):
         assert f"'{key}' is missing" in refusal(*words)
 
 
+@pytest.mark.slow
 def test_a_batch_that_cannot_fit_is_refused_before_decoding_with_one_that_can(monkeypatch):
     monkeypatch.setattr("tf_equivariant.training.memory.free_memory", lambda: 4e9)
     monkeypatch.setattr(Selection, "load", lambda _: Path("decoded").read_text())
@@ -248,6 +260,7 @@ def test_a_batch_that_cannot_fit_is_refused_before_decoding_with_one_that_can(mo
     assert "smaller --image-size" in refusal("trainers.ae", "--image-size", 1_024)
 
 
+@pytest.mark.slow
 def test_the_whitening_is_fitted_to_each_runs_own_images(trained, tmp_path):
     train(tiny("aetv2", tmp_path, init_from=str(trained("aetv2") / "run"), steps=0))
     dataset = load_dataset(DataSettings(), RunFolder(Path("run")).record().image)
@@ -257,6 +270,7 @@ def test_the_whitening_is_fitted_to_each_runs_own_images(trained, tmp_path):
     np.testing.assert_allclose(features.mean(0), mean, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["aetv2", "aeae"])
 def test_export_from_a_checkpoint(method, trained):
     shutil.copytree(trained(method) / "run", "run")

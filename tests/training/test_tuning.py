@@ -24,6 +24,7 @@ def scored_at_once(monkeypatch):
     monkeypatch.setattr(tuning.Trials, "_run", run)
 
 
+@pytest.mark.slow
 def test_a_search_resumes_survives_failures_and_feeds_the_trainer(monkeypatch):
     flags = [*SEARCH, "--algorithm", "random", "--trials", 4, "--steps", 3, "--optimizer", "sgd"]
     flags += ["--vary", "learning-rate=1e30,1e-2", "--vary", "code_size=4,8"]
@@ -57,6 +58,7 @@ def test_a_search_resumes_survives_failures_and_feeds_the_trainer(monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_without_labels():
     np.savez("set.npz", images=pictures(100, 8, 8))
     found = result(*SEARCH, "--data", "set.npz", "--trials", 2, "--steps", 9)
@@ -105,6 +107,7 @@ def test_the_temperature_is_searched_only_if_it_is_used(method):
     assert "temperature" not in tuning.default_space(preset_config(method, "paper"))
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_the_search_and_fails_no_trial(monkeypatch):
     flags = [*SEARCH, "--algorithm", "random", "--trials", 1, "--steps", 1]
     with monkeypatch.context() as patch:

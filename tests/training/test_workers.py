@@ -86,6 +86,7 @@ def wait_for_a_later_step(workers, step=0):
     return newest()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", RECIPES)
 def test_two_devices_equal_one(method):
     assert in_process(method, "one")[-1]["gradient_norm"] > EXACT["clip_norm"]
@@ -93,6 +94,7 @@ def test_two_devices_equal_one(method):
     assert_same_weights("one", "two")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["aetv2", "aeae"])
 def test_two_workers_equal_one_device_and_only_the_chief_writes(method, launch):
     workers = launch(method)
@@ -103,6 +105,7 @@ def test_two_workers_equal_one_device_and_only_the_chief_writes(method, launch):
     assert Path("export0/1").exists() and not [*Path().glob("worker1"), *Path().glob("export1")]
 
 
+@pytest.mark.slow
 def test_a_lost_worker_ends_the_other_and_the_same_commands_resume(launch):
     settings, step = {"steps": 300, "checkpoint_seconds": 0, "worker_timeout": 60}, 0
     for victim in 1, 0:
