@@ -1,4 +1,7 @@
-"""Trains AETv2, which learns self-supervised image features by decoding homographies."""
+"""Trains AETv2, which learns self-supervised image features by decoding homographies.
+
+The default preset, `fast`, adds a contrastive loss, to which it owes most of its accuracy.
+"""
 
 from tf_equivariant import trainer_main
 

@@ -16,7 +16,7 @@ from tf_equivariant.exports.model import Model
 from tf_equivariant.features.cluster_file import Partition, Placement
 from tf_equivariant.features.files import Features, FeatureSource, feature_files, read_features
 from tf_equivariant.features.source_images import Pixels, warn_of_changed_images
-from tf_equivariant.features.tables import Columns, Labels, deliver, table_path
+from tf_equivariant.features.tables import Columns, Labels, table_path, write_or_return
 from tf_equivariant.labelling.predict import head_target
 from tf_equivariant.report.images import upright_model
 from tf_equivariant.report.render import render_report
@@ -144,7 +144,7 @@ def assign(
     warn_of_changed_images(features)
     placement = partition.place(features.values)
     columns = _columns(features, partition, placement, GivenLabels(None))
-    return _summarise(partition, placement) | deliver(columns, out)
+    return _summarise(partition, placement) | write_or_return(columns, out)
 
 
 def check_clustering(clusters: int | str, folder: Path | None, guard: Guard) -> GivenLabels:

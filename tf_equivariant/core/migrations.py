@@ -1,8 +1,9 @@
 """Translates what earlier releases stored into the present formats.
 
-No other module knows of an older format. A reader passes what it has read through the `upgraded_*`
-function for its kind, which leaves current data as it is. There is a section for each kind:
-settings, runs, `.keras` files, exports, clusters, reports, and unrecorded outputs.
+A reader passes what it has read through the `upgraded_*` function for its kind, which leaves
+current data as it is. There is a section for each kind: settings, runs, `.keras` files, exports,
+clusters, reports, and unrecorded outputs. Two cannot be handled here: see `report.label_migration`
+for the labels that a browser holds, and `artifacts` for pickles.
 
 The tables record what those releases wrote, so they must not follow later changes to the methods.
 `tests/fixtures` holds an example of each version.

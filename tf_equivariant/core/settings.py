@@ -160,8 +160,8 @@ class TrainingSettings:
     init_from: str | None = option(None, "a run folder, of any method, to take weights from")
     pretrained: str | None = option(
         None,
-        "a frozen encoder to export beside the trained one, or with --steps 0 alone: a folder, "
-        "or a Hugging Face name such as facebook/dinov2-small",
+        "a frozen encoder to export beside the trained one: a folder, or a Hugging Face name such "
+        "as facebook/dinov2-small; with --steps 0, only this encoder is exported",
     )
     pretrained_size: Size | None = option(
         None, "the pretrained encoder's input size, in pixels; by default its own"

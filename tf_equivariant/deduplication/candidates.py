@@ -3,7 +3,9 @@
 A disc of each preview is expanded in Fourier–Bessel coefficients. A rotation only shifts their
 phases, and a reflection conjugates them, so products that cancel the phases are invariant. Those go
 in a nearest-neighbour index, and the phases of the pairs that it finds give the angle. To find
-crops, each image is queried with several discs, one of which follows its object. Use `guesses`.
+crops, each image is queried with several discs, one of which follows its object.
+
+Use `candidate_pairs`.
 """
 
 import functools
@@ -34,13 +36,13 @@ _ORDERS = 11  # the angular frequencies, from 0; higher ones have hardly a term 
 _RINGS = 5  # the radial frequencies; no order has more terms below it
 _ANGLES = 72  # the rotations that are tried; screening corrects the 2.5° that may be left
 _NEAREST = 6  # the neighbours of each disc, among which are the image's own two entries
-_GUESSES = 5  # the most pairs that an image proposes, which bounds the time of screening
+_MAX_CANDIDATES = 5  # the most pairs that an image proposes, which bounds the time of screening
 _LEAST_SCORE = 0.72  # the correlation of two discs from which a pair is worth screening
 # The whitening counts this many blank images too, or a few equal images would cancel to nothing.
 _PRIOR_COUNT = 20
 
 
-class Guesses(NamedTuple):
+class Candidates(NamedTuple):
     """Pairs of images, as indices [n], and their rough matrices [n, 3, 3]."""
 
     first: np.ndarray
@@ -48,13 +50,15 @@ class Guesses(NamedTuple):
     matrices: np.ndarray
 
 
-def guesses(squares: np.ndarray, queried: np.ndarray, among: np.ndarray) -> Iterator[Guesses]:
+def candidate_pairs(
+    previews: np.ndarray, queried: np.ndarray, among: np.ndarray
+) -> Iterator[Candidates]:
     """Yields the likely copies in the rows `among`, for each `CHUNK` of the rows in `queried`.
 
-    Both index the previews in `squares`, uint8 [N, SIDE, SIDE].
+    Both index the previews in `previews`, uint8 [N, SIDE, SIDE].
     """
     parts = np.array_split(among, len(among) // CHUNK + 1)
-    described = (_describe(squares[rows], 1) for rows in parts)
+    described = (_describe(previews[rows], 1) for rows in parts)
     stored, stored_discs = map(np.concatenate, zip(*described, strict=True))
     whitening = _Whitening.of(stored[:, 1])
     stored = whitening.apply(stored).reshape(-1, _ORDERS, _RINGS)
@@ -62,17 +66,17 @@ def guesses(squares: np.ndarray, queried: np.ndarray, among: np.ndarray) -> Iter
     index = Index(np.concatenate(list(map(_invariants, np.array_split(stored, len(parts))))))
     for start in range(0, len(queried), CHUNK):
         rows = queried[start : start + CHUNK]
-        terms, discs = _describe(squares[rows], len(_DISCS))
+        terms, discs = _describe(previews[rows], len(_DISCS))
         terms = whitening.apply(terms)
         queries = _invariants(terms.reshape(-1, _ORDERS, _RINGS))
         found = index.nearest(queries, _NEAREST)[1].reshape(*terms.shape[:2], -1)
         scores, angles = _best_rotations(terms[:, :, None], stored[found])
         scores[owners[found] == rows[:, None, None]] = 0
-        row, disc, near, mirrored = best = tuple(_best_guesses(owners[found], scores))
+        row, disc, near, mirrored = best = tuple(_best_candidates(owners[found], scores))
         entry = found[row, disc, near]
         inverse = np.linalg.inv(_disc_matrices(stored_discs[entry]))
         matrices = _disc_matrices(discs[row, disc], angles[best], mirrored) @ inverse
-        yield Guesses(rows[row], owners[entry], matrices)
+        yield Candidates(rows[row], owners[entry], matrices)
 
 
 class _Whitening(NamedTuple):
@@ -116,12 +120,12 @@ def _basis() -> np.ndarray:
     return (waves / np.linalg.norm(waves, axis=0) * (roots < _MAX_FREQUENCY)).astype(np.complex64)
 
 
-def _describe(squares: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+def _describe(previews: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns unit-norm terms [n, 1 + count, orders, rings], and discs [n, 1 + count, 3].
 
     The first disc is about the image's own object, and the others are the first of `_DISCS`.
     """
-    images, grid = squares.astype(np.float32), unit_grid(SIDE)
+    images, grid = previews.astype(np.float32), unit_grid(SIDE)
     pixels = images.reshape(len(images), SIDE**2)
     weights = np.square(pixels - np.median(pixels, 1, keepdims=True)) + 1e-3
     weights /= weights.sum(1, keepdims=True)
@@ -170,8 +174,8 @@ def _best_rotations(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, 
     return curves[np.arange(len(best)), best].reshape(shape), angles[best].reshape(shape)
 
 
-def _best_guesses(others: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """Returns indices [4, m] into `scores`, [n, discs, nearest, 2]: each row's best few guesses.
+def _best_candidates(others: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Returns indices [4, m] into `scores`, [n, discs, nearest, 2]: each row's best few pairs.
 
     `others`, [n, discs, nearest], says which image each is about, so that none is made twice.
     """
@@ -180,7 +184,7 @@ def _best_guesses(others: np.ndarray, scores: np.ndarray) -> np.ndarray:
     guessed = (others[*places[:, :3].T] * len(scores) + places[:, 0]) * 2 + places[:, 3]
     places = places[np.sort(np.unique(guessed, return_index=True)[1])]
     rank = np.arange(len(places)) - np.searchsorted(places[:, 0], places[:, 0])
-    return places[rank < _GUESSES].T
+    return places[rank < _MAX_CANDIDATES].T
 
 
 @functools.cache

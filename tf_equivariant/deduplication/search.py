@@ -14,9 +14,9 @@ import numpy as np
 from tf_equivariant.core import progress
 from tf_equivariant.deduplication.candidates import (
     CHUNK,
-    Guesses,
+    Candidates,
     blur,
-    guesses,
+    candidate_pairs,
     sample,
     unit_grid,
 )
@@ -25,12 +25,14 @@ from tf_equivariant.features.source_images import THREADS
 
 # The ways in which a matrix's top rows may change: two shifts, a zoom and a rotation. A stretch
 # would let one organism pass for another.
-_CHANGES = np.array(
+_SIMILARITY_GENERATORS = np.array(
     [[0, 0, 1, 0, 0, 0], [0, 0, 0, 0, 0, 1], [1, 0, 0, 0, 1, 0], [0, -1, 0, 1, 0, 0]], np.float32
 ).reshape(4, 2, 3)
 _LEAST_AREA = 0.4  # of one image, as a share of the other; a tighter crop is not looked for
 _STEPS = 2  # Gauss–Newton steps in each of the two rounds
-_FIRST_ROUND_SLACK = 0.15  # a pair that is this far below the least correlation gets no second
+_FIRST_ROUND_SLACK = 0.15  # a pair this far below the least correlation skips the second round
+_MIN_GAIN = 0.3  # a step is divided by the fitted gain, which is near 0 for unrelated images
+_MAX_STEP = 0.15  # in half-sides, or radians; the linearisation does not hold further out
 _SMOOTHING = 0.9  # pixels; it widens the basin of convergence
 _HIGH_PASS = 3  # pixels; broader shading is much alike in unrelated images
 # The least correlation rises between these longer sides, since a tiny image cannot agree as well.
@@ -42,27 +44,27 @@ _ERROR_SLACK = 0.002  # this is added, which lets all of several good copies thr
 _SCREENED_AT_ONCE = 64  # pairs, so that they stay in the processor's cache
 
 
-def likely_pairs(summaries: Sequence[Summary], sets: Sequence[np.ndarray]) -> Guesses:
-    """Returns the pairs whose previews match, each once, but for any far below an image's best.
+def likely_pairs(summaries: Sequence[Summary], sets: Sequence[np.ndarray]) -> Candidates:
+    """Returns the unique matching pairs, without those that score far below an image's best.
 
     Args:
         summaries: The images of every set.
         sets: One array of indices into them, to search within; or two, to search between.
     """
-    squares = np.array([each.square for each in summaries])
+    previews = np.array([each.square for each in summaries])
     sizes = np.array([each.size for each in summaries], np.float32)
     frames = np.array([each.frames for each in summaries])
     parts: list[tuple[np.ndarray, ...]] = []
-    screen = functools.partial(_screen, squares, sizes)
+    screen = functools.partial(_screen, previews, sizes)
     with ThreadPoolExecutor(THREADS) as pool:
         for queried, among in zip(sets, sets[::-1], strict=True):
-            chunks = guesses(squares, queried, among) if len(among) else ()
+            chunks = candidate_pairs(previews, queried, among) if len(among) else ()
             for found in progress.bar("searching", chunks, -(-len(queried) // CHUNK)):
                 rows = np.flatnonzero(frames[found.first] == frames[found.second])
                 batches = np.split(rows, range(_SCREENED_AT_ONCE, len(rows), _SCREENED_AT_ONCE))
-                parts += pool.map(screen, [Guesses(*(x[at] for x in found)) for at in batches])
+                parts += pool.map(screen, [Candidates(*(x[at] for x in found)) for at in batches])
     if not parts:
-        return Guesses(*np.zeros((3, 0), int))
+        return Candidates(*np.zeros((3, 0), int))
     first, second, matrices, scores = map(np.concatenate, zip(*parts, strict=True))
     best = np.zeros(len(summaries), np.float32)
     for each in first, second:
@@ -72,15 +74,15 @@ def likely_pairs(summaries: Sequence[Summary], sets: Sequence[np.ndarray]) -> Gu
     kept = kept[np.argsort(-scores[kept], kind="stable")]
     pairs = np.sort(np.column_stack([first, second])[kept], 1)
     kept = kept[np.unique(pairs, axis=0, return_index=True)[1]]
-    return Guesses(first[kept], second[kept], matrices[kept])
+    return Candidates(first[kept], second[kept], matrices[kept])
 
 
-def _screen(squares: np.ndarray, sizes: np.ndarray, pairs: Guesses) -> tuple[np.ndarray, ...]:
+def _screen(previews: np.ndarray, sizes: np.ndarray, pairs: Candidates) -> tuple[np.ndarray, ...]:
     """Returns the fields of the pairs that pass, with better matrices, and their correlations.
 
-    `squares` has every image's preview, and `sizes` [N, 2] its own width and height.
+    `previews` has every image's preview, and `sizes` [N, 2] its own width and height.
     """
-    first, second = (blur(squares[rows].astype(np.float32), _SMOOTHING) for rows in pairs[:2])
+    first, second = (blur(previews[rows].astype(np.float32), _SMOOTHING) for rows in pairs[:2])
     sizes = sizes[np.column_stack(pairs[:2])]
     extents, matrices = sizes / sizes.max(2, keepdims=True), pairs.matrices.copy()
     floors = np.interp(sizes.max(2).min(1), _SIDES, _LEAST_CORRELATIONS)
@@ -111,16 +113,16 @@ def _align(
     side = first.shape[1]
     inside = _flat(_overlap(matrices, extents, side)[1])[:, None]
     right, down = (_flat(each)[:, None] for each in np.gradient(second, 2 / side, axis=(2, 1)))
-    moves = _CHANGES @ (grid := unit_grid(side))
+    moves = _SIMILARITY_GENERATORS @ (grid := unit_grid(side))
     centred = _flat(second - second.mean((1, 2), keepdims=True))[:, None]
-    columns = np.hstack([right * moves[:, 0] + down * moves[:, 1], centred, inside]) * inside
-    normal, ridge = (columns @ columns.mT).astype(float), 1e-6 * np.eye(columns.shape[1])
+    jacobian = np.hstack([right * moves[:, 0] + down * moves[:, 1], centred, inside]) * inside
+    normal, ridge = (jacobian @ jacobian.mT).astype(float), 1e-6 * np.eye(jacobian.shape[1])
     solver = np.linalg.inv(normal * (1 + ridge) + ridge).astype(np.float32)
     for _ in range(_STEPS):
         moved = _flat(sample(first, matrices[:, :2] @ grid))
-        entries = (solver @ (columns @ (moved - moved.mean(1, keepdims=True))[..., None]))[..., 0]
-        sizes = (entries[:, :-2] / entries[:, -2:-1].clip(0.3)).clip(-0.15, 0.15)
-        change = np.pad(np.tensordot(sizes, _CHANGES, 1), [(0, 0), (0, 1), (0, 0)])
+        entries = (solver @ (jacobian @ (moved - moved.mean(1, keepdims=True))[..., None]))[..., 0]
+        step = (entries[:, :-2] / entries[:, -2:-1].clip(_MIN_GAIN)).clip(-_MAX_STEP, _MAX_STEP)
+        change = np.pad(np.tensordot(step, _SIMILARITY_GENERATORS, 1), [(0, 0), (0, 1), (0, 0)])
         matrices = matrices @ np.linalg.inv(np.eye(3, dtype=np.float32) + change)
     return matrices
 
@@ -137,7 +139,7 @@ def _flat(images: np.ndarray) -> np.ndarray:
 
 
 def _plausible(matrices: np.ndarray, extents: np.ndarray) -> np.ndarray:
-    """Whether both images of each pair cover much the same area."""
+    """Returns whether the smaller image of each pair covers `_LEAST_AREA` of the larger."""
     first, second = extents.prod(2).T
     ratio = second * np.abs(np.linalg.det(matrices)) / first
     return (ratio > _LEAST_AREA) & (ratio < 1 / _LEAST_AREA)

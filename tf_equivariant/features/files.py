@@ -86,7 +86,7 @@ _Parts = Sequence[tuple[Path, Features]]
 def read_features(features: FeatureSource, labelled: bool = True) -> Features:
     """Opens features. Of a file's keys, only `features` is required.
 
-    If the file's project has been copied or moved, `data` and `model` name its own copies.
+    If the file's project has been copied or moved, `data` and `model` point to the new place.
     Unless `labelled`, labels are not read, so that faulty ones cannot stop work that needs none.
     """
     if isinstance(features, Features):
@@ -266,7 +266,7 @@ def _stored_labels(
 
 
 def _if_shaped(array: np.ndarray | None, shape: tuple[int, ...]) -> np.ndarray | None:
-    """Drops an optional array that has lost step with the features, as after a user's slicing."""
+    """Drops an optional array whose rows do not match the features', as after a user's slicing."""
     return array if array is not None and array.shape == shape else None
 
 

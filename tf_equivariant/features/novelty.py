@@ -31,10 +31,19 @@ _MIN_IMAGES_FOR_PCA = 12
 # The most principal axes in the reconstruction, and how many of them the kNN distance uses.
 _MAX_AXES = 256
 _DISTANCE_AXES = 64
+# The fitted images for each axis. With fewer, the axes would fit those images' noise.
+_IMAGES_PER_AXIS = 6
 # More neighbours give a steadier score, and blur small groups.
 _NEIGHBOURS = 10
 # The fraction of in-distribution images that the threshold may flag.
 _FALSE_POSITIVE_RATE = 0.015
+# The next two are in spreads above the median log score; a spread reaches the upper quartile.
+# Fitted images beyond the first are outliers, and do not count towards the threshold.
+_INLIER_SPREADS = 8
+# The threshold is never below the second, which is the 99th percentile of a normal distribution.
+_MIN_THRESHOLD_SPREADS = 3.5
+# The quantiles of N images can nearly coincide if N is small, so the log threshold gains this / N.
+_SMALL_SET_MARGIN = 3
 # Rows at a time, which bounds the memory of their standardised copy.
 _CHUNK = 5_000
 
@@ -65,7 +74,7 @@ class Novelty:
             space = Space.fit(values, _DISTANCE_AXES)
         else:
             scale, mean = 1 / deviations(values), values.mean(0)
-            count = min(_MAX_AXES, width // 2, len(values) // 6)
+            count = min(_MAX_AXES, width // 2, len(values) // _IMAGES_PER_AXIS)
             halves = values[0::2], values[1::2]
             axes = np.array([principal_axes((half - mean) * scale, count) for half in halves])
             space = Space(mean, axes[0, :, :_DISTANCE_AXES] * scale[:, None], False)
@@ -103,7 +112,7 @@ def _threshold(scores: np.ndarray) -> float:
     logs = np.log(scores + 1e-9)
     median, upper_quartile = np.quantile(logs, [0.5, 0.75])
     spread = upper_quartile - median
-    inliers = logs[logs <= median + 8 * spread]
-    threshold = max(np.quantile(inliers, 1 - _FALSE_POSITIVE_RATE), median + 3.5 * spread)
-    # The quantiles of a few images can nearly coincide, so a small set gets a margin.
-    return float(np.exp(threshold + 3 / len(scores)))
+    inliers = logs[logs <= median + _INLIER_SPREADS * spread]
+    least = median + _MIN_THRESHOLD_SPREADS * spread
+    threshold = max(np.quantile(inliers, 1 - _FALSE_POSITIVE_RATE), least)
+    return float(np.exp(threshold + _SMALL_SET_MARGIN / len(scores)))

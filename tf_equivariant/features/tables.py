@@ -64,7 +64,7 @@ def table_path(out: PathLike | None, guard: Guard) -> Path | None:
     return None if out is None else Path(out)
 
 
-def deliver(columns: Columns, out: Path | None) -> dict[str, Any]:
+def write_or_return(columns: Columns, out: Path | None) -> dict[str, Any]:
     """Writes the table and returns `{"out": path}`, or returns the columns if there is no `out`."""
     if out is None:
         return columns

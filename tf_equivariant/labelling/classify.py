@@ -123,7 +123,7 @@ def classify(
         "no_accuracy_because": bias,
     }
     columns = {"id": catalog.ids, "label": names[classes], "confidence": confidence}
-    summary |= tables.deliver(columns | {"source": source}, out)
+    summary |= tables.write_or_return(columns | {"source": source}, out)
     if target:
         from tf_equivariant.labelling.heads import export_classifier
 

@@ -80,7 +80,7 @@ class LogisticProblem:
         if len(present) > 1:
             model = LogisticRegression(max_iter=_ITERATIONS)
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-                # It takes a class for nearly every label as a sign of a regression problem.
+                # scikit-learn suspects a regression if most examples have a class of their own.
                 warnings.filterwarnings("ignore", "The number of unique classes")
                 model.fit(self._inputs[used], self._classes[used], self._weights[used])
             # For two classes, scikit-learn gives only the difference of their logits.

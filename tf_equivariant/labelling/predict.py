@@ -18,7 +18,7 @@ from tf_equivariant.data.loading import Data, data_settings, load_dataset
 from tf_equivariant.exports.manifest import Manifest, find_version, read_manifest
 from tf_equivariant.exports.model import Arrays, Model, in_batches, loaded
 from tf_equivariant.features.files import Features
-from tf_equivariant.features.tables import deliver, table_path
+from tf_equivariant.features.tables import table_path, write_or_return
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ def predict(
         "predicted": dict(Counter(names).most_common()),
         "outliers": int(columns["outlier"].sum()),
         "skipped": dataset.survey.unusable,
-        **deliver(columns, out),
+        **write_or_return(columns, out),
     }
 
 

@@ -16,7 +16,7 @@ from tf_equivariant.features.files import Features, FeatureSource, feature_files
 from tf_equivariant.features.neighbours import Index
 from tf_equivariant.features.preprocessing import Space, sample_rows
 from tf_equivariant.features.source_images import warn_of_changed_images
-from tf_equivariant.features.tables import Labels, deliver, table_path, with_labels
+from tf_equivariant.features.tables import Labels, table_path, with_labels, write_or_return
 from tf_equivariant.labelling.ensemble import fit_classifier
 
 # The candidates are a sample of this many images, since their similarities take quadratic memory.
@@ -68,7 +68,7 @@ def suggest(
     columns = {"id": features.catalog.ids[rows]}
     columns |= {"label": np.full(len(rows), "")} if out else {}
     summary = {"suggested": len(rows), "labelled": len(features.catalog.labelled())}
-    return summary | deliver(columns, out)
+    return summary | write_or_return(columns, out)
 
 
 def rows_to_label(features: Features, count: int, seed: int) -> np.ndarray:

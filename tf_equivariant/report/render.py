@@ -16,11 +16,11 @@ from tf_equivariant.exports.model import Model
 from tf_equivariant.features.cluster_file import Partition, Placement
 from tf_equivariant.features.files import Features
 from tf_equivariant.features.neighbours import neighbours_of
-from tf_equivariant.features.preprocessing import principal_axes
 from tf_equivariant.features.source_images import Pixels
 from tf_equivariant.labelling.suggest import rows_to_label
 from tf_equivariant.report.images import id_checksums, make_sheets, signatures, storage_key
 from tf_equivariant.report.label_migration import legacy_data
+from tf_equivariant.report.map_layout import lay_out
 
 # A larger set is sampled, which bounds the file's size and the browser's memory.
 MAX_SHOWN = 20_000
@@ -34,13 +34,6 @@ _MODULES = (
     "data dom identity store legacy reconcile work table view pictures gallery map panels "
     "review actions typing main"
 )
-
-# More epochs let the map's layout settle further, and take longer.
-_EPOCHS = 400
-# The neighbours that attract each point in an epoch. More of them tighten the clusters.
-_POSITIVE_SAMPLES = 2
-# The random points that repel it. More of them spread the points out.
-_NEGATIVE_SAMPLES = 5
 
 
 def render_report(
@@ -82,7 +75,7 @@ def render_report(
         "outliers": np.argsort(-novelty)[: (novelty > 1).sum()].tolist(),
         "suggested": np.searchsorted(rows, suggested).tolist(),
         "neighbours": neighbours.tolist(),
-        "places": _lay_out(points, neighbours, seed).round(4).tolist(),
+        "places": lay_out(points, neighbours, seed).round(4).tolist(),
         "labels": [labels[row] for row in rows],
         "elsewhere": [(ids[row], labels[row]) for row in hidden],
         "names": {number: name for number, name in enumerate(partition.names) if name},
@@ -133,37 +126,3 @@ def _script() -> str:
 
 def _read(name: str) -> str:
     return (_PAGE / name).read_text("utf-8")
-
-
-def _lay_out(points: np.ndarray, neighbours: np.ndarray, seed: int) -> np.ndarray:
-    """Returns map positions [N, 2] in [0, 1], for points [N, d] and their neighbours' rows [N, k].
-
-    The forces are UMAP's (McInnes, Healy and Melville, 2018): from a PCA start, each point is
-    attracted by its neighbours and repelled by random other points. UMAP's library would take
-    longer to compile than this does to run, and t-SNE takes minutes on 20,000 points.
-    """
-    random, (count, k) = np.random.default_rng(seed), neighbours.shape
-    centred = points - points.mean(0)
-    start = np.pad(centred @ principal_axes(centred, 2), [(0, 0), (0, 1)])
-    # Positions are complex numbers. The noise separates equal points.
-    positions = 3 * (start[:, 0] + 1j * start[:, 1]) / (start[:, 0].std() or 1)
-    positions = (positions + random.normal(0, 0.05, 2 * count).view(complex)).astype(np.complex64)
-    # Nearer neighbours are sampled more often. The ranks are drawn once, and read at any offset.
-    weights = 1 / np.arange(2, k + 2)
-    ranks = random.choice(k, 4 * count, p=weights / weights.sum())
-    for rate in np.linspace(0.5, 0, _EPOCHS, endpoint=False, dtype=np.float32):
-        for offset in random.integers(3 * count, size=_POSITIVE_SAMPLES):
-            others = neighbours[np.arange(count), ranks[offset : offset + count]]
-            away = positions - positions[others]
-            attraction = rate * away / (1 + _squared_norm(away))
-            positions -= attraction
-            np.add.at(positions, others, attraction)
-        away = positions - positions[random.integers(count, size=(_NEGATIVE_SAMPLES, count))]
-        squares = _squared_norm(away)
-        positions += rate * (away / ((0.05 + squares) * (1 + squares))).sum(0)
-    xy = np.column_stack([positions.real, positions.imag]).astype(float)
-    return 0.5 + (xy - (xy.max(0) + xy.min(0)) / 2) / np.ptp(xy, axis=0).max()
-
-
-def _squared_norm(values: np.ndarray) -> np.ndarray:
-    return np.square(values.real) + np.square(values.imag)

@@ -19,6 +19,9 @@ from tf_equivariant.training.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
+# Two backbones are one network if this share of the smaller one's values have matching weights.
+_MIN_MATCHING_SHARE = 0.5
+
 
 def model_class(config: Config) -> type[Method]:
     return find_recipe(config.method).model_class()
@@ -32,10 +35,10 @@ def build_model(config: Config, image: ImageFormat, policy: str = "float32") -> 
     )
 
 
-def fit_to_labels(config: Config, dataset: Dataset) -> tuple[Config, Dataset, str]:
+def resolve_classes(config: Config, dataset: Dataset) -> tuple[Config, Dataset, str]:
     """Returns the settings with their classes counted, the images to use, and their fingerprint.
 
-    Labels shape a run nowhere else, and here only that of a supervised method.
+    Only a supervised method uses labels, and this is the one place where they affect a run.
     """
     if not model_class(config).uses_labels:
         return config, dataset, dataset.fingerprint()
@@ -54,7 +57,7 @@ def fit_to_labels(config: Config, dataset: Dataset) -> tuple[Config, Dataset, st
     return config.replace(classes=classes), dataset, digest.hexdigest()[:16]
 
 
-def inherit(model: Method, origin: Path) -> None:
+def warm_start(model: Method, origin: Path) -> None:
     """Copies the backbone of the run in `origin`, and any other part whose weights all match."""
     source, target = _stored_weights(RunFolder(origin)), named_variables(model)
     matching = {k for k, v in target.items() if k in source and source[k].shape == tuple(v.shape)}
@@ -69,7 +72,7 @@ def inherit(model: Method, origin: Path) -> None:
         own, other = ({name for name in each if _part(name) == part} for each in (target, source))
         # A backbone may be truncated, or have a stem for other channels, and still be the same.
         if part == "backbone" and own and other:
-            if 2 * count(own & matching) < min(count(own), count(other)):
+            if count(own & matching) < _MIN_MATCHING_SHARE * min(count(own), count(other)):
                 raise UserError(
                     f"{origin} is of another network: its backbone does not fit this one; "
                     "give that run's --backbone"

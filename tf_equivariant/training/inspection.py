@@ -15,7 +15,7 @@ from tf_equivariant.core.settings import Config
 from tf_equivariant.data.io.writing import write_picture
 from tf_equivariant.data.loading import Selection, contrast_warning, notes, select
 from tf_equivariant.recipes import find_preset
-from tf_equivariant.training.building import build_model, fit_to_labels
+from tf_equivariant.training.building import build_model, resolve_classes
 
 # These bound the size of the picture.
 _IMAGES_SHOWN = 10
@@ -31,7 +31,7 @@ def inspect_data(config: Config, picture: Path) -> dict[str, Any]:
     dataset = selection.load()
     catalog, survey, image = dataset.catalog, dataset.survey, dataset.format
     images = tf.cast(dataset.sample(_IMAGES_SHOWN).read(slice(None)), tf.float32)
-    config = fit_to_labels(config, dataset)[0]
+    config = resolve_classes(config, dataset)[0]
     views = build_model(config, image).pictures(images, Draws(len(images), config.training.seed))
     multispectral = not image.is_rgb and image.channels > 1
     bands = tf.split(images, image.channels, 3)[:_MAX_CHANNELS_SHOWN] if multispectral else []

@@ -28,9 +28,9 @@ from tf_equivariant.recipes import find_preset
 from tf_equivariant.recipes.method import Method, Tensors
 from tf_equivariant.training.building import (
     build_model,
-    fit_to_labels,
-    inherit,
     model_class,
+    resolve_classes,
+    warm_start,
 )
 from tf_equivariant.training.checkpoints import (
     Position,
@@ -160,8 +160,8 @@ def _chiefs_run(folder: RunFolder, workers: Workers) -> Stored | None:
 def _load(
     config: Config, selection: Selection, begun: Stored | None
 ) -> tuple[Config, Dataset, str]:
-    """Returns what `fit_to_labels` does, for the images as a resumed run first read them."""
-    counted, dataset, fingerprint = fit_to_labels(config, selection.load())
+    """Returns what `resolve_classes` does, for the images as a resumed run first read them."""
+    counted, dataset, fingerprint = resolve_classes(config, selection.load())
     if not begun or fingerprint == begun.data_fingerprint:
         return counted, dataset, fingerprint
     for data, file_splits in migrations.earlier_readings(config.data, begun.file_splits):
@@ -169,7 +169,7 @@ def _load(
             earlier = select(data, begun.image, file_splits)
             if np.array_equal(earlier.rows, selection.rows):
                 continue
-            loaded = fit_to_labels(config, earlier.load())
+            loaded = resolve_classes(config, earlier.load())
             if loaded[2] == begun.data_fingerprint:
                 logger.warning("this run began with other files from its data, so it keeps those")
                 return loaded
@@ -186,7 +186,7 @@ def _start(run: Run) -> None:
     if run.plan.steps != 0:
         run.model.adapt(run.plan.training.sample(run.record.image.batch_size).read(slice(None)))
     if origin := run.config.training.init_from:
-        inherit(run.model, Path(origin))
+        warm_start(run.model, Path(origin))
 
 
 def _follow_the_chief(run: Run) -> None:

@@ -37,9 +37,9 @@ logger = logging.getLogger(__name__)
 class Pretrained(Backbone):
     """A frozen float32 encoder of images [N, H, W, C] in 0–255, of any size and channels.
 
-    A subclass writes `fold` and `encode`. `config` and `preprocessing` are the checkpoint's JSON
-    files, and `stored` is its weights by name. `size` is as in `load_pretrained`, and `revision` is
-    the hub's commit, which an export records.
+    A subclass writes `convert_weights` and `encode`. `config` and `preprocessing` are the
+    checkpoint's JSON files, and `stored` is its weights by name. `size` is as in `load_pretrained`,
+    and `revision` is the hub's commit, which an export records.
     """
 
     def __init__(
@@ -57,7 +57,9 @@ class Pretrained(Backbone):
         self.size = size or (_input_side(preprocessing), _input_side(preprocessing))
         self.mean, self.deviation = _normalisation(preprocessing)
         self.revision = revision
-        folded = self.fold(config, {name: each.astype(np.float32) for name, each in stored.items()})
+        folded = self.convert_weights(
+            config, {name: each.astype(np.float32) for name, each in stored.items()}
+        )
         self.check_size(*self.size)
         self.frozen = {}
         for name, values in folded.items():
@@ -65,8 +67,11 @@ class Pretrained(Backbone):
             self.frozen[name].assign(values)
         self.built = True
 
-    def fold(self, config: Mapping[str, Any], stored: Arrays) -> dict[str, np.ndarray]:
-        """Returns the weights that `encode` uses, with normalisations and scales folded in."""
+    def convert_weights(self, config: Mapping[str, Any], stored: Arrays) -> dict[str, np.ndarray]:
+        """Sets the architecture from `config`, and returns the weights that `encode` uses.
+
+        Normalisations and scales are folded into them.
+        """
         raise NotImplementedError
 
     def encode(self, pixels: tf.Tensor) -> dict[str, tf.Tensor]:

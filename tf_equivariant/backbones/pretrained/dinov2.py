@@ -12,7 +12,7 @@ from tf_equivariant.backbones.pretrained import Arrays, Pretrained
 class DINOv2(Pretrained):
     """`block1` to `block4` are the patch tokens after each quarter of the layers."""
 
-    def fold(self, config: Mapping[str, Any], stored: Arrays) -> dict[str, np.ndarray]:
+    def convert_weights(self, config: Mapping[str, Any], stored: Arrays) -> dict[str, np.ndarray]:
         self.least_side = self.patch = config["patch_size"]
         self.depth, self.heads = config["num_hidden_layers"], config["num_attention_heads"]
         self.epsilon, self.gated = config["layer_norm_eps"], config.get("use_swiglu_ffn", False)
@@ -26,7 +26,7 @@ class DINOv2(Pretrained):
         table = np.einsum("ya,xb,abc->yxc", rows, columns, table, optimize=True)
         weights = {
             "patches": stored[f"{stem}.projection.weight"].transpose(2, 3, 1, 0).reshape(-1, width),
-            "places": table + stored[f"{stem}.projection.bias"],
+            "positions": table + stored[f"{stem}.projection.bias"],
             "class": stored["embeddings.cls_token"][0] + positions[:1],
             "gain": stored["layernorm.weight"],
             "offset": stored["layernorm.bias"],
@@ -40,9 +40,11 @@ class DINOv2(Pretrained):
                 for name in ("query", "key", "value")
             }
             parts["query"] = parts["query"] * (width / self.heads) ** -0.5
-            parts["mix"] = _affine(own, "attention.output.dense") * own["layer_scale1.lambda1"]
-            parts["inner"] = _after_norm(own, "norm2", f"mlp.{inner}")
-            parts["outer"] = _affine(own, f"mlp.{outer}") * own["layer_scale2.lambda1"]
+            parts["attention_out"] = (
+                _affine(own, "attention.output.dense") * own["layer_scale1.lambda1"]
+            )
+            parts["mlp_in"] = _after_norm(own, "norm2", f"mlp.{inner}")
+            parts["mlp_out"] = _affine(own, f"mlp.{outer}") * own["layer_scale2.lambda1"]
             for name, affine in parts.items():
                 weights |= {f"{name}{number}": affine[:-1], f"{name}{number}_bias": affine[-1]}
         return weights
@@ -54,7 +56,7 @@ class DINOv2(Pretrained):
         pixels = pixels[:, : rows * self.patch, : columns * self.patch]
         patches = tf.reshape(tf.nn.space_to_depth(pixels, self.patch), [-1, inputs])
         patches = tf.reshape(patches @ frozen["patches"].value, [-1, rows, columns, width])
-        patches = tf.reshape(patches + frozen["places"], [-1, rows * columns, width])
+        patches = tf.reshape(patches + frozen["positions"], [-1, rows * columns, width])
         class_token = tf.tile(frozen["class"].value[None], [tf.shape(pixels)[0], 1, 1])
         tokens = tf.concat([class_token, patches], 1)
         ends = {-(-quarter * self.depth // 4): f"block{quarter}" for quarter in range(1, 5)}
@@ -73,7 +75,7 @@ class DINOv2(Pretrained):
         def dense(name: str, rows: tf.Tensor, scale: float = 1) -> tf.Tensor:
             kernel, bias = self.frozen[f"{name}{number}"], self.frozen[f"{name}{number}_bias"]
             product = tf.reshape(rows, [-1, rows.shape[-1]]) @ kernel.value
-            # Reshaping first keeps oneDNN from fusing the bias and GELU, which is a fifth slower.
+            # Reshaping first keeps oneDNN from fusing the bias and GELU, which takes 20% longer.
             product = tf.reshape(product, [-1, rows.shape[1], kernel.shape[1]])
             return (product if scale == 1 else product * scale) + bias.value
 
@@ -86,13 +88,13 @@ class DINOv2(Pretrained):
             queries, tokens = normed[:, :kept], tokens[:, :kept]
         scores = tf.matmul(by_head("query", queries), by_head("key", normed), transpose_b=True)
         attended = tf.transpose(tf.nn.softmax(scores) @ by_head("value", normed), [0, 2, 1, 3])
-        tokens += dense("mix", tf.reshape(attended, [-1, kept, width]))
-        hidden = dense("inner", self._layer_norm(tokens))
+        tokens += dense("attention_out", tf.reshape(attended, [-1, kept, width]))
+        hidden = dense("mlp_in", self._layer_norm(tokens))
         if self.gated:
             gate, values = tf.split(hidden, 2, 2)
-            return tokens + dense("outer", tf.nn.silu(gate) * values)
+            return tokens + dense("mlp_out", tf.nn.silu(gate) * values)
         # This is GELU, with its factor of a half deferred until there are fewer values.
-        return tokens + dense("outer", hidden * tf.math.erf(hidden * 0.5**0.5) + hidden, 0.5)
+        return tokens + dense("mlp_out", hidden * tf.math.erf(hidden * 0.5**0.5) + hidden, 0.5)
 
     def _layer_norm(self, tokens: tf.Tensor) -> tf.Tensor:
         centred = tokens - tf.reduce_mean(tokens, -1, keepdims=True)

@@ -14,7 +14,7 @@ _EPSILON = 1e-5  # PyTorch's default for batch normalisation
 class ResNet(Pretrained):
     """`block1` to `block4` are the four stages, and "features" is the last one's global average."""
 
-    def fold(self, config: Mapping[str, Any], stored: Arrays) -> dict[str, np.ndarray]:
+    def convert_weights(self, config: Mapping[str, Any], stored: Arrays) -> dict[str, np.ndarray]:
         self.depths = tuple(config["depths"])
         self.first_stride = 2 if config.get("downsample_in_first_stage") else 1
         bottleneck = config["layer_type"] == "bottleneck"

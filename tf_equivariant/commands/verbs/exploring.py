@@ -1,7 +1,7 @@
 """The verbs for a first look at a set of images."""
 
 import logging
-from argparse import ArgumentParser, BooleanOptionalAction
+from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -35,13 +35,16 @@ _READING = {*flags.setting_names(flags.EVERY_SPLIT)} - {"data"}
 def _choice_of_model(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--method", choices=["posefree", "aetv2", "aeae"], help="by default chosen from the images")
-    add("--flip", action=BooleanOptionalAction, help="train on mirror images too")
+    text = "train on mirror images too; by default chosen from the images"
+    add("--flip", action=BooleanOptionalAction, help=text)
     text = (
         "a frozen encoder whose features are joined to the trained ones: a Hugging Face name, "
         f"a folder, or none for no download [{PRETRAINED}]"
     )
     add("--pretrained", type=flags.none_or_text, default=PRETRAINED, metavar="MODEL", help=text)
-    settings_of(TrainingSettings(), ["seed", "pretrained_size", "pretrained_share"])(parser)
+    text = "that encoder's share of the features' variance; by default chosen from the images"
+    add("--pretrained-share", default=SUPPRESS, metavar="SHARE", help=text)
+    settings_of(TrainingSettings(), ["seed", "pretrained_size"])(parser)
 
 
 @verb(

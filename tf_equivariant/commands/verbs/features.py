@@ -93,7 +93,7 @@ def duplicates(**given: Any) -> Outcome:
 
 def _numbering(parser: ArgumentParser) -> None:
     add = parser.add_mutually_exclusive_group().add_argument
-    text = "earlier results, whose cluster numbers and names are kept [--out]"
+    text = "earlier results, whose cluster numbers and names are kept; by default those in --out"
     add("--previous", default=True, metavar="DIR", help=text)
     add("--renumber", dest="previous", action="store_false", help="keep no earlier number or name")
 

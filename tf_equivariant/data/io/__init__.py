@@ -1,7 +1,7 @@
 """Image file formats. `open_stack` reads any of them, and `writing` and `tiff_writing` write.
 
-A file is recognised by its magic bytes, or failing that by its name. Pillow gets whatever no
-reader claims.
+A file is recognised by its magic bytes, or by its name if its format can lack them. Pillow gets
+whatever no reader claims.
 
 To add a reader:
 
@@ -9,7 +9,7 @@ To add a reader:
    nothing until a frame is asked for. `stack.array_stack` makes one from an array's shape and
    axes; `scientific.open_mrc` is a short example. Raise `stack.Refusal` with the reason for a bad
    file, and import an optional library with `stack.from_extra`.
-2. Name it in `READERS`, with its file endings and magic bytes.
+2. Name it in `READERS`, with its file endings and magic bytes, or `unmarked` if it has none.
 3. Give it a writer in `tests/data/test_readers.py`, whose contract test runs over that table.
 """
 
@@ -25,9 +25,6 @@ from tf_equivariant.core.errors import UserError
 from tf_equivariant.data.io import pillow, scientific, tiff
 from tf_equivariant.data.io.stack import Stack
 
-# Enough to reach the last magic bytes, which are MRC's.
-_HEAD_BYTES = 212
-
 
 class UnreadableImage(UserError):
     def __init__(self, path: object, reason: str) -> None:
@@ -40,17 +37,25 @@ class Reader(NamedTuple):
     suffixes: tuple[str, ...]
     magic: tuple[bytes, ...]  # The magic bytes, in each of their variants.
     offset: int = 0  # Their place in the file.
+    unmarked: tuple[str, ...] = ()  # The suffixes of files that may lack them.
 
 
 READERS = {
     "TIFF": Reader(tiff.open_tiff, (".tif", ".tiff", ".btf", ".tf8", ".lsm", ".stk"), tiff.MAGIC),
     "NumPy": Reader(scientific.open_npy, (".npy",), (b"\x93NUMPY",)),
-    "FITS": Reader(scientific.open_fits, (".fits", ".fit", ".fts", ".fits.gz"), (b"SIMPLE  =",)),
-    "MRC": Reader(scientific.open_mrc, (".mrc", ".mrcs"), (b"MAP ", b"MAP\0"), 208),
+    # Gzip hides FITS's magic bytes, and old programs did not write MRC's.
+    "FITS": Reader(
+        scientific.open_fits,
+        (".fits", ".fit", ".fts", ".fits.gz"),
+        (b"SIMPLE  =",),
+        unmarked=(".fits.gz",),
+    ),
+    "MRC": Reader(
+        scientific.open_mrc, (".mrc", ".mrcs"), (b"MAP ", b"MAP\0"), 208, unmarked=(".mrc", ".mrcs")
+    ),
     "DICOM": Reader(scientific.open_dicom, (".dcm", ".dicom"), (b"DICM",), 128),
 }
-# These may lack their magic bytes: gzip hides FITS's, and old programs did not write MRC's.
-_KNOWN_BY_NAME = {".fits.gz": "FITS", ".mrc": "MRC", ".mrcs": "MRC"}
+_HEAD_BYTES = max(each.offset + len(magic) for each in READERS.values() for magic in each.magic)
 
 
 @contextmanager
@@ -109,5 +114,5 @@ def reader_of(path: Path) -> Reader | None:
     for reader in reversed(READERS.values()):
         if head.startswith(reader.magic, reader.offset):
             return reader
-    named = [kind for end, kind in _KNOWN_BY_NAME.items() if path.name.lower().endswith(end)]
-    return READERS[named[0]] if named and head else None
+    named = [each for each in READERS.values() if path.name.lower().endswith(each.unmarked)]
+    return named[0] if named and head else None

@@ -1,7 +1,7 @@
 """The interface of AET's pretext tasks, which `pooled` and `correlation` implement."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, assert_never
 
 import keras
 import tensorflow as tf
@@ -15,7 +15,10 @@ from tf_equivariant.recipes.method import Tensors
 
 
 class Task(ABC):
-    """A stateless strategy for an `AET`, which holds the layers. Matrices are in the unit frame."""
+    """The stateless part of an `AET` that depends on its decoder. The model holds the layers.
+
+    Matrices are in the unit frame: normalised coordinates, in which an image spans [-1, 1].
+    """
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -23,7 +26,7 @@ class Task(ABC):
 
     @abstractmethod
     def layers(self) -> dict[str, keras.Layer]:
-        """Returns new, built layers, by the attributes that are to hold them."""
+        """Returns new, built layers, keyed by the name of the model's attribute for each."""
 
     @abstractmethod
     def term_weights(self) -> dict[str, float]: ...
@@ -56,8 +59,10 @@ class Task(ABC):
             return geodesic_loss(true, predicted, settings.residual_weight)
         if settings.loss == "corners":
             return corner_loss(true, predicted)
-        deviations = coefficient_deviations(settings.scale_range, settings.corner_shift)
-        return matrix_loss(true, predicted, deviations)
+        if settings.loss == "matrix":
+            deviations = coefficient_deviations(settings.scale_range, settings.corner_shift)
+            return matrix_loss(true, predicted, deviations)
+        assert_never(settings.loss)
 
     def mlp_head(self, name: str, hidden: int, outputs: int) -> keras.Sequential:
         """Returns a two-layer perceptron for the global average of the backbone's last map."""
