@@ -282,6 +282,7 @@ def _intensities(images: np.ndarray, image_format: ImageFormat) -> np.ndarray:
 
 
 def _unpack(files: dict[str, bytes]) -> Model:
+    """Returns a pickled model. Stored pickles name this function, so it must not move."""
     folder = Path(tempfile.mkdtemp())
     for name, content in files.items():
         (path := folder / "1" / name).parent.mkdir(parents=True, exist_ok=True)
