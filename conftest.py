@@ -37,6 +37,12 @@ tf.config.set_logical_device_configuration(
 )
 
 
+def pytest_itemcollected(item):
+    """Marks as slow the docstrings whose examples need a trained model."""
+    if isinstance(item, pytest.DoctestItem) and '"exported_models/' in item.dtest.docstring:
+        item.add_marker("slow")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["TF_EQUIVARIANT_CACHE"] = str(tmp_path_factory.mktemp("cache"))

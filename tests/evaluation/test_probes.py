@@ -73,6 +73,7 @@ def test_the_heads_and_the_rates_are_the_papers():
     assert [PROBE_RECIPES["classifiers"].rate(p) for p in (0.49, 0.5, 0.99)] == [0.1, 0.01, 1e-3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "flags", "probes"),
     [

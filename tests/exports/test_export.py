@@ -167,6 +167,7 @@ def test_a_centre_crop_is_the_same_in_the_cache_and_in_every_signature(tmp_path)
     assert (stretched != cached).any()
 
 
+@pytest.mark.slow
 def test_matrices_are_in_each_images_own_pixels(trained):
     model = load(trained("aeae") / "export")
     source = pictures(1, 12, 16)
@@ -220,6 +221,7 @@ def test_an_empty_version_is_passed_over(trained, caplog):
     assert load("export").manifest.steps == 3 and "2 is not a whole export" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "wanted"), [("posefree", [2, 3]), ("aetv2", [1, 3])])
 def test_a_lone_image_goes_as_a_pair_unless_the_kernels_are_constants(
     method, wanted, trained, monkeypatch

@@ -116,6 +116,7 @@ def test_similar_objects_have_similar_features_and_come_out_the_same_way_up(mode
         assert len(set(ups.mirrored[kind::2].numpy())) == 1
 
 
+@pytest.mark.slow
 def test_symmetric_objects_get_a_low_confidence(model):
     images, _ = drawn(["F", "bar", "ring"] * 8, seed=2, wobble=0)
     confidence = model.run("pose", images=images)["confidence"].reshape(8, 3)
@@ -136,6 +137,7 @@ def test_the_signatures_agree_in_the_pixels_of_any_size(model):
     np.testing.assert_allclose(placed, end.apply(10 * np.array(STROKES["F"])), atol=1)
 
 
+@pytest.mark.slow
 def test_the_upright_verb_writes_what_the_signatures_give_and_replaces_only_its_own(model):
     images, _ = drawn(["F", "ring", "F"], seed=5, size=(44, 50))
     for name, image in zip(["a.png", "a.tif", "sub/b.png"], images, strict=True):

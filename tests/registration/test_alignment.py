@@ -9,6 +9,8 @@ from skimage import transform
 from tests.helpers import cli, refusal, result, save, texture
 from tf_equivariant import UserError, align, load, load_image, read_frames, register
 
+pytestmark = pytest.mark.slow  # The aligner must be trained until it works.
+
 SCENE = texture(150, 200)
 
 
@@ -32,7 +34,6 @@ def error(found, true, image):
     ).max()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("degrees", "zoom", "side"), [(5, 1, 160), (135, 1, 180), (-90, 3, 500)])
 def test_the_matrix_is_scikit_images_at_any_rotation_and_size(degrees, zoom, side, model):
     true = (
@@ -86,7 +87,6 @@ def test_a_repeating_pattern_is_not_confident(motion, model):
     assert not align(model, tiled[:150, :150], tiled[45:195, 50:], motion=motion)["confident"]
 
 
-@pytest.mark.slow
 def test_the_command_draws_the_source_in_the_targets_frame(aligner):
     files = save("source.png", np.rot90(SCENE)), save("target.tif", SCENE[10:130, 20:180])
     found = result("align", aligner, *files, "--warped", "w.png", "--overlay", "o.png")
@@ -97,7 +97,6 @@ def test_the_command_draws_the_source_in_the_targets_frame(aligner):
     assert cli("align", aligner, *files)[1].startswith("Confident")
 
 
-@pytest.mark.slow
 def test_twelve_bit_files_take_a_range(aligner):
     deep = SCENE[..., 0].astype(np.uint16) * 16
     files = save("source.png", deep[4:]), save("target.png", deep)
@@ -105,7 +104,6 @@ def test_twelve_bit_files_take_a_range(aligner):
     np.testing.assert_allclose(load_image("w.png")[5:-1, 1:-1, 0], deep[5:-1, 1:-1] / 16, atol=1)
 
 
-@pytest.mark.slow
 def test_dim_frames_need_no_range_and_keep_their_values(aligner):
     dim = 100 + SCENE[..., 0].astype(np.uint16) // 4
     dim[70, 90] = 60_000  # a hot pixel
@@ -141,7 +139,6 @@ def test_a_stack_is_not_taken_for_one_picture(aligner):
         assert "a stack of 5 frames" in refusal("align", aligner, *pair)
 
 
-@pytest.mark.slow
 def test_a_folder_of_frames(aligner):
     save("frames/a.png", SCENE[3:, 7:])
     save("frames/a.bmp", SCENE[:-5])

@@ -15,6 +15,8 @@ from tests.report.browsing import chromium, label, load, offline_page, press, sa
 from tf_equivariant import cluster
 from tf_equivariant.report import render
 
+pytestmark = pytest.mark.slow  # Each test clusters several times, and drives a browser.
+
 COUNT = 60
 IDS = [f"{number}.png" for number in range(COUNT)]
 
@@ -67,7 +69,6 @@ def choose(page, choice):
     press(page, "Escape")
 
 
-@pytest.mark.slow
 def test_no_label_is_lost_from_a_save_to_more_images(page):
     visit(page, report())
     label_unlabelled(page, 8, "saved")
@@ -81,7 +82,6 @@ def test_no_label_is_lost_from_a_save_to_more_images(page):
     assert counts(found) == {"saved": 8, "later": 5, "last": 3} and first.items() <= found.items()
 
 
-@pytest.mark.slow
 def test_no_label_is_lost_above_20_000_images(page):
     total = 30_000
     values, ids = blobs(2 * total, 4)[0], np.array([f"train/{n}" for n in range(2 * total)])
@@ -131,7 +131,6 @@ def test_labels_outlive_a_model_that_reads_the_files_otherwise(page):
     assert counts(saved(page)) == {"4095": 2, "8000": 2}
 
 
-@pytest.mark.slow
 def test_labels_wait_for_images_that_were_removed(page):
     visit(page, report())
     label_unlabelled(page, COUNT, "a")
@@ -143,7 +142,6 @@ def test_labels_wait_for_images_that_were_removed(page):
     assert saved(page) == dict.fromkeys(IDS, "a")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("root", [".", "other"])
 def test_data_sets_with_the_same_ids_keep_their_own_labels(page, root):
     visit(page, report())
@@ -166,7 +164,6 @@ def test_labels_of_images_that_were_all_edited_are_offered(page):
     assert saved(page) == wanted
 
 
-@pytest.mark.slow
 def test_an_id_that_passes_to_another_image_leaves_its_label_behind(page):
     visit(page, report())
     label_unlabelled(page, COUNT, "a")
@@ -179,7 +176,6 @@ def test_an_id_that_passes_to_another_image_leaves_its_label_behind(page):
     assert saved(page) == dict.fromkeys(IDS, "a")
 
 
-@pytest.mark.slow
 def test_edits_to_the_saved_file_win_and_can_be_taken_back(page):
     visit(page, report())
     label_unlabelled(page, 6, "a")
@@ -199,7 +195,6 @@ def test_edits_to_the_saved_file_win_and_can_be_taken_back(page):
     assert counts(saved(page)) == {"a": 6, "unsaved": 2}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("saves_again", [False, True])
 def test_changes_and_removals_in_the_page_win_over_an_older_file(page, saves_again):
     visit(page, report())
@@ -225,7 +220,6 @@ def test_a_file_that_shares_a_few_labels_removes_none(page):
     assert saved(page) == wanted
 
 
-@pytest.mark.slow
 def test_two_tabs_keep_each_others_labels_and_their_own_undo(page):
     visit(page, report())
     visit(other := page.context.new_page(), "out")
@@ -256,7 +250,6 @@ def test_a_merge_in_one_tab_does_not_redirect_a_name_in_another(page):
     assert counts(saved(page)) == {"a": COUNT // 3}
 
 
-@pytest.mark.slow
 def test_a_full_storage_is_announced_and_can_be_cleared(page):
     visit(page, report(root="other", scene=1))
     label_unlabelled(page, COUNT, "other")

@@ -39,6 +39,7 @@ from tf_equivariant.training.trainer import train
 AE_FLAGS = ["trainers.ae", "--hidden-sizes", 16, "--run-dir", "run", "--export-dir", "export"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [name for name in RECIPES if name != "aligner"])
 def test_a_run_folder(method, trained):
     run = trained(method) / "run"
