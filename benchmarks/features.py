@@ -20,13 +20,15 @@ from tf_equivariant.recipes import preset_config
 RECIPES: dict[str, tuple[str, dict[str, Any]]] = {
     "untrained": ("fast", {}),
     "paper": ("paper", {}),
+    "paper-small": ("paper-small", {}),
+    "untrained-small": ("paper-small", {}),
     "contrastive": ("fast", {"geodesic_weight": 0, "matching_weight": 0, "turn_weight": 0}),
     "no-geodesic": ("fast", {"geodesic_weight": 0}),
     "no-turn": ("fast", {"turn_weight": 0}),
     "fast": ("fast", {}),
 }
 ROWS = ("pixels", "lightly", *RECIPES)
-TIMELESS = ("pixels", "untrained")
+TIMELESS = ("pixels", "untrained", "untrained-small")
 PROTOCOLS = {"knn": "kNN, %", "linear": "Linear, %"}
 
 

@@ -1,8 +1,10 @@
 import dataclasses
+import math
 from pathlib import Path
 
 import pytest
 
+from benchmarks.aet_losses import best_rate
 from benchmarks.tables import cells, mean_and_deviation
 from tf_equivariant import UserError
 from tf_equivariant.recipes import RECIPES
@@ -10,6 +12,11 @@ from tf_equivariant.recipes import RECIPES
 
 def test_a_deviation_is_a_samples():
     assert mean_and_deviation([1, 2, 3], 1) == "2.0 ± 1.0"
+
+
+@pytest.mark.parametrize(("peak", "found"), [(1, 1), (10, 9), (0.1, 1 / 9), (1e6, 27)])
+def test_the_search_for_a_learning_rate_climbs_to_the_peak(peak, found):
+    assert best_rate(lambda rate: -abs(math.log(rate / peak)), 1) == pytest.approx(found)
 
 
 def test_stored_scores_are_not_reused_for_other_data_or_presets(monkeypatch):

@@ -8,13 +8,14 @@ import tensorflow as tf
 from tests.helpers import SMALL_NETWORK, cut_short, pictures, tiny
 from tf_equivariant import UserError
 from tf_equivariant.core.draws import Draws
-from tf_equivariant.geometry import to_pixels, transform_points, warp
+from tf_equivariant.geometry import homography_from_points, to_pixels, transform_points, warp
+from tf_equivariant.geometry.homography import turned_corners
 from tf_equivariant.geometry.matrices import UNIT_CORNERS
 from tf_equivariant.methods import AE, AEAE, AET, DAE, Supervised
 from tf_equivariant.recipes import RECIPES, preset_config
 from tf_equivariant.recipes.aeae.model import PaperAEAE, slope_error
 from tf_equivariant.recipes.aet import AETSettings
-from tf_equivariant.recipes.aet.pooled import DECODERS, TurnDecoder
+from tf_equivariant.recipes.aet.pooled import DECODERS, RotationDecoder
 
 # The ImageNet recipes differ in their backbone and their margin, which have tests of their own.
 PRESETS = [(m, preset) for m in RECIPES for preset in RECIPES[m].presets if preset != "imagenet"]
@@ -78,8 +79,10 @@ def test_contract_under_bfloat16(method, channels, tmp_path):
     np.testing.assert_allclose(terms["loss"], weighted, rtol=1e-6)
     assert model(images).dtype == tf.float32
     assert [*map(id, model.named_weights().values())] == [*map(id, model.weights)]
-    assert "views" in model.pictures(images, Draws(4))
-    assert np.isfinite(list(model.diagnostics(images, Draws(4)).values())).all()
+    grids, diagnostics = model.pictures(images, Draws(4)), model.diagnostics(images, Draws(4))
+    assert "views" in grids and np.isfinite(list(diagnostics.values())).all()
+    assert all(len(model.captions()[name]) == len(rows) for name, rows in grids.items())
+    assert model.descriptions.keys() >= {*model.term_weights(), *grids, *diagnostics}
 
 
 @pytest.mark.parametrize(("preset", "margin"), [("fast", 0), ("paper", 0), ("fast", 4)])
@@ -89,7 +92,7 @@ def test_aet_is_given_the_matrix_from_its_source_to_its_target(preset, margin):
     side = round(32 / settings.view_scale) + 2 * margin
     images = tf.constant(pictures(8, side, side), tf.float32)
     model = AET(images.shape[1:], settings)
-    (source, target, *_), true, _ = model._task.views(images, Draws(8))
+    (source, target, *_), true = model._task.views(images, Draws(8))
     error = np.abs(warp(source, to_pixels(true, model.view_size)) - target)
     assert error[:, 8:-8, 8:-8].mean() < 1
 
@@ -116,12 +119,34 @@ def test_any_decoder_starts_at_the_identity_and_learns_under_any_loss(decoder, l
     model = AET((8, 8, 1), {"decoder": decoder, "loss": loss, **settings})
     pairs, true = tf.eye(1, 1_024), tf.constant([[[1.1, 0, 0.1], [0, 0.9, 0], [0.05, 0, 1]]])
     with tf.GradientTape() as tape:
-        predicted, _ = model.decoder(pairs, tf.constant([0]))
-        before = model._task.distance(true, predicted)
-    np.testing.assert_allclose(predicted[0], np.eye(3), atol=0.01)
+        hypotheses, logits = model.decoder(pairs)
+        before = model._task.mixture_loss(true, hypotheses, logits)
+    np.testing.assert_allclose(hypotheses[0, 0], np.eye(3), atol=0.01)
     bias = model.decoder.dense.bias
     bias.assign_sub(0.02 * tf.math.l2_normalize(tape.gradient(before, bias)))
-    assert model._task.distance(true, model.decoder(pairs, tf.constant([0]))[0]) < before
+    assert model._task.mixture_loss(true, *model.decoder(pairs)) < before
+    assert model._task.distance(true, model.decoder(pairs)[0][:, 0]) < model._task.distance(
+        true, hypotheses[:, 0]
+    )
+
+
+@pytest.mark.parametrize("loss", ["geodesic", "corners", "matrix"])
+def test_four_hypotheses_cost_the_log_probability_of_the_exact_one(loss):
+    task = AET((8, 8, 1), preset_config("aetv2", "paper-small").replace(loss=loss).model)._task
+    rotations = homography_from_points(UNIT_CORNERS, turned_corners(tf.range(4)))
+    hypotheses, probabilities = tf.stack([rotations] * 4), np.float32([0.1, 0.2, 0.3, 0.4])
+    losses = task.mixture_loss(rotations, hypotheses, np.log([probabilities] * 4))
+    np.testing.assert_allclose(losses, -np.log(probabilities), atol=1e-4)
+
+
+@pytest.mark.parametrize(("method", "loss"), [("aetv2", "geodesic"), ("aetv1", "matrix")])
+def test_paper_small_is_the_published_task_alone(method, loss):
+    model = AET((32, 32, 3), preset_config(method, "paper-small").model)
+    assert model.term_weights() == {loss: 1.0}
+    assert [layer.name for layer in model.layers] == ["backbone", "decoder"]
+    assert model.decoder.dense.kernel.shape[0] == 2 * model.last_width
+    pair = [tf.constant(pictures(2, 32, 32))] * 2
+    assert model.endpoints()["decode_transformation"](*pair).keys() == {"matrix"}
 
 
 def test_a_margin_is_hidden_from_the_features_and_fills_shifted_crops():
@@ -159,9 +184,9 @@ def test_the_supervised_model_asks_for_labels():
 
 def test_the_rotation_decoder_is_convex_whatever_its_input():
     pairs = tf.random.stateless_normal((500, 6), [0, 0], stddev=1e5)
-    corners = transform_points(TurnDecoder(AETSettings())(pairs)[0], UNIT_CORNERS).numpy()
-    edges = np.roll(corners, -1, 1) - corners
-    assert (np.linalg.det(np.stack([edges, np.roll(edges, -1, 1)], -1)) > 0).all()
+    corners = transform_points(RotationDecoder(AETSettings())(pairs)[0], UNIT_CORNERS).numpy()
+    edges = np.roll(corners, -1, -2) - corners
+    assert (np.linalg.det(np.stack([edges, np.roll(edges, -1, -2)], -1)) > 0).all()
 
 
 def test_the_papers_aeae_network():

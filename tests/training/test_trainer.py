@@ -34,6 +34,7 @@ from tf_equivariant.training.building import build_model
 from tf_equivariant.training.checkpoints import Position, latest_checkpoint, save_checkpoint
 from tf_equivariant.training.plan import make_plan
 from tf_equivariant.training.run_folder import RunFolder
+from tf_equivariant.training.summaries import captioned_grid
 from tf_equivariant.training.trainer import train
 
 AE_FLAGS = ["trainers.ae", "--hidden-sizes", 16, "--run-dir", "run", "--export-dir", "export"]
@@ -48,10 +49,14 @@ def test_a_run_folder(method, trained):
     assert Path(summary["export"]) == trained(method) / "export" / "1"
     assert {"loss", "knn", "knn_untrained"} <= summary["metrics"].keys()
 
-    tags = set(EventAccumulator(str(run)).Reload().Tags()["tensors"])
+    events = EventAccumulator(str(run)).Reload()
+    tags = set(events.Tags()["tensors"])
+    ours = [tag for tag in tags if not tag.startswith("_hparams_")]
+    assert all(events.SummaryMetadata(tag).summary_description.endswith(".") for tag in ours)
     training = ["learning_rate", "gradient_norm", "examples_per_second"]
     watched = "training_sample" if method in ("aeae", "posefree") else "held_out"
     assert {"loss/total", f"{watched}/knn", f"{watched}/feature_spread", "views"} <= tags
+    assert np.isfinite(summary["metrics"][f"{watched}/loss"]) and f"{watched}/loss" in tags
     assert {f"training/{name}" for name in training} <= tags
     assert "_hparams_/session_start_info" in tags
     assert tags >= {
@@ -61,6 +66,36 @@ def test_a_run_folder(method, trained):
         "posefree": {"loss/pose", "training_sample/pose_confidence", "upright"},
         "aeae": {"loss/shifted_reconstruction", "reconstructions", "sweep_rotation"},
     }.get(method, {"loss/reconstruction", "reconstructions"})
+
+
+def test_a_grid_is_enlarged_and_each_row_has_its_own_caption():
+    rows = [np.zeros((2, 8, 8, 1)), np.full((2, 8, 8, 1), 128.0)]
+    first, second = np.split(captioned_grid(rows, ["Source", "Target"]), 2)
+    assert (first == 0).all(-1).sum() >= 2 * 96 * 96 <= (second == 128).all(-1).sum()
+    assert first[:32].min() < 100 and (first[:32] != second[:32]).any()
+
+
+@pytest.mark.slow
+def test_without_labels_a_run_ends_with_scores_that_need_none():
+    np.savez("set.npz", images=pictures(40, 16, 16))
+    flags = ["trainers.aetv2", "--preset", "paper-small", "--data", "set.npz", "--batch-size", 8]
+    flags += ["--last-block", "block2", "--feature-layers", "block2", "--steps", 2]
+    status, out, _ = cli(*flags, "--run-dir", "run")
+    metrics = json.loads(Path("run/summary.json").read_text())["metrics"]
+    assert status == 0 and "kNN" not in out
+    assert "Retrieval score: {retrieval:.3f}; untrained encoder: ".format(**metrics) in out
+    assert "; untrained model: {corner_error_px_untrained:.1f} px".format(**metrics) in out
+    assert metrics["corner_error_px"] != metrics["corner_error_px_untrained"]
+
+
+@pytest.mark.slow
+def test_paper_small_learns_to_decode_homographies(tmp_path):
+    # Every image is lit from above, so that its rotation can be seen.
+    lit = pictures(300, 16, 16) * np.linspace(1, 0.2, 16)[:, None, None]
+    np.savez("set.npz", images=np.uint8(lit))
+    changes = {"data": "set.npz", "backbone": "tiny", "steps": 200, "batch_size": 32}
+    metrics = train(tiny("aetv2", tmp_path, "paper-small", **changes))["metrics"]
+    assert metrics["corner_error_px"] < 3 and metrics["corner_error_px_untrained"] > 10
 
 
 @pytest.mark.slow

@@ -104,6 +104,16 @@ def _closing_lines(config: Config, summary: dict[str, Any]) -> list[str]:
             f"kNN accuracy: {metrics['knn']:.1%}; untrained encoder: "
             f"{metrics['knn_untrained']:.1%} ({summary['scored_on']})"
         )
+    if "retrieval" in metrics:
+        lines.append(
+            f"Retrieval score: {metrics['retrieval']:.3f}; untrained encoder: "
+            f"{metrics['retrieval_untrained']:.3f} (1 if one view of an image always finds another)"
+        )
+    if "corner_error_px" in metrics:
+        lines.append(
+            f"Mean corner error: {metrics['corner_error_px']:.1f} px; untrained model: "
+            f"{metrics['corner_error_px_untrained']:.1f} px"
+        )
     names = "data", "data_dir", *flags.LABEL_SETTINGS
     data = as_flags({name: value for name in names if (value := getattr(config.data, name))})
     then = ["evaluate", "knn"] if summary["scored_on"] else ["cluster", "--out", "clusters"]

@@ -69,6 +69,8 @@ class Method(keras.Model):
     uses_labels: ClassVar[bool] = False
     # False if the model is not used for its features, so that `--pretrained` would add nothing.
     joins_pretrained: ClassVar[bool] = True
+    # What TensorBoard says of each of the `terms`, `diagnostics` and `pictures`, by name.
+    descriptions: ClassVar[dict[str, str]] = {"views": "The images as training augments them."}
 
     def __init__(
         self,
@@ -132,6 +134,10 @@ class Method(keras.Model):
         `images` are float32. The grid called "views" shows their augmentations.
         """
         return {"views": [images]}
+
+    def captions(self) -> dict[str, list[str]]:
+        """Returns a caption for each row of the `pictures`. Without them, rows are numbered."""
+        return {}
 
     def diagnostics(self, images: tf.Tensor, draws: Draws) -> Tensors:
         """Returns scalar measures for float32 images. Any "*_spread" near 0 means collapse."""

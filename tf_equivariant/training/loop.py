@@ -23,6 +23,7 @@ from tf_equivariant.core.progress import doing
 from tf_equivariant.recipes.method import Tensors
 from tf_equivariant.training.checkpoints import Position, diverged
 from tf_equivariant.training.monitor import Monitor
+from tf_equivariant.training.plan import examples
 from tf_equivariant.training.run import Run
 from tf_equivariant.training.step import learning_rate
 
@@ -85,13 +86,9 @@ def run_loop(run: Run, after_step: Callable[[dict[str, float]], None]) -> int:
         results = strategy.run(on_replica, (batch, clock, stop))
         return strategy.experimental_local_results(results)[0]
 
-    def examples(indices: np.ndarray) -> Any:
-        images, labels = plan.training.read(indices), plan.training.catalog.labels
-        return (images, np.asarray(labels)[indices]) if run.model.uses_labels else images
-
     def read(number: int) -> Any:
         shards = np.split(plan.batch(number), workers.replicas)
-        return workers.per_replica(lambda replica: examples(shards[replica]))
+        return workers.per_replica(lambda index: examples(run.model, plan.training, shards[index]))
 
     first, began = position.step, time.monotonic() - position.seconds
     agreed, timed_from = dataclasses.replace(position), time.monotonic()

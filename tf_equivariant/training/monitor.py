@@ -1,7 +1,7 @@
 """Monitoring of a run: the progress bar, TensorBoard summaries and online evaluation.
 
 From time to time `Monitor` scores a `Snapshot` of the model on held-out images, with the method's
-own diagnostics and a kNN probe, and warns of representation collapse. Only the chief has one.
+loss and diagnostics and a kNN probe, and warns of representation collapse. Only the chief has one.
 """
 
 import logging
@@ -12,24 +12,26 @@ from contextlib import contextmanager
 
 import numpy as np
 import tensorflow as tf
-from tensorboard.plugins.hparams import api as hparams
 from tqdm import tqdm
 
 from tf_equivariant.core.draws import Draws
-from tf_equivariant.core.pictures import grid
 from tf_equivariant.data.dataset import Dataset
 from tf_equivariant.evaluation.feature_scores import fit_knn
+from tf_equivariant.evaluation.retrieval import retrieval_score
 from tf_equivariant.recipes.method import Tensors
 from tf_equivariant.training.building import build_model
 from tf_equivariant.training.checkpoints import Position
+from tf_equivariant.training.plan import examples
 from tf_equivariant.training.run import Run
+from tf_equivariant.training.summaries import Summaries
 
 logger = logging.getLogger(__name__)
 
 # The most images to evaluate on, and in the kNN reference set. More cost time, and reduce noise.
 _EVALUATION_IMAGES = 500
 _REFERENCE_IMAGES = 2_000
-_IMAGES_SHOWN = 12
+_IMAGES_SHOWN = 8  # in a row of a grid; more would not fit a screen
+_LOSS_BATCHES = 2  # each costs a third of a training step
 # A model has collapsed if any spread, such as `_spread` of its features, is below this.
 _COLLAPSED_SPREAD = 0.02
 # An untrained decoder also gives one output for all inputs, so collapse is judged from this step.
@@ -68,20 +70,19 @@ class Snapshot:
         classifier = fit_knn(self.encode(references), np.asarray(references.catalog.labels))
         return float(classifier.score(self.encode(queries), queries.catalog.labels))
 
+    def retrieval(self, dataset: Dataset) -> float:
+        """Returns the `retrieval_score` of a batch of the images, which need no labels."""
+        image = dataset.format
+        images = dataset.sample(image.batch_size).read(slice(None))
+        return retrieval_score(lambda x: self._encode(x.astype(image.dtype)), images, image.is_rgb)
+
 
 class Monitor:
     """Reports a run's progress. `metrics` holds the latest value of each scalar."""
 
     def __init__(self, run: Run, snapshot: Snapshot) -> None:
-        config, self.plan, self.snapshot = run.config, run.plan, snapshot
-        self.writer = tf.summary.create_file_writer(str(run.folder.path), flush_millis=10_000)
-        settings = {"method": config.method, "preset": config.preset, **config.flat()}
-        with self.writer.as_default():
-            scalar = (bool, int, float, str)
-            hparams.hparams(
-                {k: v if isinstance(v, scalar) else ascii(v) for k, v in settings.items()}
-            )
-
+        self.plan, self.snapshot = run.plan, snapshot
+        self.summaries = Summaries(run.folder.path, run.config, snapshot.model)
         self.section = "held_out" if len(run.plan.held_out) else "training_sample"
         watched, others = run.plan.watched()
         self.watched, self.references = (
@@ -90,6 +91,7 @@ class Monitor:
         )
         spec = [snapshot.images, tf.TensorSpec([], tf.int64)]
         self._diagnose = tf.function(self._diagnostics, input_signature=spec, autograph=False)
+        self._objective = tf.function(snapshot.model.objective, autograph=False)
         self.metrics: dict[str, float] = {}
         self.collapsed = False
         self._pending: list[dict[str, float]] = []
@@ -114,7 +116,7 @@ class Monitor:
         finally:
             self._log(position)
             self._bar.close()
-            self.writer.flush()
+            self.summaries.writer.flush()
 
     def after_step(self, position: Position, metrics: dict[str, float]) -> None:
         self._pending.append(metrics)
@@ -124,27 +126,21 @@ class Monitor:
             self.evaluate(position.step)
 
     def close(self) -> None:
-        self.writer.close()
+        self.summaries.writer.close()
 
     def evaluate(self, step: int) -> None:
         """Scores the current model, and writes the scores and its pictures to TensorBoard."""
         began = time.monotonic()
         snapshot, watched = self.snapshot, self.watched
         snapshot.take()
-        batches = list(watched.batches())
-        parts = [self._diagnose(batch, number) for number, batch in enumerate(batches)]
-        sizes = [len(batch) for batch in batches]
-        found = {k: float(np.average([part[k] for part in parts], weights=sizes)) for k in parts[0]}
+        found = {"loss": self._loss(), **self.diagnostics()}
         found["feature_spread"] = _spread(snapshot.encode(watched))
         if len(queries := watched.labelled_sample(_EVALUATION_IMAGES)) and len(self.references):
             found["knn"] = snapshot.knn(self.references, queries)
 
         images = tf.cast(watched.read(slice(_IMAGES_SHOWN)), tf.float32)
-        with self.writer.as_default(step):
-            for name, value in found.items():
-                tf.summary.scalar(f"{self.section}/{name}", value)
-            for name, rows in snapshot.model.pictures(images, Draws(len(images))).items():
-                tf.summary.image(name, grid(rows)[None])
+        self.summaries.scalars(step, self.section, found)
+        self.summaries.pictures(step, snapshot.model.pictures(images, Draws(len(images))))
         self.metrics |= {f"{self.section}/{name}": value for name, value in found.items()}
 
         flat = [k for k, v in found.items() if k.endswith("_spread") and v < _COLLAPSED_SPREAD]
@@ -160,6 +156,22 @@ class Monitor:
         interval = min(max(50 * (time.monotonic() - began), 10), 1_800)
         self._next_evaluation = time.monotonic() + interval
 
+    def diagnostics(self) -> dict[str, float]:
+        """Returns the means of the snapshot's `Method.diagnostics` over the watched images."""
+        batches = list(self.watched.batches())
+        parts = [self._diagnose(batch, number) for number, batch in enumerate(batches)]
+        sizes = [len(batch) for batch in batches]
+        return {k: float(np.average([part[k] for part in parts], weights=sizes)) for k in parts[0]}
+
+    def _loss(self) -> float:
+        """Returns the mean loss on batches of the training size, which a contrastive loss feels."""
+        size, watched, losses = min(self.plan.batch_size, len(self.watched)), self.watched, []
+        for number in range(min(len(watched) // size, _LOSS_BATCHES)):
+            rows = np.arange(number * size, (number + 1) * size)
+            batch = examples(self.snapshot.model, watched, rows)
+            losses.append(self._objective(batch, tf.constant(number), training=False)["loss"])
+        return float(np.mean(losses))
+
     def _diagnostics(self, images: tf.Tensor, number: tf.Tensor) -> Tensors:
         draws = Draws(tf.shape(images)[0], step=number)
         return self.snapshot.model.diagnostics(tf.cast(images, tf.float32), draws)
@@ -170,10 +182,10 @@ class Monitor:
         now, steps = time.monotonic(), len(self._pending)
         means = {k: float(np.mean([each[k] for each in self._pending])) for k in self._pending[0]}
         speed = steps * self.plan.batch_size / (now - self._logged_at)
-        with self.writer.as_default(position.step):
-            for name, value in {**means, "examples_per_second": speed}.items():
-                section = "loss" if name in self.snapshot.model.term_means else "training"
-                tf.summary.scalar(f"{section}/{'total' if name == 'loss' else name}", value)
+        others = {**means, "examples_per_second": speed}
+        terms = {name: others.pop(name) for name in self.snapshot.model.term_means}
+        self.summaries.scalars(position.step, "loss", {"total": terms.pop("loss"), **terms})
+        self.summaries.scalars(position.step, "training", others)
         self.metrics |= means
         self._pending, self._logged_at = [], now
         if self._bar is not None:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 import math
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.settings import Config
 from tf_equivariant.data.dataset import Dataset
 from tf_equivariant.recipes import find_preset
+from tf_equivariant.recipes.method import Method
 from tf_equivariant.training.checkpoints import Position
 
 logger = logging.getLogger(__name__)
@@ -85,6 +87,12 @@ def make_plan(config: Config, dataset: Dataset, replicas: int, stratified: bool 
         steps = find_preset(config.method, config.preset).default_steps(len(dataset), epoch)
     training, held_out = dataset.take(np.sort(rest)), dataset.take(held)
     return Plan(training, held_out, batch_size, settings.seed, steps, 60 * (settings.minutes or 0))
+
+
+def examples(model: Method, dataset: Dataset, rows: np.ndarray) -> Any:
+    """Returns a batch for `Method.objective`: images, with labels only if the method uses them."""
+    images = dataset.read(rows)
+    return (images, np.asarray(dataset.catalog.labels)[rows]) if model.uses_labels else images
 
 
 def _stratified_order(labels: np.ndarray) -> np.ndarray:

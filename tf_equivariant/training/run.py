@@ -67,7 +67,7 @@ class Run:
     model: Method
     optimizer: keras.Optimizer
     update: Callable[[Any], Tensors]
-    untrained: list[np.ndarray]  # the initial weights, if there are labels to score them on
+    untrained: list[np.ndarray]  # the initial weights, which the closing scores are compared with
     position: Position = dataclasses.field(default_factory=Position)
     resumed_from_step: int = 0
 
@@ -112,7 +112,7 @@ def _prepare(asked: Config, workers: Workers) -> Run:
         model = build_model(config, record.image, dtype_policy(config.training.precision))
         optimizer = make_optimizer(config.training, model.trainable_weights)
     update = make_update(model, optimizer, config, workers.replicas)
-    untrained = model.get_weights() if len(dataset.catalog.labelled()) else []
+    untrained = model.get_weights()
     return Run(record, folder, export_dir, workers, plan, model, optimizer, update, untrained)
 
 

@@ -1,7 +1,7 @@
 """A whole run, from its settings to an export and `summary.json`. Use `train`.
 
-After the last step it fits the feature whitening, exports the model, and compares its kNN accuracy
-with that of the untrained model. `export_run` exports a checkpoint without training.
+After the last step it fits the feature whitening, exports the model, and compares its scores with
+those of the untrained model. `export_run` exports a checkpoint without training.
 """
 
 from contextlib import closing
@@ -24,6 +24,7 @@ from tf_equivariant.training.run_folder import Record, RunFolder, default_folder
 # The most images in the final score's kNN reference set, so that it takes seconds on any data.
 _REFERENCE_IMAGES = 10_000
 _WHITENING_SAMPLE = 3_000
+_MIN_RETRIEVAL_IMAGES = 2  # one image always finds itself
 
 
 def train(config: Config) -> dict[str, Any] | None:
@@ -59,7 +60,7 @@ def _finish(run: Run, snapshot: Snapshot, monitor: Monitor) -> dict[str, Any]:
     export = _export(snapshot.model, run.record, position.step, run.export_dir)
     # A finished run that is started again trains no step, and keeps its last losses.
     earlier = read_json(path).get("metrics", {}) if run.resumed_from_step and path.exists() else {}
-    scores, scored_on = _scores(run, snapshot)
+    scores, scored_on = _scores(run, snapshot, monitor)
     summary = {
         "steps": position.step,
         "resumed_from_step": run.resumed_from_step,
@@ -93,23 +94,34 @@ def _whiten(run: Run, snapshot: Snapshot) -> bool:
 
 
 @doing("scoring")
-def _scores(run: Run, snapshot: Snapshot) -> tuple[dict[str, float], str | None]:
-    """Returns the kNN accuracy, trained and untrained, and a description of the images used.
+def _scores(run: Run, snapshot: Snapshot, monitor: Monitor) -> tuple[dict[str, float], str | None]:
+    """Returns the closing scores, trained and untrained, and a description of the kNN's images.
 
-    The test split is never used, since people choose between runs by this score.
+    They are the kNN accuracy, or without labels the retrieval score, and any corner error. The
+    test split is never used, since people choose between runs by these scores.
     """
-    watched, others = run.plan.watched()
-    references, queries = (
-        others.labelled_sample(_REFERENCE_IMAGES),
-        watched.labelled_sample(len(watched)),
-    )
     pretrained = run.config.training.pretrained
-    if not len(references) or not len(queries) or (pretrained and not run.position.step):
+    if pretrained and not run.position.step:
         return {}, None
-    scores = {"knn": snapshot.knn(references, queries)}
+    watched, others = run.plan.watched()
+    references = others.labelled_sample(_REFERENCE_IMAGES)
+    queries = watched.labelled_sample(len(watched))
+    has_labels = len(references) and len(queries)
+
+    def measure() -> dict[str, float]:
+        found = {k: v for k, v in monitor.diagnostics().items() if k == "corner_error_px"}
+        if has_labels:
+            found["knn"] = snapshot.knn(references, queries)
+        elif snapshot.model.joins_pretrained and len(watched) >= _MIN_RETRIEVAL_IMAGES:
+            found["retrieval"] = snapshot.retrieval(watched)
+        return found
+
+    scores = measure()
     snapshot.rewind()
     _whiten(run, snapshot)
-    scores["knn_untrained"] = snapshot.knn(references, queries)
+    scores |= {f"{name}_untrained": value for name, value in measure().items()}
+    if not has_labels:
+        return scores, None
     kind = "held-out" if len(run.plan.held_out) else "training"
     phrase = f"{len(queries):,} {kind} images, against {len(references):,} others"
     return scores, phrase + ("; without the pretrained encoder" if pretrained else "")

@@ -205,7 +205,8 @@ class Trials:
         writer = tf.summary.create_file_writer(str(folder), filename_suffix=".scores")
         with writer.as_default(summary["steps"]):
             for key, score in scores.items():
-                tf.summary.scalar(f"objective/{key}", score)
+                text = f"The trial's final `{key}` score on held-out images."
+                tf.summary.scalar(f"objective/{key}", score, description=text)
         writer.close()
         logger.info("Trial %s: %s", name, {k: round(v, 4) for k, v in scores.items()})
         return scores

@@ -26,6 +26,7 @@ from tf_equivariant.recipes.memory_bank import NeighbourMemory
 from tf_equivariant.recipes.method import Tensors
 
 POSE = len(PARAMETER_NAMES)
+_SWEEP = (-0.4, -0.2, 0.0, 0.2, 0.4)  # in code units; about the range of the training warps
 
 
 class PaperAEAE(AE):
@@ -33,6 +34,18 @@ class PaperAEAE(AE):
 
     settings_class = PaperSettings
     settings: PaperSettings
+    descriptions = AE.descriptions | {
+        "transformed_reconstruction": "The squared error of reconstructing a warped image.",
+        "shifted_reconstruction": "The squared error of decoding a shifted code as the warp.",
+        "equivariance": "The squared distance of a warp's code from the image's shifted code.",
+        "equivariance_error": "The equivariance term, whatever its weight in the loss.",
+        "slope": "How far the pose units' regression slopes on the true parameters are from 1.",
+        "contrastive": "The contrastive (NT-Xent) loss between the contents of an image's views.",
+        **{
+            f"sweep_{name}": f"Images decoded as the code's {name} unit alone is changed."
+            for name in PARAMETER_NAMES
+        },
+    }
 
     def feature_maps(self, images: tf.Tensor) -> Tensors:
         maps = super().feature_maps(images)
@@ -78,9 +91,17 @@ class PaperAEAE(AE):
         }
         size = self.settings.code_size
         for unit, name in enumerate(PARAMETER_NAMES, size - POSE):
-            steps = (-0.4, -0.2, 0.0, 0.2, 0.4)
-            grids[f"sweep_{name}"] = [self.decode(code + s * tf.one_hot(unit, size)) for s in steps]
+            along = tf.one_hot(unit, size)
+            grids[f"sweep_{name}"] = [self.decode(code + step * along) for step in _SWEEP]
         return {name: [255 * row for row in rows] for name, rows in grids.items()}
+
+    def captions(self) -> dict[str, list[str]]:
+        augmented = ["Augmented"] if "contrastive" in self.term_weights() else []
+        return {
+            "views": ["Warped", *augmented],
+            "reconstructions": ["Image", "Decoded", "Warped", "Decoded from the shifted code"],
+            **{f"sweep_{name}": [f"{step:+}" for step in _SWEEP] for name in PARAMETER_NAMES},
+        }
 
     def traits(self) -> Traits:
         ranges = dict(zip(PARAMETER_NAMES, self.settings.ranges, strict=True))

@@ -2,7 +2,8 @@
 
 AETv1 (Zhang et al., 2019) regresses the homography between two views with a squared error, and
 AETv2 (Lin et al., 2021) with a geodesic loss. `paper` and `imagenet` are the published recipes.
-`fast` adds a multi-crop contrastive loss, and for AETv2 decodes by dense matching.
+`paper-small` is their task at a size for a CPU. `fast` adds a multi-crop contrastive loss, and for
+AETv2 decodes by dense matching.
 """
 
 from typing import Any, Literal
@@ -37,8 +38,8 @@ class AETSettings(EncoderSettings):
     largest_crop: float = 0.4
     decoder: Literal["correlation", "turns", "corners", "matrix"] = option(
         "correlation",
-        "correlation: dense matches between two feature maps; turns: a multiple of 90° and bounded "
-        "corner offsets; corners: four free points; matrix: eight free entries",
+        "correlation: dense matches between two feature maps; turns: four hypotheses, one near "
+        "each multiple of 90°; corners: four free points; matrix: eight free entries",
     )
     decoder_grid: PositiveInt = option(2, "the other decoders pool the last layer to this grid")
     loss: Literal["geodesic", "corners", "matrix"] = option(
@@ -87,6 +88,11 @@ _PUBLISHED: dict[str, Any] = {
     "crops": 2,
     "temperature": 0.1,
 }
+_SMALL_NETWORK: dict[str, Any] = NIN | {
+    "backbone": "small",
+    "feature_layers": ("block2", "block3"),
+    "feature_grid": 2,
+}
 _MATRIX: dict[str, Any] = {"decoder": "matrix", "loss": "matrix"}
 
 
@@ -95,6 +101,11 @@ def _cifar(model: dict[str, Any], **training: Any) -> Preset:
     return cifar_preset(
         AETSettings(**NIN, **_PUBLISHED, **model), 1_500, batch_size=512, **training
     )
+
+
+def _small(model: dict[str, Any]) -> Preset:
+    """The papers' task and augmentation, with a network and an optimiser that suit a CPU."""
+    return fast_preset(AETSettings(**_SMALL_NETWORK, **_PUBLISHED, **model))
 
 
 def _imagenet(model: dict[str, Any], **training: Any) -> Preset:
@@ -108,6 +119,7 @@ AETV2 = Recipe(
     _MODEL,
     {
         "fast": fast_preset(AETSettings()),
+        "paper-small": _small({"decoder": "turns"}),
         "paper": _cifar({"decoder": "corners"}, learning_rate=1e-5, schedule="constant"),
         "imagenet": _imagenet({"decoder": "corners"}, learning_rate=1e-5, schedule="constant"),
     },
@@ -117,6 +129,7 @@ AETV1 = Recipe(
     _MODEL,
     {
         "fast": fast_preset(AETSettings(**_POOLED, **_MATRIX)),
+        "paper-small": _small(_MATRIX),
         "paper": _cifar(_MATRIX, optimizer="nesterov", learning_rate=0.1, schedule="aetv1-cifar"),
         "imagenet": _imagenet(
             _MATRIX,

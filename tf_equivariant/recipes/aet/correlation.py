@@ -135,6 +135,10 @@ class CorrelationTask(Task):
         rotated = [self.rotated(images, draws)[0]] if self.settings.turn_weight else []
         return [*(views[start::count] for start in range(count)), *rotated]
 
+    def view_captions(self) -> list[str]:
+        rotated = ["Rotated crop"] if self.settings.turn_weight else []
+        return [*(f"Crop {n + 1}" for n in range(self.settings.crops)), *rotated]
+
     def pair(self, images: tf.Tensor, draws: Draws) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         true, _ = draw_homographies(draws, self.settings.scale_range, self.settings.corner_shift)
         source = resize(images, self.size)

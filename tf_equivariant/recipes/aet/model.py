@@ -41,6 +41,16 @@ class AET(ConvolutionalMethod):
 
     settings_class = AETSettings
     settings: AETSettings
+    descriptions = ConvolutionalMethod.descriptions | {
+        "geodesic": "AETv2's geodesic loss between the true and the predicted homography.",
+        "matrix": "AETv1's mean squared error of the homography's standardised entries.",
+        "corners": "The mean squared distance of the predicted corners from the true ones.",
+        "matching": "The cross-entropy of finding each cell of one crop in another.",
+        "turn": "The cross-entropy of predicting a crop's rotation. Chance is 1.39.",
+        "contrastive": "The contrastive (InfoNCE) loss between crops of one image.",
+        "corner_error_px": "The mean distance of the predicted corners from the true, in pixels.",
+        "source_target_prediction": "If the homography is decoded well, the last two rows match.",
+    }
 
     @property
     def _task(self) -> Task:
@@ -80,6 +90,10 @@ class AET(ConvolutionalMethod):
         views, (source, target, _) = task.example_views(images, draws), task.pair(images, draws)
         aligned = warp(source, to_pixels(task.predict(source, target), task.size), fill_value=GREY)
         return {"views": views, "source_target_prediction": [source, target, aligned]}
+
+    def captions(self) -> dict[str, list[str]]:
+        decoded = ["Source", "Target", "Source, warped by the predicted homography"]
+        return {"views": self._task.view_captions(), "source_target_prediction": decoded}
 
     def traits(self) -> Traits:
         ranges = {"scale": self.settings.scale_range, "corner_shift": self.settings.corner_shift}

@@ -1,6 +1,8 @@
 """The papers' pretext task: homography regression from the pooled features of a Siamese encoder.
 
-Each decoder is one linear layer, which starts at the identity. `DECODERS` names them.
+Each of the `DECODERS` is one linear layer, and answers with one or more weighted hypotheses. The
+loss is the negative log-likelihood of their mixture, as in a mixture density network (Bishop,
+1994). With one hypothesis, that is just the papers' loss.
 """
 
 from collections.abc import Callable
@@ -27,6 +29,10 @@ from tf_equivariant.recipes.method import Tensors
 _OFFSET_BOUND = 0.48
 # An example's gradient norm; this is well above the geodesic loss's, away from its singularities.
 _CORNER_GRADIENT_LIMIT = 100.0
+# In nats. Each loss is scaled so that a hypothesis that is 90° off is this much less likely than an
+# exact one. At 10 the features are as good, but the corners' errors are half as large again.
+_COST_OF_90_DEGREES = 60.0
+_ROTATION_BY_90_DEGREES = [[0, -1, 0], [1, 0, 0], [0, 0, 1]]
 
 
 class CornerDecoder(keras.layers.Layer):
@@ -47,53 +53,44 @@ class CornerDecoder(keras.layers.Layer):
     def build(self, input_shape: tuple[int | None, ...]) -> None:
         self.dense.build(input_shape)
 
-    def call(
-        self, pairs: tf.Tensor, rotations: tf.Tensor | None = None
-    ) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
-        """Returns unit-frame matrices [N, 3, 3] and any loss terms [N], for features [N, D].
-
-        `rotations` [N] are the true multiples of 90°, which only training knows.
-        """
-        offsets = tf.reshape(self.dense(pairs), [-1, 4, 2])
-        return homography_from_points(UNIT_CORNERS, _clip_gradient(offsets + UNIT_CORNERS)), {}
+    def call(self, pairs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns unit-frame hypotheses [N, K, 3, 3] and logits [N, K], for features [N, D]."""
+        corners = _clip_gradient(tf.reshape(self.dense(pairs), [-1, 4, 2]) + UNIT_CORNERS)
+        return _one_hypothesis(homography_from_points(UNIT_CORNERS, corners))
 
 
 class MatrixDecoder(CornerDecoder):
     """AETv1's decoder regresses the inverse matrix's eight entries, standardised."""
 
-    def call(
-        self, pairs: tf.Tensor, rotations: tf.Tensor | None = None
-    ) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
+    def call(self, pairs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         outputs = _clip_gradient(tf.reshape(self.dense(pairs), [-1, 4, 2]))
         deviations = coefficient_deviations(self.settings.scale_range, self.settings.corner_shift)
         # The matrix loss inverts this again, and its best first guess is singular: hence float64.
         changes = tf.cast(tf.reshape(outputs, [-1, 8]), tf.float64) * deviations
         changes = tf.reshape(tf.pad(changes, [[0, 0], [0, 1]]), [-1, 3, 3])
-        return adjugate(tf.eye(3, dtype=tf.float64) + changes), {}
+        return _one_hypothesis(adjugate(tf.eye(3, dtype=tf.float64) + changes))
 
 
-class TurnDecoder(CornerDecoder):
-    """Classifies the rotation in multiples of 90°, and regresses bounded corner offsets from it.
+class RotationDecoder(CornerDecoder):
+    """Gives four hypotheses, each of bounded corner offsets from one rotation by a multiple of 90°.
 
-    No path from one prediction to another then crosses a singularity of the geodesic loss.
+    Pooled features often leave the rotation in doubt. One set of corners can hedge only by moving
+    towards their centre, where the geodesic loss has a pole. Four sets hedge by their weights.
     """
 
     outputs = 4 + 4 * 8
 
-    def call(
-        self, pairs: tf.Tensor, rotations: tf.Tensor | None = None
-    ) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
+    def call(self, pairs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         logits, offsets = tf.split(self.dense(pairs), [4, 4 * 8], axis=-1)
-        if rotations is None:
-            rotations = tf.argmax(logits, -1, output_type=tf.int32)
-        offsets = tf.reshape(offsets, [-1, 4, 4, 2])
-        chosen = tf.einsum("nt,ntcx->ncx", tf.one_hot(rotations, 4), offsets)
-        corners = turned_corners(rotations) + _OFFSET_BOUND * tf.tanh(chosen)
-        cross_entropy = tf.nn.sparse_softmax_cross_entropy_with_logits(rotations, logits)
-        return homography_from_points(UNIT_CORNERS, corners), {"turn": cross_entropy}
+        offsets = _OFFSET_BOUND * tf.tanh(tf.reshape(offsets, [-1, 4, 4, 2]))
+        return homography_from_points(UNIT_CORNERS, turned_corners(tf.range(4)) + offsets), logits
 
 
-DECODERS = {"corners": CornerDecoder, "matrix": MatrixDecoder, "turns": TurnDecoder}
+DECODERS = {"corners": CornerDecoder, "matrix": MatrixDecoder, "turns": RotationDecoder}
+
+
+def _one_hypothesis(matrices: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    return matrices[:, None], tf.zeros_like(matrices[:, :1, 0], tf.float32)
 
 
 @tf.custom_gradient
@@ -120,27 +117,41 @@ class PooledTask(Task):
         return {"decoder": decoder}
 
     def term_weights(self) -> dict[str, float]:
-        rotation = {"turn": self.settings.turn_weight} if self.settings.decoder == "turns" else {}
-        return {self.settings.loss: self.settings.geodesic_weight, **rotation}
+        return {self.settings.loss: self.settings.geodesic_weight}
 
     def terms(self, images: tf.Tensor, draws: Draws, training: bool) -> tuple[Tensors, tf.Tensor]:
-        views, true, rotations = self.views(images, draws)
+        views, true = self.views(images, draws)
         maps = self.model.backbone(tf.concat(views, 0), training=training)[self.model.last_layer]
         source, target, *other = tf.split(maps, len(views))
-        predicted, terms = self._decode(source, target, rotations)
-        terms[self.settings.loss] = tf.cast(self.distance(true, predicted), tf.float32)
-        return terms, tf.reshape(tf.stack([source, *other], 1), [-1, *maps.shape[1:]])
+        loss = self.mixture_loss(true, *self._decode(source, target))
+        crops = tf.reshape(tf.stack([source, *other], 1), [-1, *maps.shape[1:]])
+        return {self.settings.loss: loss}, crops
 
-    def views(
-        self, images: tf.Tensor, draws: Draws
-    ) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:
-        """Returns the views, the matrices from the first to the second, and their rotations.
+    def mixture_loss(self, true: tf.Tensor, hypotheses: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+        """Returns −log Σₖ πₖ exp(−ℓₖ / τ), float32 [N], where ℓₖ is hypothesis k's `distance`.
+
+        `true` is [N, 3, 3], `hypotheses` [N, K, 3, 3], and π is the softmax of `logits` [N, K].
+        A single hypothesis needs no temperature τ, so its loss is ℓ itself.
+        """
+        count = logits.shape[1]
+        losses = self.distance(tf.repeat(true, count, 0), tf.reshape(hypotheses, [-1, 3, 3]))
+        losses = tf.reshape(tf.cast(losses, tf.float32), [-1, count])
+        if count == 1:
+            return losses[:, 0]
+        with tf.init_scope():
+            rotated = tf.constant([_ROTATION_BY_90_DEGREES], tf.float32)
+            temperature = float(self.distance(tf.eye(3)[None], rotated)[0]) / _COST_OF_90_DEGREES
+        likelihoods = tf.nn.log_softmax(logits) - losses / temperature
+        return -tf.reduce_logsumexp(likelihoods, 1)
+
+    def views(self, images: tf.Tensor, draws: Draws) -> tuple[list[tf.Tensor], tf.Tensor]:
+        """Returns the views, and the matrices from the first to the second.
 
         The views are a crop, its warp and, for the contrastive term, the other crops.
         """
         model, settings = self.model, self.settings
         crops = model.draw_crops(draws)
-        true, rotations = draw_homographies(draws, settings.scale_range, settings.corner_shift)
+        true, _ = draw_homographies(draws, settings.scale_range, settings.corner_shift)
         source = model.view(images, crops)
         # Sampled from the whole image, the target has no border that gives the answer away.
         target = (
@@ -154,13 +165,17 @@ class PooledTask(Task):
                 model.view(images, model.draw_crops(draws)) for _ in range(settings.crops - 1)
             ]
         views = [model.jitter(each, draws, settings.colour_jitter) for each in views]
-        return views, true, rotations
+        return views, true
 
     def example_views(self, images: tf.Tensor, draws: Draws) -> list[tf.Tensor]:
         return self.views(images, draws)[0]
 
+    def view_captions(self) -> list[str]:
+        crops = self.settings.crops if self.settings.contrastive_weight else 1
+        return ["Crop", "Crop, warped", *(f"Crop {n + 1}" for n in range(1, crops))]
+
     def pair(self, images: tf.Tensor, draws: Draws) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        (source, target, *_), true, _ = self.views(images, draws)
+        (source, target, *_), true = self.views(images, draws)
         return source, target, true
 
     @property
@@ -169,11 +184,10 @@ class PooledTask(Task):
 
     def predict(self, source: tf.Tensor, target: tf.Tensor) -> tf.Tensor:
         maps = self.model.backbone(tf.concat([source, target], 0), training=False)
-        return tf.cast(self._decode(*tf.split(maps[self.model.last_layer], 2))[0], tf.float32)
+        hypotheses, logits = self._decode(*tf.split(maps[self.model.last_layer], 2))
+        return tf.cast(tf.gather(hypotheses, tf.argmax(logits, 1), batch_dims=1), tf.float32)
 
-    def _decode(
-        self, source: tf.Tensor, target: tf.Tensor, rotations: tf.Tensor | None = None
-    ) -> tuple[tf.Tensor, Tensors]:
+    def _decode(self, source: tf.Tensor, target: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         grid = self.settings.decoder_grid
         pairs = tf.concat([pool_to_grid(source, grid), pool_to_grid(target, grid)], 1)
-        return self.model.decoder(pairs, rotations)
+        return self.model.decoder(pairs)

@@ -40,6 +40,10 @@ class Task(ABC):
         """Returns each kind of training view, [N, h, w, C]."""
 
     @abstractmethod
+    def view_captions(self) -> list[str]:
+        """Returns what each of the `example_views` is."""
+
+    @abstractmethod
     def pair(self, images: tf.Tensor, draws: Draws) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """Returns sources and targets of `size`, and the matrices between them."""
 

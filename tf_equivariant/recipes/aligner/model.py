@@ -44,6 +44,11 @@ class Aligner(Method):
     settings_class = AlignerSettings
     settings: AlignerSettings
     joins_pretrained = False
+    descriptions = Method.descriptions | {
+        "matching": "The cross-entropy of finding each cell of the source in the target.",
+        "geodesic": "The geodesic loss of the homography through four of the matches.",
+        "matches_within_4_px": "The share of visible cells that are matched to within 4 px.",
+    }
 
     def create_layers(self) -> None:
         dtype = self.dtype_policy
@@ -95,6 +100,9 @@ class Aligner(Method):
     def pictures(self, images: tf.Tensor, draws: Draws) -> dict[str, list[tf.Tensor]]:
         *views, _ = draw_pairs(grey(images), draws, self.settings)
         return {"views": [each[:: self.settings.pairs_per_image] for each in views]}
+
+    def captions(self) -> dict[str, list[str]]:
+        return {"views": ["Source", "Target"]}
 
     def traits(self) -> Traits:
         ranges = {"rotation": self.settings.rotation_range, "zoom": self.settings.zoom_range}

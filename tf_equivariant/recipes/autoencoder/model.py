@@ -31,6 +31,12 @@ class AE(Method):
 
     settings_class = AESettings
     settings: AESettings
+    descriptions = Method.descriptions | {
+        "reconstruction": "The squared error of reconstructing an image from its code.",
+        "reconstruction_error": "The squared error of reconstructing an image with no noise.",
+        "reconstruction_spread": "How much of the images' variation their reconstructions keep.",
+        "reconstructions": "Images, and what the decoder makes of their codes.",
+    }
 
     def create_layers(self) -> None:
         hidden, code = self.settings.hidden_sizes, self.settings.code_size
@@ -128,6 +134,9 @@ class AE(Method):
             "views": [255 * self.corrupt(clean, draws)],
             "reconstructions": [255 * clean, 255 * self.decode(self.encode(clean))],
         }
+
+    def captions(self) -> dict[str, list[str]]:
+        return {"views": ["The encoder's input"], "reconstructions": ["Image", "Decoded"]}
 
 
 @keras.saving.register_keras_serializable("tf_equivariant")

@@ -47,6 +47,13 @@ class PoseFree(Method):
 
     settings_class = PoseFreeSettings
     settings: PoseFreeSettings
+    descriptions = Method.descriptions | {
+        "contrastive": "The contrastive (NT-Xent) loss between the contents of an object's views.",
+        "pose": "The cross-entropy of predicting the pose at which the object fits its template.",
+        "template": "How badly each object fits its template, at the best pose.",
+        "pose_confidence": "The mean confidence of the predicted poses, from 0 to 1.",
+        "upright": "Objects as they lie, and at the pose that the model calls upright.",
+    }
 
     def create_layers(self) -> None:
         settings, self.mirrors = self.settings, 1 + self.settings.flip
@@ -144,6 +151,10 @@ class PoseFree(Method):
             name: [polar.from_polar(row, self.height) + self.background for row in rows]
             for name, rows in grids.items()
         }
+
+    def captions(self) -> dict[str, list[str]]:
+        views = ["Object", "Weakly augmented", "Strongly augmented"]
+        return {"views": views, "upright": ["Object", "Upright"]}
 
     def diagnostics(self, images: tf.Tensor, draws: Draws) -> Tensors:
         return {"pose_confidence": tf.reduce_mean(self.pose(images)[1])} if self.templates else {}

@@ -26,6 +26,9 @@ class Supervised(ConvolutionalMethod):
     settings: SupervisedSettings
     uses_labels = True
     joins_pretrained = False
+    descriptions = ConvolutionalMethod.descriptions | {
+        "cross_entropy": "The softmax cross-entropy of the labels."
+    }
 
     def create_layers(self) -> None:
         if self.settings.classes is None:
@@ -48,6 +51,9 @@ class Supervised(ConvolutionalMethod):
 
     def pictures(self, images: tf.Tensor, draws: Draws) -> dict[str, list[tf.Tensor]]:
         return {"views": [self._crops(images, draws)]}
+
+    def captions(self) -> dict[str, list[str]]:
+        return {"views": ["Crop"]}
 
     def endpoints(self) -> dict[str, Callable[..., Tensors]]:
         def class_probabilities(images: tf.Tensor) -> Tensors:
