@@ -33,7 +33,7 @@ COLUMNS = {
     "rotation": "Right rotation on grey, %",
 }
 RATE_FACTOR = 3  # between the learning rates that are tried
-MAX_RATE_STEPS = 3  # the search ends this many factors from the preset's rate
+MAX_RATE_STEPS = 5  # the search ends this many factors from the preset's rate
 HELD_OUT = 5_000
 REFERENCE_IMAGES = 10_000
 PAIRS = 1_000

@@ -14,7 +14,7 @@ def test_a_deviation_is_a_samples():
     assert mean_and_deviation([1, 2, 3], 1) == "2.0 ± 1.0"
 
 
-@pytest.mark.parametrize(("peak", "found"), [(1, 1), (10, 9), (0.1, 1 / 9), (1e6, 27)])
+@pytest.mark.parametrize(("peak", "found"), [(1, 1), (10, 9), (0.1, 1 / 9), (1e6, 243)])
 def test_the_search_for_a_learning_rate_climbs_to_the_peak(peak, found):
     assert best_rate(lambda rate: -abs(math.log(rate / peak)), 1) == pytest.approx(found)
 

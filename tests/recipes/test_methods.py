@@ -9,7 +9,7 @@ from tests.helpers import SMALL_NETWORK, cut_short, pictures, tiny
 from tf_equivariant import UserError
 from tf_equivariant.core.draws import Draws
 from tf_equivariant.geometry import homography_from_points, to_pixels, transform_points, warp
-from tf_equivariant.geometry.homography import turned_corners
+from tf_equivariant.geometry.homography import draw_homographies, turned_corners
 from tf_equivariant.geometry.matrices import UNIT_CORNERS
 from tf_equivariant.methods import AE, AEAE, AET, DAE, Supervised
 from tf_equivariant.recipes import RECIPES, preset_config
@@ -131,6 +131,16 @@ def test_any_decoder_starts_at_the_identity_and_learns_under_any_loss(decoder, l
 
 
 @pytest.mark.parametrize("loss", ["geodesic", "corners", "matrix"])
+def test_the_right_rotation_without_offsets_costs_about_one_nat_under_each_loss(loss):
+    task = AET((8, 8, 1), preset_config("aetv2", "paper-small").replace(loss=loss).model)._task
+    true, turns = draw_homographies(Draws(500), 0.2, 0.125)
+    rotations = homography_from_points(UNIT_CORNERS, turned_corners(tf.range(4)))
+    losses = task.mixture_loss(true, tf.stack([rotations] * 500), 50 * tf.one_hot(turns, 4))
+    assert 0.7 < np.mean(losses) < 1.2
+
+
+# Under the matrix loss, a wrong rotation costs too little to be negligible.
+@pytest.mark.parametrize("loss", ["geodesic", "corners"])
 def test_four_hypotheses_cost_the_log_probability_of_the_exact_one(loss):
     task = AET((8, 8, 1), preset_config("aetv2", "paper-small").replace(loss=loss).model)._task
     rotations = homography_from_points(UNIT_CORNERS, turned_corners(tf.range(4)))

@@ -29,9 +29,10 @@ from tf_equivariant.recipes.method import Tensors
 _OFFSET_BOUND = 0.48
 # An example's gradient norm; this is well above the geodesic loss's, away from its singularities.
 _CORNER_GRADIENT_LIMIT = 100.0
-# In nats. Each loss is scaled so that a hypothesis that is 90° off is this much less likely than an
-# exact one. At 10 the features are as good, but the corners' errors are half as large again.
-_COST_OF_90_DEGREES = 60.0
+# In nats. Each loss is scaled so that a hypothesis that is 90° off costs this much. These values
+# make the right rotation with no offsets cost about one nat, under each loss. A lower cost blurs
+# the corners, and a higher one drowns the rotation, from which the features learn most.
+_COST_OF_90_DEGREES = {"geodesic": 60.0, "corners": 60.0, "matrix": 2.0}
 _ROTATION_BY_90_DEGREES = [[0, -1, 0], [1, 0, 0], [0, 0, 1]]
 
 
@@ -140,7 +141,8 @@ class PooledTask(Task):
             return losses[:, 0]
         with tf.init_scope():
             rotated = tf.constant([_ROTATION_BY_90_DEGREES], tf.float32)
-            temperature = float(self.distance(tf.eye(3)[None], rotated)[0]) / _COST_OF_90_DEGREES
+            distance = float(self.distance(tf.eye(3)[None], rotated)[0])
+        temperature = distance / _COST_OF_90_DEGREES[self.settings.loss]
         likelihoods = tf.nn.log_softmax(logits) - losses / temperature
         return -tf.reduce_logsumexp(likelihoods, 1)
 
