@@ -10,6 +10,9 @@ from typing import Any
 
 import psutil
 
+# The threads that decode or compare images. Each may hold one at full size, so they are capped.
+THREADS = min(os.cpu_count() or 1, 8)
+
 
 def gpus() -> list[Any]:
     """Returns the GPUs that TensorFlow will use."""

@@ -6,7 +6,6 @@
 import dataclasses
 import functools
 import itertools
-import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -15,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from tf_equivariant.core.errors import UserError
+from tf_equivariant.core.hardware import THREADS
 from tf_equivariant.core.paths import real
 from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.data.cache import ImageCache, Record, as_images
@@ -25,8 +25,6 @@ from tf_equivariant.data.images import as_rgb, conform
 from tf_equivariant.data.io import UnreadableImage, is_image, may_have_colour, open_stack, reading
 from tf_equivariant.data.layout import catalog_of, images_and_masks
 
-# The most decoding threads. Each holds a full-size image in memory.
-_MOST_THREADS = 8
 # Images are decoded in groups of this many, so that small ones share one call of the resizer.
 _GROUP_SIZE = 32
 # An image of more pixels than this is resized at once, and does not wait for its group.
@@ -161,10 +159,9 @@ class ImageFolder(Source):
 
 def _in_threads(work: Callable[[np.ndarray], list[Record]], items: np.ndarray) -> Iterator[Record]:
     """Yields the items' records in order. Each thread works on one group, and none runs ahead."""
-    threads = min(os.cpu_count() or 1, _MOST_THREADS)
-    with ThreadPoolExecutor(threads) as pool:
-        for start in range(0, len(items), stride := _GROUP_SIZE * threads):
-            for records in pool.map(work, np.array_split(items[start : start + stride], threads)):
+    with ThreadPoolExecutor(THREADS) as pool:
+        for start in range(0, len(items), stride := _GROUP_SIZE * THREADS):
+            for records in pool.map(work, np.array_split(items[start : start + stride], THREADS)):
                 yield from records
 
 

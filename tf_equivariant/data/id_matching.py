@@ -97,6 +97,14 @@ def file_and_frame(name: str) -> tuple[str, int | None]:
     return (found[1], int(found[2])) if found else (name, None)
 
 
+def locate_image(path: Path) -> tuple[Path, int | None]:
+    """Returns the file and frame that FILE#INDEX names, unless a file has that very name."""
+    if path.exists():
+        return path, None
+    file, number = file_and_frame(str(path))
+    return Path(file), number
+
+
 def has_image_ending(cell: str) -> bool:
     return bool(_IMAGE_ENDING.search(cell.strip()))
 

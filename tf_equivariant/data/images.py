@@ -5,7 +5,6 @@ takes. `conform` then brings that to the model's shape.
 """
 
 import logging
-from pathlib import Path
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from tf_equivariant.core.paths import PathLike, as_path
 from tf_equivariant.core.pictures import composite
 from tf_equivariant.data.format import ImageFormat, IntensityRange
 from tf_equivariant.data.frames import frame_of, whole_stack
-from tf_equivariant.data.id_matching import file_and_frame
+from tf_equivariant.data.id_matching import locate_image
 from tf_equivariant.data.io import UnreadableImage, open_stack, reading
 
 logger = logging.getLogger(__name__)
@@ -82,10 +81,7 @@ def read_frames(path: PathLike, channels: int | None = None) -> np.ndarray:
 
 def read_intensities(name: PathLike, image: ImageFormat) -> np.ndarray:
     """Reads a file, or `FILE#INDEX`, as a model does; returns intensities [H, W, C], unresized."""
-    path, number = as_path(name, "the image"), None
-    if not path.exists():
-        file, number = file_and_frame(str(path))
-        path = Path(file)
+    path, number = locate_image(as_path(name, "the image"))
     with open_stack(path, image.bands) as stack, reading(path):
         if number is None:
             frame = whole_stack(stack, image.frames, image.no_data)

@@ -18,12 +18,13 @@ from scipy import ndimage
 
 from tf_equivariant.core import progress
 from tf_equivariant.core.errors import UserError
+from tf_equivariant.core.hardware import THREADS
 from tf_equivariant.core.pictures import border_pixels, median_intensity
 from tf_equivariant.data.frames import Frame, array_frame, frame_of
-from tf_equivariant.data.id_matching import file_and_frame
+from tf_equivariant.data.id_matching import locate_image
 from tf_equivariant.data.io import open_stack, reading
 from tf_equivariant.deduplication.candidates import SIDE, blur
-from tf_equivariant.features.source_images import THREADS, Pixels
+from tf_equivariant.features.source_images import Pixels
 
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # the weights of red, green and blue in JPEG
 _LOSSY_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".heic", ".heif", ".gif"}
@@ -58,10 +59,7 @@ class Original:
         """Returns its file, if it has one, and its frame there, if it is not the whole file."""
         if (folder := self.pixels.folder) is None:
             return None, None
-        if (folder / self.name).exists():
-            return folder / self.name, None
-        file, number = file_and_frame(self.name)
-        return folder / file, number
+        return locate_image(folder / self.name)
 
     def frames(self) -> Generator[Frame, None, None]:
         """Yields its frames, one at a time. Raises `UserError` if it is missing or unreadable."""
@@ -163,11 +161,11 @@ def _summary(image: Original) -> Summary | None:
         for frame in image.frames():
             digest.update(f"{frame.values.shape} {frame.values.dtype}".encode())
             digest.update(frame.values.tobytes())
-            values, grey = intensities(frame), preview(frame)
+            grey = preview(frame)
             total, count = total + grey, count + 1
             blank = blank and _is_blank(grey)
             colour |= frame.has_colour
-            transparency |= frame.stack.alpha and values.shape == frame.values.shape
+            transparency |= frame.stack.alpha and intensities(frame).shape == frame.values.shape
     except UserError:
         return None
     path, number = image.location()

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from tf_equivariant.core import progress
+from tf_equivariant.core.hardware import THREADS
 from tf_equivariant.deduplication.candidates import (
     CHUNK,
     Candidates,
@@ -21,7 +22,6 @@ from tf_equivariant.deduplication.candidates import (
     unit_grid,
 )
 from tf_equivariant.deduplication.originals import Summary
-from tf_equivariant.features.source_images import THREADS
 
 # The ways in which a matrix's top rows may change: two shifts, a zoom and a rotation. A stretch
 # would let one organism pass for another.

@@ -20,6 +20,7 @@ from PIL import Image, ImageDraw, ImageOps
 
 from tf_equivariant.core import progress
 from tf_equivariant.core.errors import UserError, counted
+from tf_equivariant.core.hardware import THREADS
 from tf_equivariant.core.paths import Guard, PathLike, as_path, check_picture_name
 from tf_equivariant.core.pictures import composite, grid
 from tf_equivariant.core.settings import DataSettings
@@ -38,8 +39,6 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 Reader = Callable[[str], np.ndarray | None]
 
-# The threads that decode images. Each holds one at full size, so their number is capped.
-THREADS = min(os.cpu_count() or 1, 8)
 THUMBNAIL_SIDE = 96  # pixels
 _BLANK = np.full((THUMBNAIL_SIDE, THUMBNAIL_SIDE, 3), 255, np.uint8)
 _LINE_HEIGHT = 12  # pixels of a caption

@@ -23,7 +23,7 @@ from PIL import Image
 
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.paths import PathLike
-from tf_equivariant.data.id_matching import file_and_frame
+from tf_equivariant.data.id_matching import locate_image
 from tf_equivariant.data.images import conform
 from tf_equivariant.exports.model import Model, loaded
 from tf_equivariant.features.files import Features
@@ -147,16 +147,11 @@ def signatures(
     of_file = functools.cache(_file_checksum)
     inputs = features.values if features.digests is None else features.digests
     ids = features.catalog.ids[rows]
-    files = (of_file(image_file(folder, name)) if folder else None for name in ids)
+    files = (of_file(locate_image(folder / name)[0]) if folder else None for name in ids)
     return [
         ".".join(map(_as_text, (file, pixels, zlib.crc32(inputs[row].tobytes()))))
         for row, file, pixels in zip(rows, files, decoded, strict=True)
     ]
-
-
-def image_file(folder: Path, name: str) -> Path:
-    """Returns the file that holds the image with this id, which may be one frame of a stack."""
-    return folder / name if (folder / name).exists() else folder / file_and_frame(name)[0]
 
 
 def _file_checksum(path: Path) -> int | None:

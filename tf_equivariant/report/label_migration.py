@@ -14,10 +14,11 @@ import numpy as np
 
 from tf_equivariant.core import migrations
 from tf_equivariant.data.dataset import Catalog
+from tf_equivariant.data.id_matching import locate_image
 from tf_equivariant.features.cluster_file import Placement
 from tf_equivariant.features.files import Features
 from tf_equivariant.labelling.suggest import rows_to_label
-from tf_equivariant.report.images import cut_thumbnails, image_file, storage_key
+from tf_equivariant.report.images import cut_thumbnails, storage_key
 
 # Thumbnails to compare. Two data sets that agree on most of this many are the same.
 _COMPARED = 32
@@ -95,6 +96,6 @@ def _oldest_first(ids: list[str], folder: Path | None) -> list[int]:
     with suppress(OSError):
         if folder:
             # A copy may keep its modification time, but not its change time.
-            times = [image_file(folder, name).stat().st_ctime_ns for name in ids]
+            times = [locate_image(folder / name)[0].stat().st_ctime_ns for name in ids]
             return np.argsort(times, kind="stable").tolist()
     return []

@@ -11,7 +11,7 @@ from typing import Any
 from tf_equivariant.core.progress import doing
 from tf_equivariant.core.settings import Config
 from tf_equivariant.core.storage import read_json, write_json
-from tf_equivariant.exports.methods import export_model
+from tf_equivariant.exports.methods import WHITENING_SAMPLE, export_model
 from tf_equivariant.recipes.method import Method
 from tf_equivariant.training.building import build_model
 from tf_equivariant.training.checkpoints import named_variables, save_checkpoint
@@ -23,7 +23,6 @@ from tf_equivariant.training.run_folder import Record, RunFolder, default_folder
 
 # The most images in the final score's kNN reference set, so that it takes seconds on any data.
 _REFERENCE_IMAGES = 10_000
-_WHITENING_SAMPLE = 3_000
 _MIN_RETRIEVAL_IMAGES = 2  # one image always finds itself
 
 
@@ -89,7 +88,7 @@ def _whiten(run: Run, snapshot: Snapshot) -> bool:
     whitening = snapshot.model.whitening
     if not whitening or whitening.adapted:
         return False
-    whitening.adapt(snapshot.encode(run.plan.training.sample(_WHITENING_SAMPLE)))
+    whitening.adapt(snapshot.encode(run.plan.training.sample(WHITENING_SAMPLE)))
     return True
 
 
@@ -109,17 +108,20 @@ def _scores(run: Run, snapshot: Snapshot, monitor: Monitor) -> tuple[dict[str, f
     has_labels = len(references) and len(queries)
 
     def measure() -> dict[str, float]:
-        found = {k: v for k, v in monitor.diagnostics().items() if k == "corner_error_px"}
         if has_labels:
-            found["knn"] = snapshot.knn(references, queries)
-        elif snapshot.model.joins_pretrained and len(watched) >= _MIN_RETRIEVAL_IMAGES:
-            found["retrieval"] = snapshot.retrieval(watched)
-        return found
+            return {"knn": snapshot.knn(references, queries)}
+        if snapshot.model.joins_pretrained and len(watched) >= _MIN_RETRIEVAL_IMAGES:
+            return {"retrieval": snapshot.retrieval(watched)}
+        return {}
 
     scores = measure()
     snapshot.rewind()
     _whiten(run, snapshot)
     scores |= {f"{name}_untrained": value for name, value in measure().items()}
+    # The monitor's last evaluation has already measured the trained model's corner error.
+    if (error := monitor.metrics.get(f"{monitor.section}/corner_error_px")) is not None:
+        scores["corner_error_px"] = error
+        scores["corner_error_px_untrained"] = monitor.diagnostics()["corner_error_px"]
     if not has_labels:
         return scores, None
     kind = "held-out" if len(run.plan.held_out) else "training"
