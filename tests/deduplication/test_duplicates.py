@@ -10,6 +10,7 @@ from skimage import data
 
 from tests.helpers import cli, read_csv, refusal, result, save, texture
 from tf_equivariant import duplicates, embed
+from tf_equivariant.deduplication.originals import _square
 from tf_equivariant.features import neighbours
 
 CHANGES = {
@@ -268,6 +269,11 @@ def test_an_aliased_thumbnail_does_not_pass_for_the_sharper_file():
     save("set/original.jpg", texture(80, 96, 0), quality=90)
     save("set/a.png", Image.open("set/original.jpg").resize((67, 56), Image.Resampling.NEAREST))
     assert groups_in("set") == [["original.jpg", "a.png"]]
+
+
+def test_a_preview_is_padded_with_a_tone_that_its_border_has():
+    two_tones = np.repeat(np.float32([[40, 200]] * 16), 16, 1)
+    assert (_square(two_tones)[:4] == 200).all()
 
 
 def test_overlapping_crops_are_no_chain_of_copies():

@@ -19,7 +19,7 @@ from scipy import ndimage
 from tf_equivariant.core import progress
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.hardware import THREADS
-from tf_equivariant.core.pictures import border_pixels, median_intensity
+from tf_equivariant.core.pictures import border_pixels
 from tf_equivariant.data.frames import Frame, array_frame, frame_of
 from tf_equivariant.data.id_matching import locate_image
 from tf_equivariant.data.io import open_stack, reading
@@ -196,7 +196,8 @@ def _square(grey: np.ndarray) -> np.ndarray:
         # A crop of a round object fills the border with it, but leaves the corners.
         corners = pixels[[0, 0, -1, -1], [0, -1, 0, -1]]
         border = corners if np.ptp(corners) < _CORNER_RANGE else border_pixels(pixels)
-        fill = round(median_intensity(border[:, None])[0])
+        # The upper median is one of the pixels. The mean of a two-tone border's middle two is not.
+        fill = int(np.quantile(border, 0.5, method="higher"))
         padded = Image.new("L", (longer + 2, longer + 2), fill)
         left, top = (longer - width) // 2 + 1, (longer - height) // 2 + 1
         padded.paste(picture, (left, top))
