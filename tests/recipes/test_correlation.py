@@ -35,7 +35,7 @@ def fast(shape=(32, 32, 3), **changes):
 
 def test_crops_come_image_by_image_with_the_matrices_between_them():
     model, images = fast(colour_jitter=0), tf.constant(pictures(8, 32, 32), tf.float32)
-    views, unit = model._task.crops(images, Draws(8))
+    views, unit = model.task.crops(images, Draws(8))
     moves = to_pixels(unit[1::3] @ adjugate(unit[::3]), model.view_size)
     moved, inside = (warp(x, moves) for x in (views[::3], tf.ones_like(views[::3])))
     assert np.abs(moved - views[1::3])[inside > 0.999].mean() < 1
@@ -44,7 +44,7 @@ def test_crops_come_image_by_image_with_the_matrices_between_them():
 
 def test_a_rotated_view_is_rotated_as_its_label_says():
     downward = tf.broadcast_to(tf.range(32.0)[:, None, None], (40, 32, 32, 1))
-    views, turns = fast((32, 32, 1), colour_jitter=0)._task.rotated(downward, Draws(40))
+    views, turns = fast((32, 32, 1), colour_jitter=0).task.rotated(downward, Draws(40))
     back = np.stack([np.rot90(view, turn) for view, turn in zip(views, turns, strict=True)])
     assert set(turns.numpy()) == {0, 1, 2, 3} and (np.diff(back, axis=1) > 0).all()
 

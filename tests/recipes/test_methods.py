@@ -92,7 +92,7 @@ def test_aet_is_given_the_matrix_from_its_source_to_its_target(preset, margin):
     side = round(32 / settings.view_scale) + 2 * margin
     images = tf.constant(pictures(8, side, side), tf.float32)
     model = AET(images.shape[1:], settings)
-    (source, target, *_), true = model._task.views(images, Draws(8))
+    (source, target, *_), true = model.task.views(images, Draws(8))
     error = np.abs(warp(source, to_pixels(true, model.view_size)) - target)
     assert error[:, 8:-8, 8:-8].mean() < 1
 
@@ -120,19 +120,19 @@ def test_any_decoder_starts_at_the_identity_and_learns_under_any_loss(decoder, l
     pairs, true = tf.eye(1, 1_024), tf.constant([[[1.1, 0, 0.1], [0, 0.9, 0], [0.05, 0, 1]]])
     with tf.GradientTape() as tape:
         hypotheses, logits = model.decoder(pairs)
-        before = model._task.mixture_loss(true, hypotheses, logits)
+        before = model.task.mixture_loss(true, hypotheses, logits)
     np.testing.assert_allclose(hypotheses[0, 0], np.eye(3), atol=0.01)
     bias = model.decoder.dense.bias
     bias.assign_sub(0.02 * tf.math.l2_normalize(tape.gradient(before, bias)))
-    assert model._task.mixture_loss(true, *model.decoder(pairs)) < before
-    assert model._task.distance(true, model.decoder(pairs)[0][:, 0]) < model._task.distance(
+    assert model.task.mixture_loss(true, *model.decoder(pairs)) < before
+    assert model.task.distance(true, model.decoder(pairs)[0][:, 0]) < model.task.distance(
         true, hypotheses[:, 0]
     )
 
 
 @pytest.mark.parametrize("loss", ["geodesic", "corners", "matrix"])
 def test_the_right_rotation_without_offsets_costs_about_one_nat_under_each_loss(loss):
-    task = AET((8, 8, 1), preset_config("aetv2", "paper-small").replace(loss=loss).model)._task
+    task = AET((8, 8, 1), preset_config("aetv2", "paper-small").replace(loss=loss).model).task
     true, turns = draw_homographies(Draws(500), 0.2, 0.125)
     rotations = homography_from_points(UNIT_CORNERS, turned_corners(tf.range(4)))
     losses = task.mixture_loss(true, tf.stack([rotations] * 500), 50 * tf.one_hot(turns, 4))
@@ -142,7 +142,7 @@ def test_the_right_rotation_without_offsets_costs_about_one_nat_under_each_loss(
 # Under the matrix loss, a wrong rotation costs too little to be negligible.
 @pytest.mark.parametrize("loss", ["geodesic", "corners"])
 def test_four_hypotheses_cost_the_log_probability_of_the_exact_one(loss):
-    task = AET((8, 8, 1), preset_config("aetv2", "paper-small").replace(loss=loss).model)._task
+    task = AET((8, 8, 1), preset_config("aetv2", "paper-small").replace(loss=loss).model).task
     rotations = homography_from_points(UNIT_CORNERS, turned_corners(tf.range(4)))
     hypotheses, probabilities = tf.stack([rotations] * 4), np.float32([0.1, 0.2, 0.3, 0.4])
     losses = task.mixture_loss(rotations, hypotheses, np.log([probabilities] * 4))

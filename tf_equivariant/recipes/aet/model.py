@@ -53,15 +53,16 @@ class AET(ConvolutionalMethod):
     }
 
     @property
-    def _task(self) -> Task:
+    def task(self) -> Task:
+        """The pretext task that `--decoder` names."""
         return (CorrelationTask if self.settings.decoder == "correlation" else PooledTask)(self)
 
     def create_layers(self) -> None:
         super().create_layers()
-        for name, layer in self._task.layers().items():
+        for name, layer in self.task.layers().items():
             setattr(self, name, layer)
         if self.settings.contrastive_weight:
-            self.projector = self._task.mlp_head("projector", 512, 128)
+            self.projector = self.task.mlp_head("projector", 512, 128)
 
     @property
     def compares_examples(self) -> bool:
@@ -69,10 +70,10 @@ class AET(ConvolutionalMethod):
 
     def term_weights(self) -> dict[str, float]:
         weight = self.settings.contrastive_weight
-        return self._task.term_weights() | ({"contrastive": weight} if weight else {})
+        return self.task.term_weights() | ({"contrastive": weight} if weight else {})
 
     def terms(self, images: tf.Tensor, draws: Draws, training: bool) -> Tensors:
-        terms, crops = self._task.terms(images, draws, training)
+        terms, crops = self.task.terms(images, draws, training)
         if self.settings.contrastive_weight:
             projected = self.projector(pool_to_grid(crops, 1), training=training)
             projected = tf.reshape(projected, [-1, self.settings.crops, projected.shape[1]])
@@ -80,20 +81,20 @@ class AET(ConvolutionalMethod):
         return terms
 
     def diagnostics(self, images: tf.Tensor, draws: Draws) -> Tensors:
-        source, target, true = (each[:_DIAGNOSTIC_PAIRS] for each in self._task.pair(images, draws))
-        predicted, size = self._task.predict(source, target), self.image_size
+        source, target, true = (each[:_DIAGNOSTIC_PAIRS] for each in self.task.pair(images, draws))
+        predicted, size = self.task.predict(source, target), self.image_size
         error = corner_error(to_pixels(true, size), to_pixels(predicted, size), size)
         return {"corner_error_px": tf.reduce_mean(error)}
 
     def pictures(self, images: tf.Tensor, draws: Draws) -> dict[str, list[tf.Tensor]]:
-        task = self._task
+        task = self.task
         views, (source, target, _) = task.example_views(images, draws), task.pair(images, draws)
         aligned = warp(source, to_pixels(task.predict(source, target), task.size), fill_value=GREY)
         return {"views": views, "source_target_prediction": [source, target, aligned]}
 
     def captions(self) -> dict[str, list[str]]:
         decoded = ["Source", "Target", "Source, warped by the predicted homography"]
-        return {"views": self._task.view_captions(), "source_target_prediction": decoded}
+        return {"views": self.task.view_captions(), "source_target_prediction": decoded}
 
     def traits(self) -> Traits:
         ranges = {"scale": self.settings.scale_range, "corner_shift": self.settings.corner_shift}
@@ -101,7 +102,7 @@ class AET(ConvolutionalMethod):
         return dataclasses.replace(super().traits(), transformations=decoded)
 
     def endpoints(self) -> dict[str, Callable[..., Tensors]]:
-        task = self._task
+        task = self.task
 
         def decode_transformation(source: tf.Tensor, target: tf.Tensor) -> Tensors:
             unit = task.predict(*(to_uint8(resize(each, task.size)) for each in (source, target)))
