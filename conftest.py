@@ -18,7 +18,8 @@ import pytest  # noqa: E402
 import tensorflow as tf  # noqa: E402
 from filelock import FileLock  # noqa: E402
 
-from tests.helpers import texture, tiny, write_shapes  # noqa: E402
+from tests.helpers import cut_short, texture, tiny, write_shapes  # noqa: E402
+from tests.tiny_pretrained import write_dinov2  # noqa: E402
 from tf_equivariant import embed  # noqa: E402
 from tf_equivariant.training.trainer import train  # noqa: E402
 
@@ -112,6 +113,17 @@ def trained(once, shapes):
 @pytest.fixture(scope="session")
 def export(trained):
     return trained("aetv2") / "export"
+
+
+@pytest.fixture(scope="session")
+def joined(once, shapes):
+    """The folder of a run and an export of AETv2, joined to a tiny DINOv2."""
+
+    def fill(path):
+        changes = {"pretrained": str(write_dinov2(path / "encoder")), **cut_short("aetv2")}
+        train(tiny("aetv2", path, data=str(shapes), image_size=(12, 12), **changes))
+
+    return once("joined", fill)
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from benchmarks.tables import markdown
 from tf_equivariant.commands.console import Parser, console
 from tf_equivariant.commands.startup import prepare_tensorflow
+from tf_equivariant.core.errors import Interrupted
 from tf_equivariant.core.storage import read_json, staged, write_json
 from tf_equivariant.recipes import preset_config
 
@@ -73,7 +74,7 @@ def score_decoding(model: Any, images: np.ndarray) -> dict[str, float]:
 
 def train_row(row: str, arguments: argparse.Namespace) -> None:
     """Trains or resumes a row, and keeps its scores by step in `curve.json`."""
-    from tf_equivariant.training.loop import Interrupted, run_loop
+    from tf_equivariant.training.loop import run_loop
     from tf_equivariant.training.monitor import Snapshot
     from tf_equivariant.training.run import open_run
 

@@ -14,8 +14,8 @@ from benchmarks.processes import run_module
 from benchmarks.tables import cells, markdown
 from tf_equivariant.commands.console import Parser, console
 from tf_equivariant.commands.startup import prepare_tensorflow
-from tf_equivariant.commands.verbs.exploring import PRETRAINED
 from tf_equivariant.core.storage import read_json, write_json
+from tf_equivariant.exploring import PRETRAINED
 from tf_equivariant.features.files import read_features
 
 Result = dict[str, Any]

@@ -13,7 +13,7 @@ MODULES = ["", ".methods", ".recipes", ".backbones", ".geometry", ".layers", ".l
 PAGE = Path(__file__).with_name("api.md")
 _INTRODUCTION = """\
 Use this page to look up a public name. To get started, see the [guide](guide.md#the-same-in-python)
-or [Methods](methods.md#as-keras-models). `make docs` writes this page from the docstrings, whose
+or [In your own Keras code](keras.md). `make docs` writes this page from the docstrings, whose
 examples run as tests. In them, `photos` is a folder of 60 small pictures in three classes."""
 # A subclass writes these. Of other Keras objects, the constructor and the docstring say enough.
 _BASES = {"Method", "Backbone", "ConvolutionalBackbone"}
@@ -31,14 +31,15 @@ def render() -> str:
             parts += [f"### `{name}`", _signature(name, thing), _text(thing)]
             if inspect.isclass(thing) and (name in _BASES or not hasattr(thing, "get_config")):
                 for key, member in vars(thing).items():
-                    if inspect.isfunction(member) and key[0] != "_" and member.__doc__:
+                    member = getattr(thing, key) if isinstance(member, classmethod) else member
+                    if inspect.isroutine(member) and key[0] != "_" and member.__doc__:
                         parts += [f"#### `{name}.{key}`", _signature(key, member), _text(member)]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
 def _signature(name: str, thing: Any) -> str:
     function = thing.__init__ if inspect.isclass(thing) else thing
-    if not inspect.isfunction(function):
+    if not (inspect.isfunction(function) or inspect.ismethod(function)):
         return ""
     words = []
     for each in inspect.signature(function).parameters.values():

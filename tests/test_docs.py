@@ -45,6 +45,18 @@ def test_a_docstrings_example_becomes_a_code_block():
     )
 
 
+@pytest.mark.slow
+def test_the_examples_in_your_own_keras_code_run():
+    program = "\n".join(
+        re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/keras.md").read_text("utf-8"))
+    )
+    names = {}
+    exec(compile(program, "keras.md", "exec"), names)
+    first, *_, last = names["history"].history["loss"]
+    assert last < 0.8 * first
+    assert names["segmenter"].output_shape == (None, 64, 64, 2)
+
+
 class Parsed(BaseException):
     """Ends a command once its flags have been accepted."""
 

@@ -1,7 +1,8 @@
 """Self-supervised image features for TensorFlow and Keras, learned from how images transform.
 
-`train` learns a model and `load` opens one. `embed` computes the features that `cluster`,
-`classify`, `duplicates` and `SearchIndex` work on. `align` and `register` register images.
+`train` learns a model, `load` opens one, and `load_keras` gives its encoder to fine-tune. `embed`
+computes the features that `cluster`, `classify`, `duplicates` and `SearchIndex` work on, and
+`explore` goes from images to clusters in one call. `align` and `register` register images.
 """
 
 import lazy_loader

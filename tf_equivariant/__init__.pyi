@@ -7,6 +7,8 @@ from .data.images import read_frames as read_frames
 from .deduplication.duplicates import duplicates as duplicates
 from .estimator import Encoder as Encoder
 from .evaluation.feature_scores import evaluate as evaluate
+from .exploring.explore import explore as explore
+from .exports.litert import export_litert as export_litert
 from .exports.methods import export as export
 from .exports.model import Model as Model
 from .exports.model import load as load
@@ -20,4 +22,5 @@ from .labelling.suggest import suggest as suggest
 from .registration.align import align as align
 from .registration.register import register as register
 from .registration.upright import upright as upright
+from .training.keras_encoder import load_keras as load_keras
 from .training.train import train as train

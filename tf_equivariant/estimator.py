@@ -12,8 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.paths import PathLike, real
-from tf_equivariant.data.csv_files import write_csv
-from tf_equivariant.data.loading import as_settings
+from tf_equivariant.data.in_memory import as_settings, listed_paths
 from tf_equivariant.exports.model import Model, loaded
 from tf_equivariant.features.embedding import embed
 from tf_equivariant.recipes import find_recipe
@@ -23,8 +22,8 @@ from tf_equivariant.training.train import train
 class Encoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """A scikit-learn transformer from images to features [N, D].
 
-    X is an array of images, [N, H, W] or [N, H, W, C], or a list of image files of any sizes. Once
-    fitted, it has a `model_`, which a pickle includes.
+    X is an array of images, [N, H, W] or [N, H, W, C]; a list of image files of any sizes; or a
+    finite `tf.data.Dataset`. Once fitted, it has a `model_`, which a pickle includes.
 
     Args:
         model: A model, or what `load` takes, to use as it is. Without one, `fit` trains.
@@ -69,7 +68,7 @@ class Encoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             return self.model_.encode(files)
         # An array is read as `fit` reads it, which also accepts floats and channels first.
         with TemporaryDirectory() as folder:
-            return embed(self.model_, as_settings(X, Path(folder))["data"])["features"]
+            return embed(self.model_, **as_settings(X, Path(folder)))["features"]
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -82,7 +81,10 @@ class Encoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         with TemporaryDirectory() as name:
             folder = Path(name)
             if files := _files(X):
-                X, labels = _linked(files, labels, folder)
+                # A bootstrap sample names some files twice, and a run takes each once.
+                rows = list({real(file): row for row, file in enumerate(files)}.values())
+                X = [files[row] for row in rows]
+                labels = None if labels is None else np.asarray(labels)[rows]
             folders = {"run_dir": folder / "run", "export_dir": folder / "export"}
             model = train(X, self.method, **{"labels": labels, **folders, **self._settings})
             if model is None:
@@ -91,20 +93,8 @@ class Encoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             return copy.copy(model)
 
 
-def _files(X: Any) -> list[Path]:
+def _files(X: Any) -> list[str]:
     """Returns X's items if they are paths, and otherwise none."""
     if isinstance(X, str | Path):
         raise UserError("X needs a row for each image: give an array, or a list of files")
-    return list(map(Path, X)) if isinstance(next(iter(X), None), str | Path) else []
-
-
-def _linked(files: list[Path], labels: Any, folder: Path) -> tuple[Path, Path | None]:
-    """Returns a folder of links to the files, and a table of any labels."""
-    names = [f"{row}-{file.name}" for row, file in enumerate(files)]
-    (folder / "images").mkdir()
-    for name, file in zip(names, files, strict=True):
-        (folder / "images" / name).symlink_to(real(file))
-    if labels is None:
-        return folder / "images", None
-    write_csv(folder / "labels.csv", {"id": names, "label": list(labels)})
-    return folder / "images", folder / "labels.csv"
+    return listed_paths(X)

@@ -1,10 +1,12 @@
 """The self-supervised methods, and their supervised baseline, as Keras models.
 
-Import this module before `keras.saving.load_model`, so that it can find them.
+Import this module before `keras.saving.load_model`, so that it can find them, and the encoders that
+`load_keras` gives.
 """
 
 from tf_equivariant.core.description import Traits, Transformations
 from tf_equivariant.core.draws import Draws
+from tf_equivariant.recipes import extractor  # noqa: F401 (it registers the layers of `load_keras`)
 from tf_equivariant.recipes.aeae.model import AEAE
 from tf_equivariant.recipes.aet.model import AET
 from tf_equivariant.recipes.aligner.model import Aligner

@@ -13,6 +13,7 @@ from benchmarks.speed.timing import (
     NETWORKS,
     NIN_BLOCKS,
     measure,
+    seconds_a_call,
 )
 
 
@@ -50,6 +51,22 @@ def run(name: str, seconds: float, bfloat16: bool) -> dict[str, float]:
             early(torch.cat([some, some.flip(3)]) if name == "Default" else some)
 
     return measure(network, step, encode, seconds)
+
+
+def one_image(seconds: float) -> dict[str, float]:
+    """Returns the milliseconds that the default backbone takes for an image and its mirror image.
+
+    "frozen" has its batch normalisation folded, and its layers fused by TorchScript.
+    """
+    network = _default()[0].to(memory_format=torch.channels_last).eval()
+    image = torch.rand(1, *NETWORKS["Default"].stored).permute(0, 3, 1, 2)
+    frozen = torch.jit.optimize_for_inference(torch.jit.script(network))
+
+    def milliseconds(encode: nn.Module) -> float:
+        return 1_000 * seconds_a_call(lambda: encode(torch.cat([image, image.flip(3)])), seconds)
+
+    with torch.inference_mode():
+        return {"eager": milliseconds(network), "frozen": milliseconds(frozen)}
 
 
 def _unit(inputs: int, width: int, kernel: int, stride: int, padding: int) -> list[nn.Module]:

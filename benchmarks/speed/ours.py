@@ -9,7 +9,7 @@ from PIL import Image
 
 from benchmarks.speed.timing import NETWORKS, encoding, peak_megabytes
 from tf_equivariant import UserError, load
-from tf_equivariant.commands.verbs.exploring import PRETRAINED
+from tf_equivariant.exploring import PRETRAINED
 from tf_equivariant.features.embedding import at_precision
 from tf_equivariant.recipes import preset_config
 from tf_equivariant.training.trainer import train

@@ -17,7 +17,7 @@ from tests.tiny_pretrained import write_dinov2
 from tf_equivariant import UserError, embed, load
 from tf_equivariant.commands.verbs.exploring import _with_explore_advice
 from tf_equivariant.core.settings import DataSettings
-from tf_equivariant.exploring import explore as job
+from tf_equivariant.exploring import steps as job
 from tf_equivariant.exploring.choice import choose_recipe, measure
 from tf_equivariant.exploring.state import check_same_data
 from tf_equivariant.training import checkpoints

@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 from tf_equivariant.core.settings import RunSettings, TrainingSettings
-from tf_equivariant.training.step import (
+from tf_equivariant.optimizers import (
     OPTIMIZERS,
     FusedAdam,
     learning_rate,

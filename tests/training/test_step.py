@@ -6,8 +6,9 @@ from tests.helpers import SHALLOW, pictures, refusal, relative_error, tiny
 from tf_equivariant import UserError
 from tf_equivariant.core.settings import RunSettings
 from tf_equivariant.data.format import ImageFormat
+from tf_equivariant.optimizers import make_optimizer
 from tf_equivariant.training.building import build_model
-from tf_equivariant.training.step import make_optimizer, make_update, uses_xla
+from tf_equivariant.training.step import make_update, uses_xla
 from tf_equivariant.training.workers import Workers
 
 PAPER = {"preset": "paper", "backbone": "small", **SHALLOW}

@@ -29,7 +29,7 @@ EVERY_SPLIT = DataSettings(split="all")
 TABLE_COLUMNS = ("id_column", "label_column")
 LABEL_SETTINGS = ("labels", *TABLE_COLUMNS)
 # The settings that still apply once a model has fixed the size and channels of its images.
-READING_SETTINGS = ("data_dir", "intensity_range", "frames", "strict", "keep_masks")
+READING_SETTINGS = ("data_dir", "intensity_range", "frames", "strict", "keep_masks", "files")
 # The settings that a trainer's --help lists. --help-all adds the others.
 COMMON_SETTINGS = {
     *("data", "labels", "image_size", "channels", "intensity_range", "fit", "frames"),

@@ -15,7 +15,7 @@ from typing import Any
 from tf_equivariant.commands import flags
 from tf_equivariant.commands.console import Parser, console, short_path, show
 from tf_equivariant.commands.flags import argument, as_flags, module_command, parse_config
-from tf_equivariant.core.errors import UserError
+from tf_equivariant.core.errors import Interrupted, UserError
 from tf_equivariant.core.paths import real
 from tf_equivariant.core.progress import status_line
 from tf_equivariant.core.settings import Config
@@ -84,9 +84,7 @@ def _train(config: Config) -> dict[str, Any] | None:
 
 @contextmanager
 def exit_if_interrupted() -> Iterator[None]:
-    """Ends the command with one line if a signal stops its training. It loads TensorFlow."""
-    from tf_equivariant.training.loop import Interrupted
-
+    """Ends the command with one line if a signal stops its training."""
     try:
         yield
     except Interrupted as stop:

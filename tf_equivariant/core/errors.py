@@ -21,6 +21,14 @@ class UserError(ValueError):
     """
 
 
+class Interrupted(Exception):
+    """A signal stopped the run, after a checkpoint."""
+
+    def __init__(self, signal: int, step: int) -> None:
+        super().__init__(f"Stopped and saved at step {step:,}. The same command resumes.")
+        self.signal = signal
+
+
 def choose(table: Mapping[str, T], name: str, kind: str) -> T:
     """Returns `table[name]`, or raises an error that lists the choices."""
     if name not in table:

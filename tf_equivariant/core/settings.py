@@ -121,6 +121,9 @@ class DataSettings:
     keep_masks: bool = option(
         False, "also read the segmentation masks that lie beside their images"
     )
+    files: str | None = option(
+        None, 'read only some files of the --data folder: a JSON file of {"files": [NAME, ...]}'
+    )
 
     def __post_init__(self) -> None:
         if self.intensity_range and self.intensity_range[0] >= self.intensity_range[1]:

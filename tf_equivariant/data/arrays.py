@@ -92,7 +92,7 @@ class ArraySource(Source):
 
         def prepared(chunk: np.ndarray) -> np.ndarray:
             # Once the units are settled, all pixels are treated alike, so one tall image will do.
-            tall = _in_model_units(self.images[chunk], image_format).reshape(-1, *shape[1:])
+            tall = in_model_units(self.images[chunk], image_format).reshape(-1, *shape[1:])
             images = array_frame(tall).intensities(image_format).reshape(len(chunk), *shape[:2], -1)
             return image_format.pack(conform(images, image_format))
 
@@ -236,11 +236,11 @@ class _ArrayFrame(Frame):
     """One image of an array, whose units are inferred as `ArraySource.load` infers them."""
 
     def _composited(self, image: ImageFormat) -> np.ndarray:
-        values = _in_model_units(self.values[None], image)[0]
+        values = in_model_units(self.values[None], image)[0]
         return array_frame(values)._composited(image)
 
 
-def _in_model_units(images: np.ndarray, image: ImageFormat) -> np.ndarray:
+def in_model_units(images: np.ndarray, image: ImageFormat) -> np.ndarray:
     """Returns uint8 for an 8-bit model. A high-bit-depth model takes the values as they are."""
     limits = image.intensity_range
     if image.intensity:

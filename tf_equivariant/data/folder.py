@@ -18,12 +18,12 @@ from tf_equivariant.core.hardware import THREADS
 from tf_equivariant.core.paths import real
 from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.data.cache import ImageCache, Record, as_images
-from tf_equivariant.data.dataset import Dataset, Source, evenly_spaced
+from tf_equivariant.data.dataset import Dataset, Source, encode_labels, evenly_spaced, label_column
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.frames import Form, Frame, frame_of, whole_stack
 from tf_equivariant.data.images import as_rgb, conform
 from tf_equivariant.data.io import UnreadableImage, is_image, may_have_colour, open_stack, reading
-from tf_equivariant.data.layout import catalog_of, images_and_masks
+from tf_equivariant.data.layout import catalog_of, images_and_masks, present_files, read_file_list
 
 # Images are decoded in groups of this many, so that small ones share one call of the resizer.
 _GROUP_SIZE = 32
@@ -37,20 +37,33 @@ _WITHOUT_NO_DATA = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".npy")
 
 
 class ImageFolder(Source):
-    """Image files. A row is a file, or one of its several frames if `frames` is "each"."""
+    """Image files. A row is a file, or one of its several frames if `frames` is "each".
 
-    def __init__(self, settings: DataSettings, channels: int | None = None) -> None:
+    If `ids` are given, only their files are listed, which spares a walk through the folder.
+    """
+
+    def __init__(
+        self, settings: DataSettings, channels: int | None = None, ids: Iterable[str] | None = None
+    ) -> None:
         super().__init__(settings, channels)
         path, self.frames = Path(settings.data), settings.frames
         self.root = real(path if path.is_dir() else path.parent)  # Ids are relative to it.
         self.masks: dict[str, str] = {}
-        if path.is_dir():
+        labels = None
+        if settings.files:
+            files, labels = read_file_list(Path(settings.files))
+        elif path.is_dir() and ids is not None:
+            files = present_files(self.root, ids)
+        elif path.is_dir():
             files, self.masks = images_and_masks(self.root, settings.keep_masks)
         else:
             files, self.frames = [path.name], self.frames or "each"
         if not files:
             raise UserError(f"there are no images in {settings.data} or below it; check the path")
         self.catalog = catalog_of(files)
+        if labels is not None:
+            numbers, names = encode_labels(label_column(labels, len(files)))
+            self.catalog = dataclasses.replace(self.catalog, labels=numbers, class_names=names)
         self.files, self.numbers = self.catalog.ids, np.full(len(files), _WHOLE)
         if self.frames == "each":
             self._list_frames()

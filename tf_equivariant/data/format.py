@@ -108,6 +108,11 @@ class ImageFormat:
         """Whether even an image of this shape is resized, so that none may be prepared twice."""
         return self.zoom != 1 or self.scale is not None
 
+    def at_size(self, height: int, width: int) -> Self:
+        """Returns the format that shows the same part of an image at another size."""
+        scale = self.scale and self.scale * min(height / self.height, width / self.width)
+        return dataclasses.replace(self, height=height, width=width, scale=scale)
+
     def without_fitting(self) -> Self:
         """Returns the format for images that are already cropped, padded and zoomed."""
         return dataclasses.replace(self, centre_crop=False, pad=False, zoom=1.0, scale=None)

@@ -100,6 +100,12 @@ def choose_format(source: Source, rows: np.ndarray) -> ImageFormat:
     return dataclasses.replace(image, background=_background(seen, image))
 
 
+def background_of(images: np.ndarray) -> tuple[float, ...]:
+    """Returns the `ImageFormat.background` of prepared images [N, H, W, C]."""
+    medians = median_intensity(np.vstack([border_pixels(image) for image in images]))
+    return tuple(medians.round().tolist()) if medians.any() else ()
+
+
 def inherit_settings(settings: DataSettings, image: ImageFormat) -> DataSettings:
     """Returns the settings, with what they leave open taken from another run's format."""
     fit: Any = "crop" if image.centre_crop else "pad" if image.pad else None

@@ -6,16 +6,19 @@ with a warning, and `catalog_of` interprets a layout such as `SPLIT/CLASS/NAME.p
 
 import logging
 import os
+import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from tf_equivariant.core.errors import counted
+from tf_equivariant.core.errors import UserError, counted
 from tf_equivariant.core.paths import real
+from tf_equivariant.core.storage import read_json
 from tf_equivariant.data.dataset import SPLIT_NAMES, Catalog, encode_labels, evenly_spaced
+from tf_equivariant.data.id_matching import file_and_frame
 from tf_equivariant.data.io import UnreadableImage, is_image, open_stack
 
 logger = logging.getLogger(__name__)
@@ -57,6 +60,28 @@ def images_and_masks(root: Path, keep_masks: bool = False) -> tuple[list[str], d
     names = _without_side_arrays(list(_walk(root, "", frozenset())))
     masks = {} if keep_masks else _find_masks(root, names)
     return [name for name in names if name not in masks], masks
+
+
+def read_file_list(path: Path) -> tuple[list[str], np.ndarray | None]:
+    """Returns the relative paths that `--files` lists, in its order, and any labels."""
+    listing = read_json(path)
+    files, labels = listing.get("files"), listing.get("labels")
+    if not isinstance(files, list) or not all(isinstance(name, str) for name in files):
+        raise UserError(f'{path} must list names, as in {{"files": ["a.png", "b/c.png"]}}')
+    files = [posixpath.normpath(name) for name in files]
+    if outside := next((name for name in files if name.startswith(("/", "../"))), None):
+        raise UserError(f"{path} names {outside}; give each path from within the --data folder")
+    if len(set(files)) < len(files):
+        raise UserError(f"{path} names {Counter(files).most_common(1)[0][0]} more than once")
+    return files, None if labels is None else np.array(labels)
+
+
+def present_files(root: Path, ids: Iterable[str]) -> list[str]:
+    """Returns the files below `root` that hold the images of these ids, each once."""
+    # A feature file may come from anyone, and must not reach outside its folder.
+    inside = (name for name in ids if not name.startswith("/") and ".." not in name.split("/"))
+    names = dict.fromkeys(each for name in inside for each in (name, file_and_frame(name)[0]))
+    return [name for name in names if os.path.isfile(f"{root}/{name}")]  # noqa: PTH113 (faster)
 
 
 def describe_masks(masks: dict[str, str]) -> str:

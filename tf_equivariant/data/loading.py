@@ -1,26 +1,22 @@
 """Loading the data that `--data`, or a Python caller, names.
 
 `load_dataset` does it all. `select` stops before the decoding, with the rows and the format
-chosen. `data_settings` makes their settings from a caller's path or array.
+chosen. `data_settings` makes their settings from whatever a Python caller gives.
 """
 
 import dataclasses
-import hashlib
 import logging
-import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from tf_equivariant.core.errors import UserError, counted
-from tf_equivariant.core.paths import PathLike, as_path, real
+from tf_equivariant.core.paths import real
 from tf_equivariant.core.settings import DataSettings, checked
-from tf_equivariant.core.storage import write_arrays
 from tf_equivariant.data.arrays import Digits, IdxFolder, NpzFile
-from tf_equivariant.data.cache import cache_folder
 from tf_equivariant.data.dataset import Catalog, Dataset, Source
 from tf_equivariant.data.folder import ImageFolder
 from tf_equivariant.data.format import ImageFormat
@@ -29,13 +25,12 @@ from tf_equivariant.data.format_selection import (
     inherit_calibration,
     inherit_settings,
 )
+from tf_equivariant.data.in_memory import Data, as_settings
 from tf_equivariant.data.label_tables import may_have_splits, with_label_file
 from tf_equivariant.data.layout import describe_masks
 from tf_equivariant.data.tfds import Tfds
 
 logger = logging.getLogger(__name__)
-
-Data = PathLike | np.ndarray | Sequence[np.ndarray]
 
 # The first that matches is used, so a folder wins over a TFDS name.
 SOURCES: tuple[type[Source], ...] = (Digits, IdxFolder, ImageFolder, NpzFile, Tfds)
@@ -107,6 +102,8 @@ def select(
         usual_channels: The preset's channels. They hold for pictures, but not for bands.
     """
     kind = source_kind(settings.data)
+    if settings.files and not Path(settings.data).is_dir():
+        raise UserError(f"--files lists the images of a folder, and {settings.data} is not one")
     asked = None if settings.channels == usual_channels else settings.channels
     if image_format:
         image_format = _overridden(image_format, settings)
@@ -128,6 +125,12 @@ def select(
     return Selection(source, rows, chosen, labelled)
 
 
+def open_embedded(settings: DataSettings, channels: int | None, ids: Iterable[str]) -> Source:
+    """Opens the source of images that were embedded. A folder may hold far more than those."""
+    kind = source_kind(settings.data)
+    return ImageFolder(settings, channels, ids) if kind is ImageFolder else kind(settings, channels)
+
+
 def source_kind(data: str) -> type[Source]:
     for kind in SOURCES:
         if data and kind.matches(data):
@@ -141,24 +144,6 @@ def data_name(data: str) -> str:
     name = data if Tfds.matches(data) and not path.exists() else real(path).name
     ending = r"\.(np[yz]|mrcs?|tiff?|fits)$" if path.is_file() else r"\.npz$"
     return re.sub(r"[^\w.-]+", "_", re.sub(ending, "", name))
-
-
-def as_settings(data: Data, folder: Path | None = None, **settings: Any) -> dict[str, Any]:
-    """Returns `data` and other settings as flags would give them.
-
-    Images in memory become a file, named for its content, in `folder` or the cache. So a run on
-    them resumes, and a report finds them. Their `labels` may be in memory too.
-    """
-    if not isinstance(data, str | os.PathLike):
-        arrays = {"images": _as_batch(data)}
-        if not isinstance(settings.get("labels"), str | os.PathLike | None):
-            arrays["labels"] = np.array(np.asarray(settings.pop("labels")).tolist())
-        data = _save_arrays(arrays, folder or cache_folder())
-    if settings.get("labels") is not None:
-        as_path(settings["labels"], "labels")
-    # Not through `Path`, which would spoil gs://bucket.
-    given = {"data": data, **settings}
-    return {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in given.items()}
 
 
 def data_settings(data: Data, folder: Path | None = None, **settings: Any) -> DataSettings:
@@ -238,25 +223,3 @@ def _overridden(image: ImageFormat, settings: DataSettings) -> ImageFormat:
             intensity = intensity.between(*limits)
         image = dataclasses.replace(image, intensity_range=limits, intensity=intensity)
     return dataclasses.replace(image, frames=settings.frames or image.frames)
-
-
-def _as_batch(images: Any) -> np.ndarray:
-    if isinstance(images, list | tuple) and len({np.shape(image) for image in images}) > 1:
-        raise UserError("images in memory must have one size; save others as files in a folder")
-    batch = np.asarray(images)
-    if batch.ndim not in (3, 4) or batch.dtype.kind not in "biuf":
-        found = f"{type(images).__name__} of {batch.dtype} {list(batch.shape)}"
-        raise UserError(f"data must be a path, or images [N, H, W] or [N, H, W, C]; not {found}")
-    return batch
-
-
-def _save_arrays(arrays: dict[str, np.ndarray], folder: Path) -> Path:
-    digest = hashlib.sha256()
-    for array in arrays.values():
-        if array.dtype == object:
-            raise UserError('labels must be all names, with "" for none, or numbers, with -1')
-        digest.update(repr((array.shape, array.dtype)).encode())
-        digest.update(np.ascontiguousarray(array).data)
-    if not (path := folder / f"array-{digest.hexdigest()[:12]}.npz").is_file():
-        write_arrays(path, arrays)
-    return path

@@ -20,6 +20,11 @@ def fit(images: tf.Tensor, image: ImageFormat) -> tf.Tensor:
 
     C is the model's, or either of 1 and 3 for a model of grey or RGB pictures.
     """
+    return quantise(resample(images, image), image)
+
+
+def resample(images: tf.Tensor, image: ImageFormat) -> tf.Tensor:
+    """Does the differentiable part of `fit`, and returns float32."""
     size = inner = image.shape[:2]
     if image.centre_crop or image.pad or image.rescales:
         start, kept, offset, placed = _placement(tf.shape(images)[1:3], image)
@@ -32,7 +37,11 @@ def fit(images: tf.Tensor, image: ImageFormat) -> tf.Tensor:
     if image.pad:
         borders = tf.pad(tf.stack([offset, size - placed - offset], 1), [[1, 1], [0, 0]])
         intensities = tf.pad(intensities - image.fill(), borders) + image.fill()
-    intensities = tf.ensure_shape(intensities, [None, *image.shape])
+    return tf.ensure_shape(intensities, [None, *image.shape])
+
+
+def quantise(intensities: tf.Tensor, image: ImageFormat) -> tf.Tensor:
+    """Rounds float32 intensities to the steps in which images of this format are stored."""
     if image.intensity:
         return tf.round(tf.clip_by_value(intensities, 0, 255) * STEPS) / STEPS
     return to_uint8(intensities)

@@ -25,9 +25,9 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
 from tf_equivariant.core.errors import UserError, check_seed, choose
-from tf_equivariant.core.paths import PathLike
 from tf_equivariant.data.dataset import Catalog, count_classes
-from tf_equivariant.features.files import Features, read_features
+from tf_equivariant.features.files import FeatureSource
+from tf_equivariant.features.tables import Labels, with_labels
 
 _KNN_NEIGHBOURS = 10  # as in the AET papers
 _GRAPH_NEIGHBOURS = 10  # scikit-learn's default for spectral clustering, counting the point itself
@@ -40,8 +40,11 @@ _SVM_SEARCH_ROWS = 6_000
 
 def evaluate(
     protocol: str,
-    features: Features | PathLike,
+    features: FeatureSource,
     *,
+    labels: Labels | None = None,
+    id_column: str | None = None,
+    label_column: str | None = None,
     dimensions: int | None = None,
     repeats: int | None = None,
     clusters: int | None = None,
@@ -54,6 +57,10 @@ def evaluate(
         protocol: "knn", "linear" or "svm", which fit on the train rows and score the test rows;
             or "kmeans" or "spectral", which cluster every row.
         features: What `embed` returned, or the path of a feature file.
+        labels: In place of the features' own: a table of file name and label, a mapping from id
+            to label, or a label for each row, with None or -1 where there is none.
+        id_column: The heading of the table's file names, if it is not a usual one.
+        label_column: The heading of its labels, likewise.
         dimensions: Use only this many leading dimensions.
         repeats: How many seeds to average over: by default 5 for clustering, and 1 otherwise.
         clusters: How many to find; by default, the number of classes.
@@ -69,7 +76,7 @@ def evaluate(
         ('random 6:1', 52, 8)
     """
     choose({**CLASSIFIERS, **SPACES}, protocol, "protocol")
-    features = read_features(features)
+    features = with_labels(features, labels, id_column, label_column)
     catalog, width = features.catalog, features.values.shape[1]
     if dimensions is not None and not 1 <= dimensions <= width:
         raise UserError(f"--dimensions must be from 1 to {width}, not {dimensions}")
@@ -78,11 +85,9 @@ def evaluate(
     check_seed(seed)
     values, labelled = features.values[:, :dimensions], catalog.labelled()
     if catalog.labels is None or not len(labelled):
-        raise UserError(
-            "the features have no labels to score against; embed with --labels FILE.csv"
-        )
-    labels = catalog.labels
-    classes = count_classes(labels[labelled], "the features")
+        raise UserError("the features have no labels to score against; give --labels FILE.csv")
+    truth = catalog.labels
+    classes = count_classes(truth[labelled], "the features")
 
     report: dict[str, Any] = {"protocol": protocol, "dimensions": values.shape[1]}
     scores: dict[str, list[float]] = {"accuracy": []}
@@ -92,18 +97,18 @@ def evaluate(
         space = SPACES[protocol](values, clusters)
         seeds = [(seed + repeat) % 2**32 for repeat in range(repeats or 5)]
         found = [k_means(space, clusters, each)[labelled] for each in seeds]
-        scores["accuracy"] = [clustering_accuracy(labels[labelled], each) for each in found]
-        scores["nmi"] = [normalized_mutual_info_score(labels[labelled], each) for each in found]
+        scores["accuracy"] = [clustering_accuracy(truth[labelled], each) for each in found]
+        scores["nmi"] = [normalized_mutual_info_score(truth[labelled], each) for each in found]
         report |= {"rows": len(values), "clusters": clusters}
     else:
         for split, train, test in splits(catalog, resplit, range(seed, seed + (repeats or 1))):
-            count_classes(labels[train], "the training rows")
+            count_classes(truth[train], "the training rows")
             if len(train) < 6 or not len(test):
                 raise UserError(
                     f"{len(labelled)} labelled rows are too few to fit and to score; label more"
                 )
-            classifier = CLASSIFIERS[protocol](values[train], labels[train])
-            scores["accuracy"].append(classifier.score(values[test], labels[test]))
+            classifier = CLASSIFIERS[protocol](values[train], truth[train])
+            scores["accuracy"].append(classifier.score(values[test], truth[test]))
             report |= {"split": split, "train_rows": len(train), "test_rows": len(test)}
     for name, runs in scores.items():
         report |= {name: float(np.mean(runs)), f"{name}_std": float(np.std(runs))}

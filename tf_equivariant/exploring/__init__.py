@@ -1,5 +1,8 @@
 """What the `explore` verb does, from images to a report.
 
-`choice` picks a method from the images, `explore` runs the steps, and `state` keeps the folder of
-results consistent from one run to the next.
+`choice` picks a method from the images, `steps` trains, embeds and clusters, and `state` keeps the
+folder of results consistent from one run to the next.
 """
+
+METHODS = ("posefree", "aetv2", "aeae")
+PRETRAINED = "facebook/dinov2-small"

@@ -1,101 +1,97 @@
-"""The steps of `explore`: `decide` makes a plan, and `carry_out` trains, embeds and clusters."""
+"""The `explore` verb. It makes every refusal that it can before TensorFlow loads."""
 
+import dataclasses
 import logging
-import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import tensorflow as tf
-
-from tf_equivariant.clustering.cluster import cluster
-from tf_equivariant.core.errors import UserError
-from tf_equivariant.core.settings import Config
-from tf_equivariant.core.storage import read_json
-from tf_equivariant.exploring.choice import choose_recipe
-from tf_equivariant.exploring.state import Plan, adopt_images, fixed_settings, source_settings
-from tf_equivariant.exports.manifest import versions
-from tf_equivariant.features.embedding import embed
+from tf_equivariant.core.errors import choose
+from tf_equivariant.core.paths import PathLike, as_path
+from tf_equivariant.core.settings import DataSettings
+from tf_equivariant.data.in_memory import Data, as_settings
+from tf_equivariant.exploring import METHODS, PRETRAINED
+from tf_equivariant.exploring.state import check_request, locked, plan_bytes
 from tf_equivariant.recipes import preset_config
-from tf_equivariant.training.joining import JOINING_PASSES, load_encoder
-from tf_equivariant.training.run_folder import RunFolder
-from tf_equivariant.training.trainer import train
 
 logger = logging.getLogger(__name__)
 
-# The pretrained encoder may work for this many minutes on top of the budget. Training is shortened
-# by any excess.
-_GRACE_MINUTES = 2.5
-# If the excess reaches this share of the budget, too little would be left, and nothing is cut.
-_LARGEST_CUT = 0.7
+_SETTINGS = sorted(
+    {*dataclasses.asdict(DataSettings()), "seed", "pretrained_size", "pretrained_share"}
+    - {"data", "split"}
+)
 
 
-def decide(asked: Mapping[str, Any], clusters: int | str) -> Plan:
-    """Chooses a method from the images, and a budget from the pretrained encoder's speed."""
-    given = {"split": "all", **fixed_settings(asked)}
-    method = given.pop("method", None)
-    config = preset_config("aetv2").replace(**given, **source_settings(asked))
-    seconds_each = _seconds_per_image(config) if config.training.pretrained else 0.0
-    choice, sample = choose_recipe(config.data)
-    count = sample.count
-    if clusters != "auto" and int(clusters) > count:
-        raise UserError(f"there are only {count} images; give fewer --clusters")
-    if method in (None, choice.method):
-        method, settings, reason = choice
-    else:
-        settings, reason = {}, "you gave it as --method"
-    preset = preset_config(method)
-    # No image is held out, since the model is for these very images.
-    settings = {**settings, **({"holdout": 0} if preset.training.holdout else {}), **given}
-    if not seconds_each:
-        settings = {k: v for k, v in settings.items() if not k.startswith("pretrained")}
-    if "flip" not in preset.flat():
-        settings.pop("flip", None)
-    settings["minutes"] = _minutes_left(config.training.minutes or 0, count, seconds_each)
-    preset.replace(**settings)  # Refuses a wrong combination before the plan is stored.
-    return Plan(fixed_settings(asked), method, settings, reason, sample)
+def explore(
+    data: Data,
+    out: PathLike = "explored",
+    *,
+    minutes: float = 5,
+    clusters: int | str = "auto",
+    method: str | None = None,
+    flip: bool | None = None,
+    pretrained: PathLike | None = PRETRAINED,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Chooses a method, trains it, embeds the images and clusters them. The same call resumes.
+
+    Args:
+        data: Anything that `--data` takes; or an array, a list of paths or a `tf.data.Dataset`.
+        out: The folder for `model`, `features.npz`, `clusters.csv` and `report.html`.
+        minutes: The training budget.
+        clusters: How many to find, or "auto".
+        method: "posefree", "aetv2" or "aeae"; by default it is chosen from the images.
+        flip: Whether to train on mirror images too; by default chosen from the images.
+        pretrained: A frozen encoder whose features are joined to the trained ones: a Hugging Face
+            name, a folder, or None for no download.
+        settings: Any other flag of the verb, such as `labels`, `image_size` or `seed`.
+
+    Returns:
+        What `cluster` does; and "images", "export", the method as "recipe", and the "reason" that
+        it was chosen.
+
+    Example:
+        >>> explore("photos", "explored", minutes=3, clusters=30)["recipe"]  # doctest: +SKIP
+        'posefree'
+    """
+    folder = as_path(out, "out")
+    for name in settings:
+        choose(dict.fromkeys(_SETTINGS), name, "setting")
+    if method:
+        choose(dict.fromkeys(METHODS), method, "method")
+    pretrained = None if pretrained == "none" else pretrained
+    given = as_settings(data, folder, minutes=minutes, pretrained=pretrained, **settings)
+    given.pop("split", None)  # Every split is explored.
+    return run_exploration({**given, "method": method, "flip": flip}, folder, clusters)
 
 
-def carry_out(config: Config, out: Path, clusters: int | str) -> dict[str, Any]:
-    """Runs the steps that are still to do. Returns `cluster`'s result, "images" and "export"."""
-    run = RunFolder(out / "run")
-    summary = run.summary_file
-    # A finished model is kept, so that images that were added since cost only their embedding.
-    if not (summary.exists() and read_json(summary)["steps"] and versions(out / "model")):
-        adopt_images(config.data, run)
-        train(config)
-    logger.info("Embedding.")
-    source = source_settings(config.flat())
-    embedded = embed(out / "model", out=out / "features.npz", **source)
-    logger.info("Clustering, and writing the report.")
-    table = {name: source[name] for name in ("labels", "id_column", "label_column")}
-    found = cluster(out / "features.npz", out, clusters, seed=config.training.seed, **table)
-    return {**found, "images": embedded["images"], "export": str(versions(out / "model")[-1])}
+def run_exploration(
+    given: Mapping[str, Any],
+    out: Path,
+    clusters: int | str,
+    announce: Callable[[str, dict[str, Any]], dict[str, Any]] = lambda method, settings: {},
+) -> dict[str, Any]:
+    """Explores with the `given` settings, which include "data", "minutes", "method" and "flip".
 
+    `announce` gets the method and its trainer's settings before the work, and adds to the result.
+    """
+    settings = {k: v for k, v in given.items() if k not in ("method", "flip")}
+    # The values take the form that JSON stores, so that `--minutes 5.0` resumes `--minutes 5`.
+    checked = preset_config("aetv2").replace(**settings).flat()
+    asked = {k: list(v) if isinstance(v := checked[k], tuple) else v for k in settings}
+    asked |= {name: given[name] for name in ("method", "flip") if given[name] is not None}
 
-def _minutes_left(minutes: float, count: int, seconds_each: float) -> float:
-    """Returns the training budget that is left beside the pretrained encoder's work."""
-    excess = (count + min(2 * count, JOINING_PASSES)) * seconds_each / 60 - _GRACE_MINUTES
-    if seconds_each:
-        advice = "; --pretrained-size 112 takes a quarter of that" if excess > minutes else ""
-        duration = _duration(count * seconds_each)
-        logger.info("Embedding %s images will take %s%s.", f"{count:,}", duration, advice)
-    return round(minutes - excess, 1) if 0 < excess < _LARGEST_CUT * minutes else minutes
+    before = plan_bytes(out)
+    resumed = check_request(asked, out, clusters)
+    logger.info("Looking at %s.", asked["data"])
+    from tf_equivariant.exploring.steps import carry_out, decide
 
-
-def _duration(seconds: float) -> str:
-    if seconds < 90:
-        return "about a minute" if seconds > 40 else "under a minute"
-    if seconds < 7_200:
-        return f"about {seconds / 60:.0f} minutes"
-    return f"about {seconds / 3_600:.1f} hours"
-
-
-def _seconds_per_image(config: Config) -> float:
-    encoder = load_encoder(config)
-    encode = tf.function(lambda images: encoder(images)["features"], autograph=False)
-    images = tf.zeros((8, *encoder.size, 3))
-    encode(images).numpy()  # The first call traces the graph, and is not timed.
-    began = time.perf_counter()
-    encode(images).numpy()
-    return (time.perf_counter() - began) / len(images)
+    plan = resumed or decide(asked, clusters)
+    with locked(out, before):
+        if not resumed:
+            plan.save(out)
+        trainer_settings = plan.trainer_settings(asked, out)
+        logger.info("Chose %s, since %s.", plan.method, plan.reason)
+        added = announce(plan.method, trainer_settings)
+        found = carry_out(preset_config(plan.method).replace(**trainer_settings), out, clusters)
+    return {**found, "recipe": plan.method, "reason": plan.reason, **added}

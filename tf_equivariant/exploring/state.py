@@ -39,6 +39,7 @@ SOURCE_SETTINGS = (
     "data_dir",
     "strict",
     "keep_masks",
+    "files",
 )
 _FILE = "explore.json"
 # This many images estimate the share that two sets have in common to within a few points.

@@ -1,4 +1,4 @@
-"""Exports a method's model as a SavedModel, with its preprocessing inside every signature.
+"""Exports a Keras model as a SavedModel, with its preprocessing inside every signature.
 
 Use `export` for a model that Keras's own `fit` has trained. The trainers call `export_model`.
 """
@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -19,33 +20,42 @@ from tf_equivariant.core.description import PREPARED, Description
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.paths import PathLike, as_path
 from tf_equivariant.core.progress import doing
-from tf_equivariant.core.settings import Config, TrainingSettings
+from tf_equivariant.core.settings import Config, ModelSettings, TrainingSettings
 from tf_equivariant.data.format import ImageFormat
+from tf_equivariant.data.in_memory import Images
 from tf_equivariant.data.resizing import fit, to_intensities
 from tf_equivariant.exports.image_decoding import decode_files
 from tf_equivariant.exports.manifest import Manifest
 from tf_equivariant.exports.saved_model import Endpoint, add_version
+from tf_equivariant.exports.stored_encoder import StoredEncoder
+from tf_equivariant.exports.user_models import UserModel
+from tf_equivariant.recipes.extractor import blueprint_of
 from tf_equivariant.recipes.joined import Frozen, Joined
 from tf_equivariant.recipes.method import Method, Tensors
 
-# Images that the feature whitening is fitted to. More would steady it, and take longer to encode.
-WHITENING_SAMPLE = 3_000
+Exportable = Method | Frozen | UserModel
+# The `method` in the manifest of a user's own Keras model.
+USER_MODEL = "keras"
 
 
 def export(
-    model: Method,
+    model: keras.Model,
     export_dir: PathLike,
-    images: np.ndarray | None = None,
+    images: Images | None = None,
     class_names: Sequence[str] = (),
 ) -> Path:
     """Exports a Keras model as a new version in a folder, which `load` and every verb then take.
 
     Args:
-        model: One of `tf_equivariant.methods`, or your own subclass of `Method`, in any precision.
+        model: One of `tf_equivariant.methods`, or your own subclass of `Method`; or your own model
+            around an encoder from `load_keras`, from images in 0–255 to one output [N, D]. It may
+            have any precision and any distribution strategy, and is left unchanged.
         export_dir: The export folder.
-        images: Training images [N, H, W, C]. If the model ends in a whitening layer, the export's
-            copy of that layer is fitted to them, as in the trainers. `model` is left unchanged.
-        class_names: The names of a supervised model's classes.
+        images: Training images. If a method's model ends in a whitening layer that has not been
+            fitted, the export's copy of that layer is fitted to them, as in the trainers.
+        class_names: The names of a classifier's outputs, which are logits or a softmax. With them,
+            `predict` runs your own model, and the features are its encoder's. Without them, the
+            features are its output.
 
     Returns:
         The version's path.
@@ -56,27 +66,30 @@ def export(
         >>> export(AE((8, 8, 1), {"hidden_sizes": [16]}), "exported_models/mine").name
         '1'
     """
-    if not isinstance(model, Method):
-        raise UserError(
-            f"export takes a model of tf_equivariant.methods, not {type(model).__name__}"
-        )
-    folder = as_path(export_dir, "export_dir")
-    copy = type(model).from_config({**model.get_config(), "dtype": "float32"})
-    copy.set_weights(model.get_weights())
-    if images is not None and copy.whitening and not copy.whitening.adapted:
-        rows = np.random.default_rng(0).permutation(len(images))[:WHITENING_SAMPLE]
-        batches = np.array_split(rows, -(-len(rows) // copy.image.batch_size))
-        copy.whitening.adapt(np.concatenate([copy(np.asarray(images)[each]) for each in batches]))
+    folder, names = as_path(export_dir, "export_dir"), tuple(map(str, class_names))
+    exported: Method | UserModel
+    if isinstance(model, Method):
+        exported = type(model).from_config({**model.get_config(), "dtype": "float32"})
+        exported.set_weights(model.get_weights())
+        if images is not None and exported.whitening and not exported.whitening.adapted:
+            exported.fit_whitening(images)
+        method, settings = type(model).__name__.lower(), model.settings
+    else:
+        exported, method, settings = UserModel(model, names), USER_MODEL, ModelSettings()
     optimizer = getattr(model, "optimizer", None)
-    steps = int(optimizer.iterations) if optimizer else 0
-    method = type(model).__name__.lower()
-    config = _KerasFitConfig(method, "keras", model.settings, TrainingSettings())
-    return export_model(copy, config, copy.image, steps, folder, tuple(class_names))
+    steps = int(optimizer.iterations.numpy()) if optimizer else 0
+    config = _KerasFitConfig(method, "keras", settings, TrainingSettings())
+    return export_model(exported, config, exported.image, steps, folder, names)
+
+
+def stored_encoder(model: Method | Frozen) -> StoredEncoder:
+    weights = {name: weight.value for name, weight in model.encoder_weights().items()}
+    return StoredEncoder(blueprint_of(model), weights)
 
 
 @doing("exporting")
 def export_model(
-    model: Method | Frozen,
+    model: Exportable,
     config: Config,
     image: ImageFormat,
     steps: int,
@@ -98,12 +111,14 @@ def export_model(
         settings["pretrained_revision"] = model.encoder.revision
     draft = Manifest(config.method, config.preset, settings, image, steps, digest, [], description)
     weights = [weight.value for weight in model.weights]
-    backbone = getattr(model.trained if isinstance(model, Joined) else model, "backbone", None)
-    with folded(backbone):
-        return add_version(folder, _endpoints(model, image), weights, draft)
+    inner = model.encoder if isinstance(model, UserModel) else model
+    is_whole = not isinstance(model, UserModel) or model.has_encoders_features
+    encoder = stored_encoder(inner) if is_whole else None
+    with folded(getattr(inner.trained if isinstance(inner, Joined) else inner, "backbone", None)):
+        return add_version(folder, _endpoints(model, image), weights, draft, encoder)
 
 
-def fingerprint(model: Method | Frozen, config: Config, image: ImageFormat) -> str:
+def fingerprint(model: Exportable, config: Config, image: ImageFormat) -> str:
     """Returns a digest of everything that decides the features."""
     # Implied values are left out, so that a release with more settings finds the same fingerprint.
     implied = migrations.implied_settings(type(config.model))
@@ -113,6 +128,8 @@ def fingerprint(model: Method | Frozen, config: Config, image: ImageFormat) -> s
     }
     if isinstance(model, Frozen):
         chosen["pretrained_size"] = tuple(model.encoder.size)
+    if isinstance(model, UserModel):
+        chosen["answers"] = model.answers_digest
     form = (*image.shape, image.intensity_range)
     digest = hashlib.sha256(repr((form, sorted(chosen.items()))).encode())
     for weight in model.weights:
@@ -126,7 +143,7 @@ class _KerasFitConfig(Config):
         return dataclasses.asdict(self.model)
 
 
-def _endpoints(model: Method | Frozen, image: ImageFormat) -> dict[str, Endpoint]:
+def _endpoints(model: Exportable, image: ImageFormat) -> dict[str, Endpoint]:
     def shared(function: Callable[[tf.Tensor], Tensors]) -> Callable[[tf.Tensor], Tensors]:
         """Wraps a function so that it is stored once, however many signatures call it."""
         spec = tf.TensorSpec([None, *image.shape], image.dtype)

@@ -5,6 +5,7 @@ every function in Python, which takes seconds, whereas a session prepares only w
 """
 
 import inspect
+import itertools
 import math
 import os
 import pickle
@@ -12,7 +13,7 @@ import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,24 +24,26 @@ from tf_equivariant.core.description import PREPARED
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.hardware import slow_on_one_image
 from tf_equivariant.core.paths import PathLike, as_path
+from tf_equivariant.data.arrays import in_model_units
 from tf_equivariant.data.dataset import Dataset
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.frames import array_frame
 from tf_equivariant.data.images import conform, read_intensities
+from tf_equivariant.data.in_memory import Images, listed_paths
+from tf_equivariant.data.tf_data import check_finite, examples, is_tf_dataset
 from tf_equivariant.exports.manifest import Manifest, find_version, read_manifest
 
 Arrays = dict[str, np.ndarray]
 Call = Callable[[str, Arrays], Arrays]  # runs a signature, by its name, on one batch
-Images = np.ndarray | Sequence[np.ndarray | PathLike]
 
 
 class Model:
     """A trained model, as `load` returns it.
 
-    Its methods take images [N, H, W, C] or [N, H, W] of any size, or a list of images or of files,
-    and batch them for you. Images are uint8, grey or RGB; a model of high-bit-depth data also takes
-    the files' own values. `manifest.description` says what the model can do, and `location` is the
-    folder of its version, unless it is served.
+    Its methods take images [N, H, W, C] or [N, H, W] of any size, a list of images or of files, or
+    a finite `tf.data.Dataset`, and batch them for you. Images are uint8, grey or RGB; a model of
+    high-bit-depth data also takes the files' own values. `manifest.description` says what the
+    model can do, and `location` is the folder of its version, unless it is served.
 
     Example:
         >>> import numpy as np
@@ -67,7 +70,7 @@ class Model:
 
     def encode(self, images: Images) -> np.ndarray:
         """Returns float32 features [N, D]."""
-        return self.encode_prepared(self.prepare(images))
+        return np.concatenate(list(map(self.encode_prepared, self._prepared_batches(images))))
 
     def feature_maps(self, images: Images) -> Arrays:
         """Returns each named layer's activations [N, ...]. AEAE's include "content" and "pose"."""
@@ -113,7 +116,7 @@ class Model:
 
     def prepare(self, images: Images) -> np.ndarray:
         """Returns the images as the network sees them: in 0–255, and of the model's shape."""
-        return np.concatenate([conform(b, self.manifest.image) for b in self._batches(images)])
+        return np.concatenate(list(self._prepared_batches(images)))
 
     def encode_prepared(self, images: np.ndarray) -> np.ndarray:
         """Returns the features of images that `prepare` returned."""
@@ -125,6 +128,13 @@ class Model:
             signature, images = PREPARED + signature, images.astype(np.float32, copy=False)
         return self.run(signature, images=images, **others)
 
+    def _prepared_batches(self, images: Images) -> Iterator[np.ndarray]:
+        """Yields batches of the size that `run` uses, so that memory does not grow with the set."""
+        image_format = self.manifest.image
+        rows = (row for batch in self._batches(images) for row in conform(batch, image_format))
+        while batch := list(itertools.islice(rows, image_format.batch_size)):
+            yield np.stack(batch)
+
     def _unresized(self, images: Images) -> np.ndarray:
         batches = list(self._batches(images))
         sizes = {batch.shape[1:3] for batch in batches}
@@ -135,10 +145,17 @@ class Model:
         return np.concatenate([conform(b.round().astype(np.uint8), image_format) for b in batches])
 
     def _batches(self, images: Images) -> Iterator[np.ndarray]:
-        if isinstance(images, str | Mapping) or not isinstance(images, Sized) or not len(images):
-            raise UserError("give a batch or a list that has at least one image")
         image_format = self.manifest.image
-        if not isinstance(images, list | tuple):
+        if is_tf_dataset(images):
+            yield from _dataset_batches(images, image_format)
+            return
+        if (
+            isinstance(images, str | Mapping)
+            or not isinstance(images, Collection)
+            or not len(images)
+        ):
+            raise UserError("give a batch or a list that has at least one image")
+        if not isinstance(images, list | tuple) and not listed_paths(images):
             images = _checked(np.asarray(images), image_format)
             for batch in np.array_split(images, math.ceil(len(images) / image_format.batch_size)):
                 yield _intensities(batch, image_format)
@@ -273,6 +290,21 @@ def _checked(images: np.ndarray, image_format: ImageFormat) -> np.ndarray:
         wanted = f"{kind} [N, H, W, {' or '.join(map(str, channels))}]"
         raise UserError(f"images must be {wanted}, not {given}; one image is [image]")
     return images
+
+
+def _dataset_batches(dataset: Any, image_format: ImageFormat) -> Iterator[np.ndarray]:
+    """Yields the intensities of each image of a `tf.data.Dataset`, as a batch of one."""
+    check_finite(dataset)
+    image = None
+    for image, _ in examples(dataset):
+        if isinstance(image, str):
+            yield read_intensities(image, image_format)[None]
+        else:
+            # Keras's own loaders give floats, in 0–255.
+            values = in_model_units(image[None], image_format)
+            yield _intensities(_checked(values, image_format), image_format)
+    if image is None:
+        raise UserError("this tf.data.Dataset has no images")
 
 
 def _intensities(images: np.ndarray, image_format: ImageFormat) -> np.ndarray:

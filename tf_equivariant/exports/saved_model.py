@@ -20,6 +20,7 @@ from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.storage import staged
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.exports.manifest import MANIFEST, Manifest, read_manifest, versions
+from tf_equivariant.exports.stored_encoder import ENCODER, StoredEncoder
 from tf_equivariant.geometry.homography import IDENTITY
 
 logger = logging.getLogger(__name__)
@@ -29,19 +30,25 @@ WARMUP = Path("assets.extra", "tf_serving_warmup_requests")
 
 
 def add_version(
-    folder: Path, endpoints: Mapping[str, Endpoint], weights: Sequence[tf.Variable], draft: Manifest
+    folder: Path,
+    endpoints: Mapping[str, Endpoint],
+    weights: Sequence[tf.Variable],
+    draft: Manifest,
+    encoder: StoredEncoder | None,
 ) -> Path:
     """Writes a version and returns its folder. If the newest is this very model, returns that.
 
     `endpoints` has a function for each signature, whose parameters' names decide its inputs' types.
     `weights` are all the variables that those may use. The `draft` gets its signatures here.
+    `encoder` is what `load_keras` needs.
     """
     draft = dataclasses.replace(draft, signatures=[*endpoints, "manifest"])
     folder.mkdir(parents=True, exist_ok=True)
     # The name is not ".lock", since this may be the run's folder too, whose lock is held.
     with FileLock(folder / ".export-lock"):
         newest = versions(folder)[-1:]
-        if newest and _is_same_model(newest[0], draft):
+        is_complete = newest and (not encoder or (newest[0] / ENCODER).is_file())
+        if is_complete and _is_same_model(newest[0], draft):
             return newest[0]
         traced = {name: _trace(name, each, draft.image) for name, each in endpoints.items()}
         signatures = {name: _signature(function) for name, function in traced.items()}
@@ -62,6 +69,8 @@ def add_version(
             (partial / MANIFEST).parent.mkdir()
             (partial / MANIFEST).write_text(text, encoding="utf-8")
             write_warmup(partial, signatures, draft.image)
+            if encoder:
+                encoder.write(partial, module.weights)
     if newest:
         logger.info("%s now means the new model. The one before is still %s.", folder, newest[0])
     return version

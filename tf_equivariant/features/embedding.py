@@ -31,8 +31,9 @@ from tf_equivariant.core.storage import staged
 from tf_equivariant.data.csv_files import write_csv
 from tf_equivariant.data.dataset import Dataset
 from tf_equivariant.data.format import IntensityRange
+from tf_equivariant.data.in_memory import Data
 from tf_equivariant.data.io.writing import write_picture
-from tf_equivariant.data.loading import Data, data_settings, select
+from tf_equivariant.data.loading import data_settings, select
 from tf_equivariant.exports.model import LocalExport, Model, loaded
 from tf_equivariant.features.files import feature_metadata, write_features
 from tf_equivariant.features.provenance import pixel_digests
@@ -60,6 +61,7 @@ def embed(
     frames: Frames | None = None,
     strict: bool = False,
     keep_masks: bool = False,
+    files: PathLike | None = None,
     projector: PathLike | None = None,
     shard: str | None = None,
     precision: str = "float32",
@@ -68,12 +70,12 @@ def embed(
 
     Args:
         model: A model, or what `load` takes.
-        data: Anything that `--data` takes, or an array of images.
+        data: Anything that `--data` takes; or an array, a list of paths or a `tf.data.Dataset`.
         out: `NAME.npz` or `NAME.csv`. The other steps read both, but only the first records the
             model and the images. If it holds this model's features already, only images that are
             new or changed are encoded.
         split: "all", or one split's name.
-        labels: A table of file name and label; or with an array, a label for each image.
+        labels: A table of file name and label; or a label for each image, if those are in memory.
         id_column: The heading of that table's image names, if it is not a usual one.
         label_column: The heading of its labels, likewise.
         data_dir: Where TFDS keeps its data sets.
@@ -82,6 +84,7 @@ def embed(
         frames: How to read a stack: "first", "each", "mean" or "max"; by default as in training.
         strict: Whether an unreadable file is an error, not a warning.
         keep_masks: Whether segmentation masks that lie beside their images are read too.
+        files: A JSON file that lists which files of the folder to read, as `--files` takes.
         projector: A folder to fill for TensorBoard's projector.
         shard: "K/N" takes only the Kth of N equal parts, counted from 1. The other steps read the
             parts' files as one.
@@ -118,6 +121,7 @@ def embed(
         frames=frames,
         strict=strict,
         keep_masks=keep_masks,
+        files=files,
     )
     selection = select(settings, model.manifest.image)
     selection = selection.shard(*part) if part else selection

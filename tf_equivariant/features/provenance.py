@@ -23,7 +23,7 @@ from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.data.dataset import Dataset
 from tf_equivariant.data.format import ImageFormat
-from tf_equivariant.data.loading import Selection, select
+from tf_equivariant.data.loading import Selection, open_embedded
 from tf_equivariant.exports.manifest import read_manifest
 
 # Size in bytes, and the times of the last write and of the last change of any kind, in ns.
@@ -57,9 +57,12 @@ def digests_by_id(dataset: Dataset) -> dict[str, int]:
     return dict(zip(dataset.catalog.ids, digests, strict=True))
 
 
-def open_images(data: DataSettings, image: ImageFormat) -> Selection:
-    """Lists every image that a feature file could name, to be read in the format `image`."""
-    return select(DataSettings(data.data, "all", data.data_dir, keep_masks=True), image)
+def open_images(data: DataSettings, image: ImageFormat, ids: Iterable[str]) -> Selection:
+    """Lists at least the images that have these ids, to be read in the format `image`."""
+    settings = DataSettings(data.data, "all", data.data_dir, frames=image.frames)
+    settings = dataclasses.replace(settings, intensity_range=image.intensity_range)
+    source = open_embedded(settings, image.bands, ids)
+    return Selection(source, np.arange(len(source.catalog)), image, None)
 
 
 def current_digests(images: Selection, ids: Iterable[str]) -> dict[str, int]:
@@ -206,7 +209,7 @@ class Relocation(NamedTuple):
             return False
         # The bytes can differ where the pixels do not, and the original may itself have changed.
         with suppress(UserError, OSError):
-            digests = current_digests(open_images(DataSettings(str(path)), self.image), ids)
+            digests = current_digests(open_images(DataSettings(str(path)), self.image, ids), ids)
             pairs = zip(ids, self.digests[rows].tolist(), strict=True)
             unchanged = sum(digests.get(name) == digest for name, digest in pairs)
             return unchanged >= _MIN_UNCHANGED * len(ids)

@@ -7,7 +7,8 @@ import numpy as np
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.paths import PathLike
 from tf_equivariant.core.standardisation import with_floor
-from tf_equivariant.exports.model import Images, Model, loaded
+from tf_equivariant.data.in_memory import Images
+from tf_equivariant.exports.model import Model, loaded
 from tf_equivariant.features.files import FeatureSource, read_features
 
 # The most images that `duplicates` takes, since its time is quadratic.

@@ -29,7 +29,7 @@ from tf_equivariant.data.folder import ImageFolder
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.images import read_intensities
 from tf_equivariant.data.io.writing import write_picture
-from tf_equivariant.data.loading import load_dataset, source_kind
+from tf_equivariant.data.loading import load_dataset, open_embedded, source_kind
 from tf_equivariant.data.tfds import Tfds
 from tf_equivariant.features import provenance
 from tf_equivariant.features.files import Features
@@ -74,7 +74,7 @@ class Pixels:
             rows = _rows_by_id(dataset.catalog.ids)
             return lambda name: dataset.read(rows[name])[0]
         reading = {key: getattr(image, key) for key in ("intensity_range", "frames", "no_data")}
-        source = kind(dataclasses.replace(settings, keep_masks=True, **reading), image.bands)
+        source = open_embedded(dataclasses.replace(settings, **reading), image.bands, self.ids)
         self.source = source
         self.folder = source.root if isinstance(source, ImageFolder) else None
         rows = _rows_by_id(source.catalog.ids)
@@ -184,7 +184,8 @@ def warn_of_changed_images(features: Features, data: PathLike | None = None) -> 
         return []
     ids, digests = features.catalog.ids[rows], dict[str, int]()
     with suppress(UserError, OSError):
-        digests = provenance.current_digests(provenance.open_images(settings, features.image), ids)
+        images = provenance.open_images(settings, features.image, ids)
+        digests = provenance.current_digests(images, ids)
     pairs = zip(ids, features.digests[rows].tolist(), strict=True)
     changed = sorted(name for name, digest in pairs if digests.get(name, digest) != digest)
     if changed:

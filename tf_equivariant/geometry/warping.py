@@ -5,6 +5,7 @@ of spatial transformer networks (Jaderberg et al., 2015). It gives the same valu
 `ImageProjectiveTransformV3`, which `warp` uses where it can.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -94,6 +95,35 @@ def resize(images: tf.Tensor, size: Size) -> tf.Tensor:
     known = (None, None) if tf.is_tensor(size) else [None if tf.is_tensor(x) else x for x in size]
     resized.set_shape([images.shape[0], *known, images.shape[3]])
     return resized
+
+
+def resize_by_products(
+    images: tf.Tensor, size: tuple[int, int], method: str = "bilinear"
+) -> tf.Tensor:
+    """Stretches [N, H, W, C] as `tf.image.resize` does with antialiasing; returns float32.
+
+    That op exists in neither LiteRT nor XLA. For images of a static size, this is the same filter
+    as two matrix products.
+    """
+    images = tf.cast(images, tf.float32)
+    if not images.shape[1:].is_fully_defined():
+        return tf.image.resize(images, size, method, antialias=True)
+    if images.shape[1:3] == size:
+        return images
+    _, height, width, channels = images.shape
+    rows = tf.reshape(tf.transpose(images, [0, 3, 1, 2]), [-1, width])
+    rows = tf.reshape(rows @ _filter_matrix(width, size[1], method), [-1, height, size[1]])
+    columns = tf.reshape(tf.transpose(rows, [0, 2, 1]), [-1, height])
+    columns = columns @ _filter_matrix(height, size[0], method)
+    return tf.transpose(tf.reshape(columns, [-1, channels, size[1], size[0]]), [0, 3, 2, 1])
+
+
+@functools.cache
+def _filter_matrix(old: int, new: int, method: str) -> np.ndarray:
+    """Returns the weights [old, new] with which TensorFlow resizes one axis."""
+    with tf.init_scope():
+        impulses = tf.eye(old)[:, :, None, None]
+        return tf.image.resize(impulses, (new, 1), method, antialias=True)[:, :, 0, 0].numpy()
 
 
 def pixel_grid(height: int | tf.Tensor, width: int | tf.Tensor) -> tf.Tensor:

@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from tf_equivariant.core.description import PREDICT, PREPARED, Head
 from tf_equivariant.exports.saved_model import Endpoint, add_version
+from tf_equivariant.exports.stored_encoder import read_encoder
 from tf_equivariant.features.cluster_file import Partition
 from tf_equivariant.features.novelty import (
     DISTANCE_WEIGHT,
@@ -107,9 +108,10 @@ def _export(
         if source in known
     }
     weights = {v.ref(): v for name in kept for v in saved.signatures[name].variables}
+    encoder = read_encoder(target.base, saved)
     description = dataclasses.replace(target.manifest.description, head=head)
     draft = dataclasses.replace(target.manifest, description=description)
-    return add_version(target.folder, endpoints, list(weights.values()), draft)
+    return add_version(target.folder, endpoints, list(weights.values()), draft, encoder)
 
 
 def _project(features: tf.Tensor, space: Space) -> tf.Tensor:

@@ -14,7 +14,8 @@ import numpy as np
 from tf_equivariant.core.description import PREDICT
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.paths import Guard, PathLike, as_path, real
-from tf_equivariant.data.loading import Data, data_settings, load_dataset
+from tf_equivariant.data.in_memory import Data
+from tf_equivariant.data.loading import data_settings, load_dataset
 from tf_equivariant.exports.manifest import Manifest, find_version, read_manifest
 from tf_equivariant.exports.model import Arrays, Model, in_batches, loaded
 from tf_equivariant.features.files import Features
@@ -34,7 +35,7 @@ def predict(
     Args:
         model: What `classify` or `cluster` put in their `export_dir`; or a supervised model, which
             flags no outliers.
-        data: Anything that `--data` takes, or an array of images.
+        data: Anything that `--data` takes; or an array, a list of paths or a `tf.data.Dataset`.
         out: A CSV for the columns `id`, `label`, `confidence` and `outlier` (0 or 1).
         settings: `split`, `data_dir`, `intensity_range`, `frames`, `strict` or `keep_masks`, as for
             `embed`.

@@ -18,6 +18,8 @@ from tf_equivariant.core.standardisation import deviations
 # No principal component keeps more than this variance, in units of one standardised feature's.
 # Full whitening would amplify noise, and blur clusters.
 VARIANCE_CEILING = 10.0
+# Images that the feature whitening is fitted to. More would steady it, and take longer to encode.
+WHITENING_SAMPLE = 3_000
 # The most components to shrink. It sets the shape of a stored weight.
 _MAX_COMPONENTS = 128
 # With fewer images than this for each component, the components would be the images themselves.
@@ -45,6 +47,10 @@ class FeatureWhitening(keras.layers.Layer):
     @property
     def adapted(self) -> bool:
         return bool(self.mean.numpy().any())
+
+    def reset(self) -> None:
+        """Makes the layer the identity again."""
+        self.set_weights([np.zeros(weight.shape) for weight in self.weights])
 
     def adapt(self, features: np.ndarray) -> None:
         """Fits the layer to a sample of its inputs [N, D]."""

@@ -7,8 +7,12 @@ Each folder holds one method: its settings and presets in `__init__.py`, and its
 Importing this package does not import TensorFlow. `tf_equivariant.methods` has the Keras models.
 """
 
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
 from tf_equivariant.core import migrations
-from tf_equivariant.core.errors import choose
+from tf_equivariant.core.errors import UserError, choose
 from tf_equivariant.core.settings import (
     Config,
     ModelSettings,
@@ -35,6 +39,11 @@ __all__ = [
 ]
 
 RECIPES = {each.name: each for each in (AETV2, AETV1, SUPERVISED, AEAE, AE, DAE, ALIGNER, POSEFREE)}
+# The training settings that have a meaning under Keras's `fit`.
+_RECIPE_SETTINGS = (
+    *("batch_size", "seed", "optimizer", "learning_rate", "schedule", "warmup"),
+    *("weight_decay", "l2", "clip_norm"),
+)
 
 
 def register_method(recipe: Recipe) -> None:
@@ -61,6 +70,25 @@ def preset_config(method: str, name: str = "fast") -> Config:
     """Returns every setting of a run that takes a preset as it is."""
     preset = find_preset(method, name)
     return Config(method, name, preset.model, preset.training, preset.data, preset.run)
+
+
+def keras_config(kind: Any, method: str | None, preset: str, changes: Mapping[str, Any]) -> Config:
+    """Returns the settings for `kind.from_preset`: a preset of the trainer that trains `kind`."""
+    # A subclass that has no recipe of its own uses that of its nearest base.
+    trainers = {
+        name: recipe
+        for base in kind.__mro__
+        for name, recipe in RECIPES.items()
+        if recipe.model_class() is base and base.settings_class is kind.settings_class
+    }
+    if not trainers:
+        raise UserError(f"{kind.__name__} has no presets; give register_method a Recipe for it")
+    recipe = choose(trainers, method or next(iter(trainers)), f"method of {kind.__name__}")
+    config = preset_config(recipe.name, preset)
+    own = {*dataclasses.asdict(config.model), *_RECIPE_SETTINGS}
+    for name in changes:
+        choose(dict.fromkeys(sorted(own)), name, "setting")
+    return config.replace(**changes)
 
 
 def default_config(method: str, name: str) -> Config:

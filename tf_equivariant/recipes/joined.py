@@ -18,6 +18,7 @@ from tf_equivariant.core.description import Traits
 from tf_equivariant.core.standardisation import MAX_CODE_WIDTH, deviations
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.resizing import fit
+from tf_equivariant.geometry.warping import resize_by_products
 from tf_equivariant.layers.whitening import VARIANCE_CEILING
 from tf_equivariant.recipes.method import Method, Tensors
 
@@ -28,18 +29,35 @@ _MIN_ROWS = 40
 
 
 class Frozen(keras.Model):
-    """Gives the pretrained encoder's features of preprocessed images [N, *image.shape]."""
+    """Gives the pretrained encoder's features of preprocessed images [N, *image.shape].
 
-    def __init__(self, encoder: Pretrained, image: ImageFormat) -> None:
+    If `chunked`, the encoder takes a few images at a time, which bounds an export's memory.
+    """
+
+    def __init__(self, encoder: Pretrained, image: ImageFormat, chunked: bool = True) -> None:
         super().__init__(autocast=False, dtype="float32")
-        self.encoder, self.image = encoder, image
+        self.encoder, self.image, self.chunked = encoder, image, chunked
         self.built = True
 
     def call(self, images: tf.Tensor) -> tf.Tensor:
-        return _in_chunks(lambda chunk: {"": self.encoder(chunk)["features"]}, images)[""]
+        def features(chunk: tf.Tensor) -> Tensors:
+            return {"features": self.encoder(chunk)["features"]}
+
+        if not self.chunked:
+            return features(images)["features"]
+        # For one image, LiteRT's converter drops the loop, for which it has no built-in ops.
+        is_small = tf.shape(images)[0] <= _CHUNK_SIZE
+        found = tf.cond(is_small, lambda: features(images), lambda: _in_chunks(features, images))
+        return found["features"]
 
     def feature_maps(self, images: tf.Tensor) -> Tensors:
-        return _in_chunks(self.encoder, images)
+        return _in_chunks(self.encoder, images) if self.chunked else self.encoder(images)
+
+    def encoder_layers(self) -> list[keras.Layer]:
+        return [self.encoder]
+
+    def encoder_weights(self) -> dict[str, keras.Variable]:
+        return {f"pretrained/{name}": weight for name, weight in self.encoder.frozen.items()}
 
     def resize(self, images: tf.Tensor) -> tf.Tensor:
         prepared = images.dtype == tf.float32
@@ -58,13 +76,14 @@ class Joined(Frozen):
     `image` is the trained model's format, at a size that may be larger.
     """
 
-    def __init__(self, encoder: Pretrained, trained: Method, image: ImageFormat) -> None:
-        super().__init__(encoder, image)
+    def __init__(
+        self, encoder: Pretrained, trained: Method, image: ImageFormat, chunked: bool = True
+    ) -> None:
+        super().__init__(encoder, image, chunked)
         self.trained = trained
-        spec = tf.TensorSpec([None, *image.shape], image.dtype)
-        self.parts = tf.function(self._parts, input_signature=[spec], autograph=False)
-        shapes = self.parts.get_concrete_function().structured_outputs
-        self.joining = Joining(*(shapes[name].shape[1] for name in ("frozen", "trained")))
+        blank = tf.zeros((2, *trained.image.shape))
+        widths = encoder(blank)["features"].shape[1], trained(blank).shape[1]
+        self.joining = Joining(*widths, name="joining")
 
     def call(self, images: tf.Tensor) -> tf.Tensor:
         return self.joining(**self.parts(images))
@@ -80,11 +99,19 @@ class Joined(Frozen):
     def endpoints(self) -> dict[str, Callable[..., Tensors]]:
         return self.trained.endpoints()
 
-    def _parts(self, images: tf.Tensor) -> Tensors:
+    def encoder_layers(self) -> list[keras.Layer]:
+        return [self.encoder, *self.trained.encoder_layers(), self.joining]
+
+    def encoder_weights(self) -> dict[str, keras.Variable]:
+        joining = {f"joining/{name}": weight for name, weight in self.joining.parts.items()}
+        return super().encoder_weights() | self.trained.encoder_weights() | joining
+
+    def parts(self, images: tf.Tensor) -> Tensors:
+        """Returns the two inputs of the `joining`."""
         return {"frozen": super().call(images), "trained": self.trained(self._shrink(images))}
 
     def _shrink(self, images: tf.Tensor) -> tf.Tensor:
-        return self.trained.resize(tf.cast(images, tf.float32))
+        return self.trained.resize(resize_by_products(images, self.trained.image_size))
 
 
 def _in_chunks(function: Callable[[tf.Tensor], Tensors], images: tf.Tensor) -> Tensors:

@@ -5,6 +5,7 @@ A method states named per-example losses. From those, this class makes an ordina
 """
 
 import dataclasses
+import hashlib
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -18,12 +19,17 @@ from tf_equivariant.core import migrations
 from tf_equivariant.core.description import Traits
 from tf_equivariant.core.draws import Draws
 from tf_equivariant.core.errors import UserError
-from tf_equivariant.core.settings import MOST_CHANNELS
+from tf_equivariant.core.settings import MOST_CHANNELS, TrainingSettings
 from tf_equivariant.core.storage import parsed
 from tf_equivariant.data.format import ImageFormat
+from tf_equivariant.data.format_selection import background_of
+from tf_equivariant.data.in_memory import Images, sample_images
 from tf_equivariant.data.resizing import fit, fitting_matrix
+from tf_equivariant.data.tf_data import is_tf_dataset
 from tf_equivariant.layers.augmentation import jitter_bands, jitter_colour
-from tf_equivariant.layers.whitening import FeatureWhitening
+from tf_equivariant.layers.whitening import WHITENING_SAMPLE, FeatureWhitening
+from tf_equivariant.optimizers import apply_gradients, make_optimizer
+from tf_equivariant.recipes import keras_config
 
 Tensors = dict[str, tf.Tensor]
 
@@ -45,6 +51,8 @@ class Method(keras.Model):
         reading: Further fields of the export's `image` entry, such as `{"centre_crop": True}` to
             crop images of other shapes, `{"colour": False}` for three stains, or
             `{"background": [255]}`.
+        recipe: The `TrainingSettings` that `fit` follows, or a mapping of their fields.
+            `from_preset` gives these.
 
     Example:
         >>> import keras, numpy as np, tensorflow as tf
@@ -71,6 +79,8 @@ class Method(keras.Model):
     joins_pretrained: ClassVar[bool] = True
     # What TensorBoard says of each of the `terms`, `diagnostics` and `pictures`, by name.
     descriptions: ClassVar[dict[str, str]] = {"views": "The images as training augments them."}
+    # The attributes whose layers `call` and `feature_maps` do not use. `load_keras` omits them.
+    heads: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
         self,
@@ -79,6 +89,7 @@ class Method(keras.Model):
         seed: int = 0,
         *,
         reading: Mapping[str, Any] | None = None,
+        recipe: TrainingSettings | Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**{**kwargs, "autocast": False})
@@ -94,6 +105,8 @@ class Method(keras.Model):
         self.height, self.width, self.channels = map(int, image_shape)
         self.settings = settings
         self.seed = seed
+        self.recipe = TrainingSettings(**recipe) if isinstance(recipe, Mapping) else recipe
+        self._untouched: bytes | None = None  # the weights' digest as `from_preset` left them
         image = {"height": self.height, "width": self.width, "channels": self.channels}
         if self.channels not in (1, 3):
             image |= {"bands": self.channels, "colour": False}
@@ -105,6 +118,59 @@ class Method(keras.Model):
             name: keras.metrics.Mean(name) for name in ("loss", *self.term_weights())
         }
         self.built = True
+
+    @classmethod
+    def from_preset(
+        cls,
+        preset: str,
+        input_shape: Sequence[int],
+        *,
+        method: str | None = None,
+        reading: Mapping[str, Any] | None = None,
+        dtype: str | None = None,
+        **changes: Any,
+    ) -> Self:
+        """Returns the model that a trainer builds for a preset, whose `fit` follows its recipe.
+
+        Before the first step, `fit` estimates the images' background and calls `adapt`. It clips
+        and penalises gradients as the preset says, and ends by fitting any feature whitening.
+        Compile the model with `preset_optimizer`, and use `recipe.batch_size`.
+
+        Args:
+            preset: A name that the trainer's `--preset` takes.
+            input_shape: The images' (H, W, C).
+            method: The trainer, if the class has several: "aetv1" in place of "aetv2".
+            reading: As for the constructor, in addition to the preset's `--fit`.
+            dtype: A Keras precision policy, such as "mixed_bfloat16"; by default the global one.
+            changes: Settings of the model or of its training, such as `learning_rate`.
+
+        Example:
+            >>> from tf_equivariant.methods import AET
+            >>> model = AET.from_preset("paper-small", (32, 32, 3), learning_rate=3e-3)
+            >>> model.compile(model.preset_optimizer(steps=1_000))
+            >>> model.settings.decoder, model.recipe.batch_size
+            ('turns', 128)
+        """
+        config = keras_config(cls, method, preset, changes)
+        fitting = {"centre_crop": config.data.fit == "crop", "pad": config.data.fit == "pad"}
+        model = cls(
+            input_shape,
+            config.model,
+            config.training.seed,
+            reading=fitting | dict(reading or {}),
+            recipe=config.training,
+            dtype=dtype,
+        )
+        model._untouched = model._digest()
+        return model
+
+    def preset_optimizer(self, steps: int) -> keras.Optimizer:
+        """Returns the preset's optimiser, with its schedule spread over `steps` updates in all."""
+        if not self.recipe:
+            raise UserError("only a model from `from_preset` has a preset's optimiser")
+        if steps < 1:
+            raise UserError(f"steps must be at least 1, not {steps}")
+        return make_optimizer(self.recipe, self.trainable_weights, steps)
 
     def create_layers(self) -> None:
         """Makes the layers, as attributes, and builds them. A backbone goes in `self.backbone`."""
@@ -157,6 +223,21 @@ class Method(keras.Model):
 
     def adapt(self, images: Any) -> None:
         """Does any data-dependent initialisation, from a sample of the training images."""
+
+    def sample(self, images: Images, count: int | None = None) -> np.ndarray:
+        """Returns prepared images from an array, a list of paths or a `tf.data.Dataset`.
+
+        There are at most `count`; by default, as many as the trainers give to `adapt`.
+        """
+        return sample_images(images, self.image, count or self.image.batch_size)
+
+    def fit_whitening(self, images: Images) -> None:
+        """Fits the feature whitening, if there is one, to the features that `images` now have."""
+        if self.whitening:
+            self.whitening.reset()
+            sample = self.sample(images, WHITENING_SAMPLE)
+            batches = np.array_split(sample, -(-len(sample) // self.image.batch_size))
+            self.whitening.adapt(np.concatenate([self(batch) for batch in batches]))
 
     @property
     def compares_examples(self) -> bool:
@@ -212,12 +293,29 @@ class Method(keras.Model):
     def metrics(self) -> list[keras.Metric]:
         return list(self.term_means.values())
 
+    def fit(self, x: Any = None, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        # A generator would lose the batches that were looked at.
+        follows_recipe = self.recipe and (hasattr(x, "shape") or is_tf_dataset(x))
+        if follows_recipe and self._untouched == self._digest():
+            sample = self.sample(x)
+            if not self.image.background:
+                self.image = dataclasses.replace(self.image, background=background_of(sample))
+            self.adapt(sample)
+        history = super().fit(x, *args, **kwargs)
+        if follows_recipe:
+            self.fit_whitening(x)
+        return history
+
     def train_step(self, data: Any) -> Tensors:
         with tf.GradientTape() as tape:
             terms = self.objective(data, self.optimizer.iterations.value)
             # Replicas' gradients are summed, so the mean is over the global batch.
             loss = self.optimizer.scale_loss(tf.nn.compute_average_loss(terms["loss"]))
-        self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+        weights = self.trainable_weights
+        if self.recipe:
+            apply_gradients(self.optimizer, tape.gradient(loss, weights), weights, self.recipe)
+        else:
+            self.optimizer.apply(tape.gradient(loss, weights), weights)
         return self._track(terms)
 
     def test_step(self, data: Any) -> Tensors:
@@ -232,6 +330,7 @@ class Method(keras.Model):
             "settings": dataclasses.asdict(self.settings),
             "seed": self.seed,
             "reading": self.image.non_defaults(),
+            **({"recipe": dataclasses.asdict(self.recipe)} if self.recipe else {}),
         }
 
     @classmethod
@@ -258,6 +357,18 @@ class Method(keras.Model):
             seen[name] += 1
             named[f"{name}:{seen[name]}"] = weight
         return named
+
+    def encoder_layers(self) -> list[keras.Layer]:
+        """Returns the model's layers, less its `heads`."""
+        heads = [getattr(self, name, None) for name in self.heads]
+        return [layer for layer in self.layers if not any(layer is head for head in heads)]
+
+    def encoder_weights(self) -> dict[str, keras.Variable]:
+        """Returns the `named_weights`, less those of the `heads`."""
+        return {k: v for k, v in self.named_weights().items() if k.split("/")[0] not in self.heads}
+
+    def _digest(self) -> bytes:
+        return hashlib.sha256(b"".join(w.numpy().tobytes() for w in self.weights)).digest()
 
     def _format_for(self, images: tf.Tensor) -> ImageFormat:
         # Float32 images have been cropped, padded and zoomed already.

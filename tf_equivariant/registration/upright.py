@@ -22,9 +22,10 @@ from tf_equivariant.data.csv_files import write_csv
 from tf_equivariant.data.dataset import Dataset
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.id_matching import file_and_frame
+from tf_equivariant.data.in_memory import Data
 from tf_equivariant.data.io.tiff_writing import save_channels
 from tf_equivariant.data.io.writing import save_picture
-from tf_equivariant.data.loading import Data, data_settings, select
+from tf_equivariant.data.loading import data_settings, select
 from tf_equivariant.data.resizing import fitting_matrix
 from tf_equivariant.exports.model import Model, loaded
 from tf_equivariant.geometry import Isometry, warp
@@ -43,7 +44,7 @@ def upright(model: Model | PathLike, data: Data, out: PathLike, **settings: Any)
 
     Args:
         model: A pose-free model.
-        data: Anything that `--data` takes, or an array of images.
+        data: Anything that `--data` takes; or an array, a list of paths or a `tf.data.Dataset`.
         out: The folder to fill.
         settings: `split`, `data_dir`, `intensity_range`, `frames`, `strict` or `keep_masks`, as
             for `embed`.

@@ -30,6 +30,11 @@ def model_class(config: Config) -> type[Method]:
 def build_model(config: Config, image: ImageFormat, policy: str = "float32") -> Method:
     """Returns the untrained model; its weights depend on the seed alone."""
     keras.utils.set_random_seed(config.training.seed)
+    return unseeded_model(config, image, policy)
+
+
+def unseeded_model(config: Config, image: ImageFormat, policy: str = "float32") -> Method:
+    """Returns a model for stored weights to replace, and leaves the process's seeds alone."""
     return model_class(config)(
         image.shape, config.model, config.training.seed, reading=image.non_defaults(), dtype=policy
     )

@@ -4,10 +4,10 @@ The encoder plays no part in training. At export, `joined_model` fits a `Joining
 of the run's images; after a run of no steps, `frozen_model` gives the encoder alone.
 """
 
-import dataclasses
 import logging
 
 import numpy as np
+import tensorflow as tf
 
 from tf_equivariant.backbones.pretrained import Pretrained, load_pretrained
 from tf_equivariant.core import progress
@@ -50,7 +50,7 @@ def check_encoder(config: Config) -> None:
 
 def frozen_model(encoder: Pretrained, image: ImageFormat) -> Frozen:
     """Returns the encoder alone. It reads files as `image` says, but at its own size."""
-    return Frozen(encoder, _at_size(image, *encoder.size))
+    return Frozen(encoder, image.at_size(*encoder.size))
 
 
 def joined_model(encoder: Pretrained, model: Method, config: Config, image: ImageFormat) -> Joined:
@@ -61,13 +61,15 @@ def joined_model(encoder: Pretrained, model: Method, config: Config, image: Imag
     selection = select(config.data, image)
     rows = np.sort(np.random.default_rng(0).permutation(selection.rows)[:_SAMPLE])
     survey = selection.source.load(rows, image).survey
-    large = _at_size(image, *_detailed_size(image, survey, encoder.size))
+    large = image.at_size(*_detailed_size(image, survey, encoder.size))
     joined, traits = Joined(encoder, model, large), model.traits()
     images = selection.source.load(rows, large).read(slice(None))
+    spec = tf.TensorSpec([None, *large.shape], large.dtype)
+    both_sides = tf.function(joined.parts, input_signature=[spec], autograph=False)
 
     def encode(images: np.ndarray) -> dict[str, np.ndarray]:
         batches = np.array_split(images, -(-len(images) // 16))
-        parts = [joined.parts(each) for each in progress.bar("joining", batches)]
+        parts = [both_sides(each) for each in progress.bar("joining", batches)]
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     posed = None
@@ -95,8 +97,3 @@ def _detailed_size(image: ImageFormat, survey: Survey, limit: tuple[int, int]) -
     native = np.quantile(np.repeat([*sides], [*sides.values()]), 0.9) / image.zoom
     factor = max(min(native, max(limit)) / max(image.height, image.width), 1)
     return round(image.height * factor), round(image.width * factor)
-
-
-def _at_size(image: ImageFormat, height: int, width: int) -> ImageFormat:
-    scale = image.scale and image.scale * min(height / image.height, width / image.width)
-    return dataclasses.replace(image, height=height, width=width, scale=scale)

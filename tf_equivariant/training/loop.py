@@ -18,27 +18,20 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_equivariant.core.errors import Interrupted
 from tf_equivariant.core.hardware import describe_devices
 from tf_equivariant.core.progress import doing
+from tf_equivariant.optimizers import learning_rate
 from tf_equivariant.recipes.method import Tensors
 from tf_equivariant.training.checkpoints import Position, diverged
 from tf_equivariant.training.monitor import Monitor
 from tf_equivariant.training.plan import examples
 from tf_equivariant.training.run import Run
-from tf_equivariant.training.step import learning_rate
 
 logger = logging.getLogger(__name__)
 
 # The first steps trace and compile the graph, so the reported speed leaves them out.
 _UNTIMED_STEPS = 3
-
-
-class Interrupted(Exception):
-    """A signal stopped the run, after a checkpoint."""
-
-    def __init__(self, signal: int, step: int) -> None:
-        super().__init__(f"Stopped and saved at step {step:,}. The same command resumes.")
-        self.signal = signal
 
 
 def fit(run: Run, monitor: Monitor | None = None) -> None:

@@ -24,6 +24,7 @@ from tf_equivariant.core.settings import Config
 from tf_equivariant.core.storage import parsed
 from tf_equivariant.data.dataset import Dataset
 from tf_equivariant.data.loading import Selection, select
+from tf_equivariant.optimizers import make_optimizer
 from tf_equivariant.recipes import find_preset
 from tf_equivariant.recipes.method import Method, Tensors
 from tf_equivariant.training.building import (
@@ -49,7 +50,7 @@ from tf_equivariant.training.run_folder import (
     origin_run,
     resolve_settings,
 )
-from tf_equivariant.training.step import make_optimizer, make_update
+from tf_equivariant.training.step import make_update
 from tf_equivariant.training.workers import Workers
 
 logger = logging.getLogger(__name__)

@@ -36,7 +36,7 @@ from tf_equivariant.training.checkpoints import Checkpoint, has_trained, latest_
 # Settings that may change when a run resumes. They do not affect what is learned, or are checked
 # through the data's fingerprint and the weights' shapes.
 _CHANGEABLE = {"data", "data_dir", "labels", "id_column", "label_column", "strict", "classes"}
-_CHANGEABLE |= {*dataclasses.asdict(RunSettings())}
+_CHANGEABLE |= {"files", *dataclasses.asdict(RunSettings())}
 _ADVICE = "give a new --run-dir and --export-dir, with --init-from {} to start from its weights"
 
 

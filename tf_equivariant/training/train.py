@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from tf_equivariant.data.loading import Data, as_settings
+from tf_equivariant.data.in_memory import Data, as_settings
 from tf_equivariant.exports.model import Model, load
 from tf_equivariant.recipes import preset_config
 from tf_equivariant.training import trainer
@@ -15,8 +15,9 @@ def train(
     """Starts or resumes a run, as `python -m trainers.METHOD` does.
 
     Args:
-        data: Anything that `--data` takes; or an array of images, whose `labels` may be an array
-            too. An array is saved in `run_dir`, or else in the cache, so that the run can resume.
+        data: Anything that `--data` takes; or an array, a list of paths or a finite
+            `tf.data.Dataset`, whose `labels` may be an array too. Those are saved in `run_dir`, or
+            else in the cache, so that the run can resume.
         method: A trainer's name, or one given to `register_method`.
         preset: The settings to start from.
         settings: Any flag, by its name with underscores, such as `minutes=3` or `run_dir="run"`.

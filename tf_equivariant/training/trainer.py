@@ -11,9 +11,11 @@ from typing import Any
 from tf_equivariant.core.progress import doing
 from tf_equivariant.core.settings import Config
 from tf_equivariant.core.storage import read_json, write_json
-from tf_equivariant.exports.methods import WHITENING_SAMPLE, export_model
+from tf_equivariant.exports.methods import export_model
+from tf_equivariant.layers.whitening import WHITENING_SAMPLE
+from tf_equivariant.recipes.joined import Frozen
 from tf_equivariant.recipes.method import Method
-from tf_equivariant.training.building import build_model
+from tf_equivariant.training.building import unseeded_model
 from tf_equivariant.training.checkpoints import named_variables, save_checkpoint
 from tf_equivariant.training.joining import frozen_model, joined_model, load_encoder
 from tf_equivariant.training.loop import fit
@@ -41,12 +43,25 @@ def train(config: Config) -> dict[str, Any] | None:
 
 def export_run(run: Path, export_dir: Path | None = None) -> Path:
     """Exports a run's newest checkpoint, finished or not; returns the version's path."""
-    folder = RunFolder(run)
+    record, model, step = restore_run(RunFolder(run))
+    return _export(model, record, step, export_dir or default_folders(record.config)[1])
+
+
+def restore_run(folder: RunFolder) -> tuple[Record, Method, int]:
+    """Returns a run's record, its model at the newest checkpoint, and that checkpoint's step."""
     record, checkpoint = folder.record(), folder.checkpoint()
-    model = build_model(record.config, record.image)
+    model = unseeded_model(record.config, record.image)
     checkpoint.restore(named_variables(model))
-    destination = export_dir or default_folders(record.config)[1]
-    return _export(model, record, checkpoint.position.step, destination)
+    return record, model, checkpoint.position.step
+
+
+def with_pretrained(model: Method, record: Record, step: int) -> Method | Frozen:
+    """Returns what a run exports: its model, joined to any `--pretrained` encoder."""
+    config, image = record.config, record.image
+    if not config.training.pretrained:
+        return model
+    encoder = load_encoder(config)
+    return joined_model(encoder, model, config, image) if step else frozen_model(encoder, image)
 
 
 def _finish(run: Run, snapshot: Snapshot, monitor: Monitor) -> dict[str, Any]:
@@ -75,12 +90,9 @@ def _finish(run: Run, snapshot: Snapshot, monitor: Monitor) -> dict[str, Any]:
 
 
 def _export(model: Method, record: Record, step: int, folder: Path) -> Path:
-    config, image = record.config, record.image
-    if not config.training.pretrained:
-        return export_model(model, config, image, step, folder, record.class_names)
-    encoder = load_encoder(config)
-    whole = joined_model(encoder, model, config, image) if step else frozen_model(encoder, image)
-    return export_model(whole, config, whole.image, step, folder)
+    whole = with_pretrained(model, record, step)
+    image = whole.image if isinstance(whole, Frozen) else record.image
+    return export_model(whole, record.config, image, step, folder, record.class_names)
 
 
 def _whiten(run: Run, snapshot: Snapshot) -> bool:

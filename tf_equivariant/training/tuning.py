@@ -22,7 +22,7 @@ import tensorflow as tf
 from scipy.stats import spearmanr
 
 from tf_equivariant.core import migrations
-from tf_equivariant.core.errors import UserError, choose, is_disk_full
+from tf_equivariant.core.errors import Interrupted, UserError, choose, is_disk_full
 from tf_equivariant.core.paths import Guard
 from tf_equivariant.core.settings import BUDGETS, Config, DataSettings, RunSettings, flag
 from tf_equivariant.core.storage import read_json, write_json
@@ -31,7 +31,6 @@ from tf_equivariant.data.images import conform
 from tf_equivariant.data.loading import load_dataset
 from tf_equivariant.evaluation.retrieval import retrieval_score
 from tf_equivariant.exports.model import Model, load
-from tf_equivariant.training.loop import Interrupted
 from tf_equivariant.training.plan import make_plan
 from tf_equivariant.training.run_folder import RunFolder, binding_settings, unless_given
 from tf_equivariant.training.trainer import train

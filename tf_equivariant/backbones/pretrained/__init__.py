@@ -3,11 +3,13 @@
 Use `load_pretrained`. Each architecture is a subclass of `Pretrained`, in a module of its own.
 """
 
+import json
 import logging
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 from safetensors import SafetensorError
@@ -18,6 +20,7 @@ from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.hub import ARCHITECTURES, CONFIG, PREPROCESSING, fetch, weight_files
 from tf_equivariant.core.paths import PathLike
 from tf_equivariant.core.storage import read_json
+from tf_equivariant.geometry.warping import resize_by_products
 
 Arrays = Mapping[str, np.ndarray]
 # These are what `transformers` assumes where a `preprocessor_config.json` is silent.
@@ -37,41 +40,72 @@ logger = logging.getLogger(__name__)
 class Pretrained(Backbone):
     """A frozen float32 encoder of images [N, H, W, C] in 0–255, of any size and channels.
 
-    A subclass writes `convert_weights` and `encode`. `config` and `preprocessing` are the
-    checkpoint's JSON files, and `stored` is its weights by name. `size` is as in `load_pretrained`,
-    and `revision` is the hub's commit, which an export records.
+    A subclass writes `configure`, `convert_weights` and `encode`.
+
+    Args:
+        config: The checkpoint's `config.json`.
+        preprocessing: Its `preprocessor_config.json`.
+        size: As in `load_pretrained`.
+        revision: The hub's commit, which an export records.
+        shapes: Those of the weights, by name. Without them, `take_weights` must follow.
+        tunable: Whether the weights can be trained.
     """
 
     def __init__(
         self,
         config: Mapping[str, Any],
         preprocessing: Mapping[str, Any],
-        stored: Arrays,
-        size: tuple[int, int] | None = None,
+        size: Sequence[int] | None = None,
         revision: str | None = None,
+        shapes: Mapping[str, Sequence[int]] | None = None,
+        tunable: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(dtype="float32", **kwargs)
+        super().__init__(**{**kwargs, "dtype": "float32"})
         stated = {key: value for key, value in preprocessing.items() if value is not None}
         preprocessing = _DEFAULT_PREPROCESSING | stated
-        self.size = size or (_input_side(preprocessing), _input_side(preprocessing))
+        height, width = size or [_input_side(preprocessing)] * 2
+        self.size = height, width
         self.mean, self.deviation = _normalisation(preprocessing)
-        self.revision = revision
-        folded = self.convert_weights(
-            config, {name: each.astype(np.float32) for name, each in stored.items()}
-        )
+        self.revision, self.tunable = revision, tunable
+        # A classifier's thousand class names play no part.
+        config = {key: value for key, value in config.items() if "label" not in key}
+        self._files = json.dumps({"config": config, "preprocessing": preprocessing})
+        self.configure(config)
         self.check_size(*self.size)
-        self.frozen = {}
+        self.frozen: dict[str, keras.Variable] = {}
+        if shapes:
+            self._add_weights(shapes)
+
+    def take_weights(self, stored: Arrays) -> None:
+        """Makes the weights from a checkpoint's, which are given by name."""
+        folded = self.convert_weights({k: each.astype(np.float32) for k, each in stored.items()})
+        self._add_weights({name: values.shape for name, values in folded.items()})
         for name, values in folded.items():
-            self.frozen[name] = self.add_weight(values.shape, "zeros", trainable=False, name=name)
             self.frozen[name].assign(values)
+
+    def _add_weights(self, shapes: Mapping[str, Sequence[int]]) -> None:
+        for name, shape in shapes.items():
+            self.frozen[name] = self.add_weight(shape, "zeros", trainable=self.tunable, name=name)
         self.built = True
 
-    def convert_weights(self, config: Mapping[str, Any], stored: Arrays) -> dict[str, np.ndarray]:
-        """Sets the architecture from `config`, and returns the weights that `encode` uses.
+    def get_config(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "trainable": self.trainable,
+            **json.loads(self._files),
+            "size": list(self.size),
+            "revision": self.revision,
+            "shapes": {name: list(weight.shape) for name, weight in self.frozen.items()},
+            "tunable": self.tunable,
+        }
 
-        Normalisations and scales are folded into them.
-        """
+    def configure(self, config: Mapping[str, Any]) -> None:
+        """Sets the architecture."""
+        raise NotImplementedError
+
+    def convert_weights(self, stored: Arrays) -> dict[str, np.ndarray]:
+        """Returns the weights that `encode` uses, with normalisations and scales folded in."""
         raise NotImplementedError
 
     def encode(self, pixels: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -83,8 +117,7 @@ class Pretrained(Backbone):
         if pixels.shape[-1] != 3:
             pixels = tf.tensordot(pixels, _to_rgb(pixels.shape[-1]), 1)
         if pixels.shape[1:3] != self.size:
-            stretched = tf.image.resize(pixels, self.size, "bicubic", antialias=True)
-            pixels = tf.clip_by_value(stretched, 0, 255)
+            pixels = tf.clip_by_value(resize_by_products(pixels, self.size, "bicubic"), 0, 255)
         return self.encode((pixels - self.mean) / self.deviation)
 
 
@@ -110,6 +143,11 @@ def _to_rgb(channels: int) -> np.ndarray:
     """Returns [channels, 3]: red, green and blue are the means of each third of the channels."""
     thirds = np.kron(np.eye(channels), np.ones(3)).reshape(channels, 3, channels).mean(2)
     return thirds.astype(np.float32)
+
+
+def rebuild_pretrained(config: Mapping[str, Any]) -> Pretrained:
+    """Returns the encoder whose `get_config` this is, with weights of 0."""
+    return pkgutil.resolve_name(ARCHITECTURES[config["name"]])(**config)
 
 
 def load_pretrained(name: PathLike, size: tuple[int, int] | None = None) -> Pretrained:
@@ -143,6 +181,8 @@ def load_pretrained(name: PathLike, size: tuple[int, int] | None = None) -> Pret
             raise UserError(f"{file} is damaged ({error}); delete it and fetch it again") from error
     architecture = pkgutil.resolve_name(ARCHITECTURES[kind])
     try:
-        return architecture(config, preprocessing, stored, size, revision, name=kind)
+        encoder = architecture(config, preprocessing, size, revision, name=kind)
+        encoder.take_weights(stored)
     except KeyError as error:
         raise UserError(f"{name} lacks {error}, so it is not a complete {kind}") from error
+    return encoder

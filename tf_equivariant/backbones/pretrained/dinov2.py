@@ -12,12 +12,13 @@ from tf_equivariant.backbones.pretrained import Arrays, Pretrained
 class DINOv2(Pretrained):
     """`block1` to `block4` are the patch tokens after each quarter of the layers."""
 
-    def convert_weights(self, config: Mapping[str, Any], stored: Arrays) -> dict[str, np.ndarray]:
+    def configure(self, config: Mapping[str, Any]) -> None:
         self.least_side = self.patch = config["patch_size"]
         self.depth, self.heads = config["num_hidden_layers"], config["num_attention_heads"]
         self.epsilon, self.gated = config["layer_norm_eps"], config.get("use_swiglu_ffn", False)
         self.grid = self.size[0] // self.patch, self.size[1] // self.patch
 
+    def convert_weights(self, stored: Arrays) -> dict[str, np.ndarray]:
         # The position embeddings are interpolated to this grid of patches.
         positions, stem = stored["embeddings.position_embeddings"][0], "embeddings.patch_embeddings"
         side, width = round((len(positions) - 1) ** 0.5), positions.shape[1]
@@ -72,12 +73,11 @@ class DINOv2(Pretrained):
         """Applies a pre-norm transformer layer to [N, T, D], keeping the first `kept` tokens."""
         _, count, width = tokens.shape
 
-        def dense(name: str, rows: tf.Tensor, scale: float = 1) -> tf.Tensor:
+        def dense(name: str, rows: tf.Tensor) -> tf.Tensor:
             kernel, bias = self.frozen[f"{name}{number}"], self.frozen[f"{name}{number}_bias"]
             product = tf.reshape(rows, [-1, rows.shape[-1]]) @ kernel.value
             # Reshaping first keeps oneDNN from fusing the bias and GELU, which takes 20% longer.
-            product = tf.reshape(product, [-1, rows.shape[1], kernel.shape[1]])
-            return (product if scale == 1 else product * scale) + bias.value
+            return tf.reshape(product, [-1, rows.shape[1], kernel.shape[1]]) + bias.value
 
         def by_head(name: str, rows: tf.Tensor) -> tf.Tensor:
             shape = [-1, rows.shape[1], self.heads, width // self.heads]
@@ -93,8 +93,8 @@ class DINOv2(Pretrained):
         if self.gated:
             gate, values = tf.split(hidden, 2, 2)
             return tokens + dense("mlp_out", tf.nn.silu(gate) * values)
-        # This is GELU, with its factor of a half deferred until there are fewer values.
-        return tokens + dense("mlp_out", hidden * tf.math.erf(hidden * 0.5**0.5) + hidden, 0.5)
+        # LiteRT has no `erf`, but its converter recognises GELU in this very form.
+        return tokens + dense("mlp_out", hidden * 0.5 * (tf.math.erf(hidden * 0.5**0.5) + 1))
 
     def _layer_norm(self, tokens: tf.Tensor) -> tf.Tensor:
         centred = tokens - tf.reduce_mean(tokens, -1, keepdims=True)

@@ -14,13 +14,14 @@ _EPSILON = 1e-5  # PyTorch's default for batch normalisation
 class ResNet(Pretrained):
     """`block1` to `block4` are the four stages, and "features" is the last one's global average."""
 
-    def convert_weights(self, config: Mapping[str, Any], stored: Arrays) -> dict[str, np.ndarray]:
+    def configure(self, config: Mapping[str, Any]) -> None:
         self.depths = tuple(config["depths"])
         self.first_stride = 2 if config.get("downsample_in_first_stage") else 1
         bottleneck = config["layer_type"] == "bottleneck"
         self.convolutions = 3 if bottleneck else 2
         self.strided = int(bottleneck and not config.get("downsample_in_bottleneck"))
 
+    def convert_weights(self, stored: Arrays) -> dict[str, np.ndarray]:
         prefixes = {"stem": "embedder.embedder"}
         for stage, depth in enumerate(self.depths):
             for unit in range(depth):

@@ -15,11 +15,11 @@ from tf_equivariant.commands.verbs.features import cluster_lines
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.paths import Guard, check_picture_name
 from tf_equivariant.core.settings import TrainingSettings
+from tf_equivariant.exploring import METHODS, PRETRAINED
 from tf_equivariant.recipes import RECIPES, preset_config
 
 logger = logging.getLogger(__name__)
 
-PRETRAINED = "facebook/dinov2-small"
 # What to advise in place of each flag that the trainers have and `explore` lacks.
 _EXPLORE_ADVICE = {
     "--learning-rate": "try another --seed or --method, with a new --out",
@@ -34,7 +34,7 @@ _READING = {*flags.setting_names(flags.EVERY_SPLIT)} - {"data"}
 
 def _choice_of_model(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--method", choices=["posefree", "aetv2", "aeae"], help="by default chosen from the images")
+    add("--method", choices=METHODS, help="by default chosen from the images")
     text = "train on mirror images too; by default chosen from the images"
     add("--flip", action=BooleanOptionalAction, help=text)
     text = (
@@ -58,17 +58,19 @@ def _choice_of_model(parser: ArgumentParser) -> None:
     ),
     usage="%(prog)s DATA [options]",
 )
-def explore(
-    data: str, out: Path, clusters: str, method: str | None, flip: bool | None, **settings: Any
-) -> Outcome:
+def explore(out: Path, clusters: str, **settings: Any) -> Outcome:
     """Choose a method, train, embed and cluster, all in one command."""
-    # The values take the form that JSON stores, so that `--minutes 5.0` resumes `--minutes 5`.
-    checked = preset_config("aetv2").replace(**settings).flat()
-    asked = {k: list(v) if isinstance(v := checked[k], tuple) else v for k in settings}
-    given = {"data": data, "method": method, "flip": flip}
-    asked |= {name: value for name, value in given.items() if value is not None}
-    with _messages_for_explore():
-        found = _explore(asked, out, clusters)
+    from tf_equivariant.exploring.explore import run_exploration
+
+    def announce(method: str, trainer_settings: dict[str, Any]) -> dict[str, Any]:
+        commands = _equivalent_commands(method, trainer_settings, out, clusters)
+        logger.info("To choose another, give --method. To run the steps one by one:")
+        for command in commands:
+            logger.info("  %s", command)
+        return {"commands": commands}
+
+    with _messages_for_explore(), exit_if_interrupted():
+        found = run_exploration(settings, out, clusters, announce)
     return found, [f"Model: {found['export']}", *cluster_lines(found, clusters, out)]
 
 
@@ -106,28 +108,6 @@ def inspect(method: str, preset: str, out: Path | None, **settings: Any) -> Outc
 
     found = inspect_data(config, out)
     return found, _inspection_lines(found)
-
-
-def _explore(asked: Mapping[str, Any], out: Path, clusters: str) -> dict[str, Any]:
-    from tf_equivariant.exploring.state import check_request, locked, plan_bytes
-
-    before = plan_bytes(out)
-    resumed = check_request(asked, out, clusters)
-    logger.info("Looking at %s.", asked["data"])
-    from tf_equivariant.exploring.explore import carry_out, decide
-
-    plan = resumed or decide(asked, clusters)
-    with locked(out, before), exit_if_interrupted():
-        if not resumed:
-            plan.save(out)
-        settings = plan.trainer_settings(asked, out)
-        commands = _equivalent_commands(plan.method, settings, out, clusters)
-        logger.info("Chose %s, since %s.", plan.method, plan.reason)
-        logger.info("To choose another, give --method. To run the steps one by one:")
-        for command in commands:
-            logger.info("  %s", command)
-        found = carry_out(preset_config(plan.method).replace(**settings), out, clusters)
-    return {**found, "recipe": plan.method, "reason": plan.reason, "commands": commands}
 
 
 def _equivalent_commands(

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 @verb(
     argument("protocol", "PROTOCOL", "knn, linear, svm, kmeans or spectral"),
     flags.FEATURES,
+    flags.label_table(", in place of the features' own labels"),
     argument("--dimensions", "N", "use only this many leading dimensions", type=int),
     argument("--repeats", "N", "seeds to average [5 to cluster, 1 to classify]", type=int),
     argument("--clusters", "K", "by default the number of classes", type=int),
@@ -91,18 +92,38 @@ def equivariance(out: Path, images: int, **given: Any) -> Outcome:
 
 
 @verb(
-    argument("run_dir", "RUN_DIR", "a run folder, finished or not", type=Path),
+    argument("source", "RUN_DIR", "a run folder, finished or not; with --litert, also an export"),
     argument("--export-dir", "DIR", "by default where the trainer exports", type=Path),
+    argument("--litert", "NAME.tflite", "also convert the model for LiteRT", type=Path),
+    switch("--int8", "give the LiteRT model 8-bit weights"),
 )
-def export(run_dir: Path, export_dir: Path | None) -> Outcome:
-    """Export a run's newest checkpoint as a SavedModel."""
+def export(source: str, export_dir: Path | None, litert: Path | None, int8: bool) -> Outcome:
+    """Export a run's newest checkpoint as a SavedModel, or for LiteRT."""
+    from tf_equivariant.exports.litert import check_litert_name, export_litert
+    from tf_equivariant.exports.manifest import find_version
     from tf_equivariant.training.run_folder import RunFolder
 
-    RunFolder(run_dir).record()  # Refuses any other folder before TensorFlow loads.
-    from tf_equivariant.training.trainer import export_run
+    if int8 and not litert:
+        raise UserError("--int8 is for a LiteRT model; give --litert NAME.tflite too")
+    run = RunFolder(Path(source))
+    if litert:
+        check_litert_name(litert)
+    if litert and not export_dir and not run.config_file.is_file():
+        version = find_version(run.path)
+    else:
+        run.record()  # Refuses any other folder before TensorFlow loads.
+        from tf_equivariant.training.trainer import export_run
 
-    version = export_run(run_dir, export_dir)
-    return {"export": str(version.resolve())}, [f"Export: {version}"]
+        version = export_run(run.path, export_dir)
+    found, lines = {"export": str(version.resolve())}, [f"Export: {version}"]
+    if litert:
+        made = export_litert(version, litert, int8)
+        lines.append(
+            f"LiteRT: {litert} ({made['bytes'] / 1e6:.1f} MB), from {made['dtype']} images "
+            f"{made['shape']} to {', '.join(made['outputs'])}"
+        )
+        found |= made
+    return found, lines
 
 
 @verb(

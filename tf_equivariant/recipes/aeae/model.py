@@ -169,6 +169,7 @@ class AEAE(PaperAEAE):
 
     settings_class = AEAESettings
     settings: AEAESettings
+    heads = ("decoder", "memory")
 
     def create_layers(self) -> None:
         settings, self.backbone, self.memory = self.settings, None, None
@@ -196,10 +197,10 @@ class AEAE(PaperAEAE):
         settings = self.settings
         return any([settings.contrastive_weight, settings.slope_weight, settings.sync_batch_norm])
 
-    def dense_inputs(self, canvases: tf.Tensor, training: bool = False) -> tf.Tensor:
+    def dense_inputs(self, canvases: tf.Tensor, **mode: bool) -> tf.Tensor:
         if not self.backbone:
             return super().dense_inputs(canvases)
-        return flatten([*self.backbone(255 * canvases, training=training).values()][-1])
+        return flatten([*self.backbone(255 * canvases, **mode).values()][-1])
 
     def code_from(self, features: tf.Tensor) -> tf.Tensor:
         codes = super().code_from(features)
@@ -209,12 +210,12 @@ class AEAE(PaperAEAE):
         return tf.concat([tf.math.l2_normalize(codes[:, :-POSE], 1), codes[:, -POSE:]], 1)
 
     def adapt(self, images: Any) -> None:
-        super().adapt(images)
+        super().adapt(images := self.sample(images))
         if self.backbone:
             self.backbone.adapt(255 * self.canvas(images))
 
     def feature_maps(self, images: tf.Tensor) -> Tensors:
-        blocks = self.backbone(255 * self.canvas(images), training=False) if self.backbone else {}
+        blocks = self.backbone(255 * self.canvas(images)) if self.backbone else {}
         return {**blocks, **super().feature_maps(images)}
 
     def traits(self) -> Traits:
@@ -227,7 +228,7 @@ class AEAE(PaperAEAE):
 
     def terms(self, images: tf.Tensor, draws: Draws, training: bool) -> Tensors:
         views, parameters = self._views(images, draws)
-        features = self.dense_inputs(tf.concat(views, 0), training)
+        features = self.dense_inputs(tf.concat(views, 0), training=training)
         codes, shift = tf.split(self.code_from(features), len(views)), self._shift(parameters)
         code, warped_code = codes[:2]
         terms = self._paper_terms(views[:2], codes[:2], shift)

@@ -41,6 +41,7 @@ class AET(ConvolutionalMethod):
 
     settings_class = AETSettings
     settings: AETSettings
+    heads = ("decoder", "turner", "projector")
     descriptions = ConvolutionalMethod.descriptions | {
         "geodesic": "AETv2's geodesic loss between the true and the predicted homography.",
         "matrix": "AETv1's mean squared error of the homography's standardised entries.",

@@ -18,7 +18,7 @@ from tf_equivariant.core.description import Traits, Transformations
 from tf_equivariant.core.draws import Draws
 from tf_equivariant.geometry import geodesic_loss, homography_from_points, to_pixels, warp
 from tf_equivariant.geometry.matrices import UNIT_CORNERS
-from tf_equivariant.geometry.warping import GREY, grey, resize
+from tf_equivariant.geometry.warping import GREY, grey, resize_by_products
 from tf_equivariant.layers.pooling import pool_to_grid
 from tf_equivariant.recipes.aligner import ROTATION_STEP, ZOOM_STEP, AlignerSettings
 from tf_equivariant.recipes.aligner.search import DESCRIPTOR_SIZE, MATCHER, register
@@ -44,6 +44,7 @@ class Aligner(Method):
     settings_class = AlignerSettings
     settings: AlignerSettings
     joins_pretrained = False
+    heads = ("fine", "coarse")
     descriptions = Method.descriptions | {
         "matching": "The cross-entropy of finding each cell of the source in the target.",
         "geodesic": "The geodesic loss of the homography through four of the matches.",
@@ -69,8 +70,8 @@ class Aligner(Method):
         return pool_to_grid(self.feature_maps(images)["block3"], 2)
 
     def feature_maps(self, images: tf.Tensor) -> Tensors:
-        patches = grey(resize(images, (self.settings.patch_size,) * 2))
-        return self.backbone(_normalise_contrast(patches), training=False)
+        patches = grey(resize_by_products(images, (self.settings.patch_size,) * 2))
+        return self.backbone(_normalise_contrast(patches))
 
     def describe(self, images: tf.Tensor, training: bool = False) -> tf.Tensor:
         """Returns unit descriptors [N, H/4, W/4, D] of [N, H, W, 1], with sides divisible by 8."""

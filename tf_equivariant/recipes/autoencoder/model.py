@@ -1,7 +1,7 @@
 """Fully connected autoencoders, as in the AEAE paper (Guo et al., 2019): `AE` and `DAE`."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
@@ -31,6 +31,7 @@ class AE(Method):
 
     settings_class = AESettings
     settings: AESettings
+    heads: ClassVar[tuple[str, ...]] = ("decoder",)
     descriptions = Method.descriptions | {
         "reconstruction": "The squared error of reconstructing an image from its code.",
         "reconstruction_error": "The squared error of reconstructing an image with no noise.",
@@ -69,8 +70,8 @@ class AE(Method):
         foreground = tf.cast(images, tf.float32) - self.background
         return (tf.pad(foreground, [[0, 0], border, border, [0, 0]]) + self.background) / 255
 
-    def dense_inputs(self, canvases: tf.Tensor, training: bool = False) -> tf.Tensor:
-        """Returns what the encoder's dense layers see, [N, D]."""
+    def dense_inputs(self, canvases: tf.Tensor, **mode: bool) -> tf.Tensor:
+        """Returns what the encoder's dense layers see, [N, D]. `mode` may give `training`."""
         return flatten(canvases)
 
     def code_from(self, features: tf.Tensor) -> tf.Tensor:
@@ -90,7 +91,7 @@ class AE(Method):
 
         From mid-grey, the first updates on mostly black images can saturate the sigmoid for good.
         """
-        mean = float(np.clip(np.mean(self.canvas(images)), 0.01, 0.99))
+        mean = float(np.clip(np.mean(self.canvas(self.sample(images))), 0.01, 0.99))
         bias = self.decoder.layers[-1].bias
         bias.assign(np.full(bias.shape, math.log(mean / (1 - mean)), np.float32))
 

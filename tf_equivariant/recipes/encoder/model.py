@@ -89,10 +89,11 @@ class ConvolutionalMethod(Method):
     def feature_maps(self, images: tf.Tensor) -> Tensors:
         if margin := self.settings.margin:
             images = images[:, margin:-margin, margin:-margin]
-        return self.backbone(images, training=False)
+        return self.backbone(images)
 
     def adapt(self, images: Any) -> None:
         """Fits the backbone to views of `images`, since those are smoother than the images."""
+        images = self.sample(images)
         crops = self.draw_crops(Draws(len(images), self.seed))
         self.backbone.adapt(self.view(tf.cast(images, tf.float32), crops))
 

@@ -47,6 +47,7 @@ class PoseFree(Method):
 
     settings_class = PoseFreeSettings
     settings: PoseFreeSettings
+    heads = ("pose_head", "templates", "memory")
     descriptions = Method.descriptions | {
         "contrastive": "The contrastive (NT-Xent) loss between the contents of an object's views.",
         "pose": "The cross-entropy of predicting the pose at which the object fits its template.",
@@ -89,7 +90,7 @@ class PoseFree(Method):
         return True
 
     def adapt(self, images: Any) -> None:
-        self.finder.adapt(self._foreground(images))
+        self.finder.adapt(self._foreground(self.sample(images)))
 
     def call(self, images: tf.Tensor) -> tf.Tensor:
         parts = self.feature_maps(images)
@@ -104,7 +105,7 @@ class PoseFree(Method):
     def feature_maps(self, images: tf.Tensor) -> Tensors:
         """Returns the content, the pooled blocks and the harmonics, each invariant and [N, D]."""
         views = polar.principal_axis_views(self._crops(images))[0]
-        maps = self.network(polar.shifted_copies(views, self.mirrors), training=False)
+        maps = self.network(polar.shifted_copies(views, self.mirrors))
         parts = {"content": self._content(maps), **{k: _pool_angles(v) for k, v in maps.items()}}
         copies = self.mirrors * len(polar.TEST_SHIFTS)
         for name, each in parts.items():
@@ -126,7 +127,7 @@ class PoseFree(Method):
         crops = self._crops(images)
         views, frames = self._views(crops, draws)
         maps = self.network(tf.concat(views, 0), training=training)
-        contents = tf.split(self._content(maps, training), len(views))
+        contents = tf.split(self._content(maps, training=training), len(views))
         terms = {}
         if self.templates:
             pose, terms["template"] = self.templates.match(tf.stop_gradient(contents[0]), crops)
@@ -219,8 +220,8 @@ class PoseFree(Method):
         relative, confidence = read_pose(polar.average_pose_logits(self._pose_logits(maps)))
         return axis.compose(relative), confidence
 
-    def _content(self, maps: Tensors, training: bool = False) -> tf.Tensor:
-        projected = self.content_head(_pool_angles(maps["block4"]), training=training)
+    def _content(self, maps: Tensors, **mode: bool) -> tf.Tensor:
+        projected = self.content_head(_pool_angles(maps["block4"]), **mode)
         return tf.math.l2_normalize(projected, 1)
 
     def _pose_logits(self, maps: Tensors) -> tf.Tensor:

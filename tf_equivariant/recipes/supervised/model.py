@@ -26,6 +26,7 @@ class Supervised(ConvolutionalMethod):
     settings: SupervisedSettings
     uses_labels = True
     joins_pretrained = False
+    heads = ("classifier",)
     descriptions = ConvolutionalMethod.descriptions | {
         "cross_entropy": "The softmax cross-entropy of the labels."
     }
