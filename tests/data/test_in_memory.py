@@ -9,7 +9,9 @@ from tensorflow.data import Dataset
 
 from tests.helpers import pictures, read_csv, refusal, save
 from tf_equivariant import UserError, cluster, duplicates, embed, evaluate, explore, load, train
+from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.data import layout, tf_data
+from tf_equivariant.data.in_memory import training_settings
 from tf_equivariant.data.loading import data_settings, load_dataset
 
 IMAGES, LABELS = pictures(7, 12, 12), np.arange(7) % 3
@@ -63,6 +65,17 @@ def test_images_of_several_sizes_keep_their_order_and_labels():
         found, catalog = read(data, image_size=8)
         assert (found.mean((1, 2, 3)) // 20).tolist() == list(range(12))
         assert "".join(catalog.columns()["label"]) == "ab" * 6
+
+
+@pytest.mark.parametrize(
+    ("scale", "settings", "is_picture"),
+    [(1, {}, True), (1 / 255, {}, True), (9, {}, False), (1, {"intensity_range": (0, 99)}, False)],
+)
+def test_resized_pictures_train_an_8_bit_colour_model(scale, settings, is_picture):
+    dataset = PAIRS.map(lambda x, y: (scale * tf.image.resize(x // 2, (9, 9)), y))
+    found = load_dataset(DataSettings(**training_settings(dataset, None, **settings)))
+    assert (found.format.intensity is None and found.format.is_rgb) == is_picture
+    assert found.catalog.labels.tolist() == LABELS.tolist()
 
 
 def test_keras_folder_loader_keeps_its_class_names(shapes):

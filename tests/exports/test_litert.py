@@ -76,13 +76,20 @@ def test_int8_is_a_third_of_the_size_and_nearly_the_same(export):
 @pytest.mark.slow
 def test_a_users_model_on_zoomed_images_takes_them_prepared():
     export_model(AE((8, 8, 3), {"hidden_sizes": [8]}, reading={"zoom": 2.0}), "base")
-    mine = keras.Sequential([load_keras("base"), keras.layers.Dense(2, "softmax")])
+    mine = keras.Sequential(
+        [
+            keras.Input((30, 40, 3)),
+            keras.layers.RandomFlip(),
+            load_keras("base"),
+            keras.layers.Dense(2, "softmax"),
+        ]
+    )
     model = load(export_model(mine, "mine", class_names=["no", "yes"]))
     found = on_device(export_litert(model, "model.tflite")["litert"], model.prepare(IMAGES))
-    np.testing.assert_allclose(found["probabilities"], mine(IMAGES), atol=1e-3)
+    np.testing.assert_allclose(found["probabilities"], mine(IMAGES, training=False), atol=1e-3)
 
 
 def test_mistakes_are_refused_before_any_work():
     assert "--litert NAME.tflite too" in refusal("export", "run", "--int8")
     assert "must end in .tflite" in refusal("export", "run", "--litert", "labels.csv")
-    assert "no export at run" in refusal("export", "run", "--litert", "model.tflite")
+    assert "not a run folder" in refusal("export", "run", "--litert", "model.tflite")

@@ -177,7 +177,7 @@ def test_loading_leaves_the_random_seed_alone(trained):
 def test_an_export_without_the_weights_names_the_command_that_mends_it(trained):
     shutil.copytree(trained("ae") / "export", "old")
     Path("old/1", ENCODER).unlink()
-    with pytest.raises(UserError, match=r"`tf-equivariant export .*run --export-dir old`"):
+    with pytest.raises(UserError, match=r"`tf-equivariant export RUN_DIR --export-dir old`"):
         load_keras("old")
     assert result("export", trained("ae") / "run", "--export-dir", "old")["export"].endswith("2")
     assert_close(load_keras("old")(IMAGES), load("old").encode(IMAGES))
@@ -213,6 +213,25 @@ def test_a_users_own_features_are_zoomed_only_once(shape):
     # A layer without weights makes another model.
     longer = keras.Sequential([model, keras.layers.UnitNormalization()])
     assert [export_model(model, "mine").name, export_model(longer, "mine").name] == ["1", "2"]
+
+
+def test_layers_before_the_encoder_are_part_of_the_export():
+    export_model(AE((8, 8, 3), {"hidden_sizes": [8]}), "base")
+    layers = [keras.Input((30, 40, 3)), keras.layers.CenterCrop(20, 20), load_keras("base")]
+    model = keras.Sequential(layers)
+    assert_close(load(export_model(model, "mine")).encode(IMAGES), model(IMAGES))
+
+
+def test_tensorflow_saves_it_by_itself(export):
+    encoder = load_keras(export)
+    call = tf.function(encoder, input_signature=[tf.TensorSpec([None, 30, 40, 3])])
+    tf.saved_model.save(encoder, "saved", call.get_concrete_function())
+    (found,) = (
+        tf.saved_model.load("saved")
+        .signatures["serving_default"](tf.cast(IMAGES, "float32"))
+        .values()
+    )
+    assert_close(found, encoder(IMAGES))
 
 
 def test_other_keras_models_are_refused():

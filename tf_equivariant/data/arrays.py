@@ -256,6 +256,18 @@ def in_model_units(images: np.ndarray, image: ImageFormat) -> np.ndarray:
     return scaled
 
 
+def as_8_bit_pictures(images: list[np.ndarray]) -> list[np.ndarray]:
+    """Rounds float pictures [H, W, 1 or 3] in 0–1 or 0–255 to uint8; returns others as they are."""
+    if not all(each.dtype.kind == "f" and each.shape[2] in (1, 3) for each in images):
+        return images
+    least, peak = np.min([x.min() for x in images]), np.max([x.max() for x in images])
+    white = 255 if peak > _LARGEST_UNIT_FLOAT else 1
+    least, peak = least * 255 / white, peak * 255 / white
+    if least >= -OVERSHOOT and _LEAST_8_BIT_PEAK <= peak <= 255 + OVERSHOOT:
+        return [to_8_bits(each, None, white) for each in images]
+    return images
+
+
 def _own_whites(images: np.ndarray) -> np.ndarray:
     """Returns 1, 255 or 65,535 for each of [N, H, W, C]: the least white that its values fit."""
     peaks = np.fmax.reduce(images, (1, 2, 3))

@@ -18,6 +18,7 @@ import numpy as np
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.paths import PathLike, as_path
 from tf_equivariant.core.storage import staged, write_arrays, write_json
+from tf_equivariant.data.arrays import as_8_bit_pictures
 from tf_equivariant.data.cache import cache_folder
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.images import conform, read_intensities
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 
 Images: TypeAlias = Union[np.ndarray, Sequence[np.ndarray | PathLike], "tf.data.Dataset"]
 Data: TypeAlias = Union[PathLike, Images]  # noqa: UP007 (a forward reference has no `|`)
+
+_HIGH_BIT_DEPTH_SETTINGS = ("intensity_range", "intensity_curve", "no_data")
 
 
 def as_settings(data: Data, folder: Path | None = None, **settings: Any) -> dict[str, Any]:
@@ -50,6 +53,21 @@ def as_settings(data: Data, folder: Path | None = None, **settings: Any) -> dict
     # Not through `Path`, which would spoil gs://bucket.
     given = {"data": data, **settings}
     return {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in given.items()}
+
+
+def training_settings(data: Data, folder: Path | None, **settings: Any) -> dict[str, Any]:
+    """Does what `as_settings` does, for images from which a new model's format is chosen.
+
+    A `tf.data` pipeline that resizes pictures leaves fractions, which in an array would mean
+    high-bit-depth data. Such pictures are rounded to 8 bits, unless a setting says otherwise.
+    """
+    if is_tf_dataset(data):
+        data, labels = read_whole(data)
+        if all(settings.get(name) is None for name in _HIGH_BIT_DEPTH_SETTINGS):
+            data = data if listed_paths(data) else as_8_bit_pictures(data)
+        if settings.get("labels") is None:
+            settings["labels"] = labels
+    return as_settings(data, folder, **settings)
 
 
 def listed_paths(data: Any) -> list[str]:
@@ -98,6 +116,8 @@ def _as_labels(labels: Any) -> np.ndarray | None:
 
 def _store(data: Any, labels: np.ndarray | None, folder: Path) -> dict[str, Any]:
     """Returns the settings that read the images again: "data", and for separate files "files"."""
+    if isinstance(data, list | tuple) and not data:
+        raise UserError("the list is empty; give at least one image")
     if paths := listed_paths(data):
         return _store_list(paths, labels, folder)
     if isinstance(data, list | tuple) and len({np.shape(image) for image in data}) > 1:

@@ -9,7 +9,7 @@ from typing import Any
 from tf_equivariant.core.errors import choose
 from tf_equivariant.core.paths import PathLike, as_path
 from tf_equivariant.core.settings import DataSettings
-from tf_equivariant.data.in_memory import Data, as_settings
+from tf_equivariant.data.in_memory import Data, training_settings
 from tf_equivariant.exploring import METHODS, PRETRAINED
 from tf_equivariant.exploring.state import check_request, locked, plan_bytes
 from tf_equivariant.recipes import preset_config
@@ -60,7 +60,7 @@ def explore(
     if method:
         choose(dict.fromkeys(METHODS), method, "method")
     pretrained = None if pretrained == "none" else pretrained
-    given = as_settings(data, folder, minutes=minutes, pretrained=pretrained, **settings)
+    given = training_settings(data, folder, minutes=minutes, pretrained=pretrained, **settings)
     given.pop("split", None)  # Every split is explored.
     return run_exploration({**given, "method": method, "flip": flip}, folder, clusters)
 

@@ -15,6 +15,7 @@ from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.paths import Guard, PathLike, as_path
 from tf_equivariant.core.progress import doing
 from tf_equivariant.core.storage import staged
+from tf_equivariant.exports.manifest import USER_MODEL
 from tf_equivariant.exports.model import Model, loaded
 
 
@@ -88,7 +89,18 @@ def _convert(model: Model, int8: bool) -> tuple[bytes, list[str]]:
     except ConverterError as error:
         ops = sorted(set(re.findall(r"'tf\.(\w+)' op", str(error)))) or ["some of its layers"]
         raise UserError(
-            f"LiteRT has no built-in op for {', '.join(ops)}. If an earlier release made this "
-            "export, convert its run folder; in a Keras model of your own, use the encoder's own "
-            "image size"
+            f"LiteRT has no built-in op for {', '.join(ops)}; {_advice(model)}"
         ) from error
+
+
+def _advice(model: Model) -> str:
+    if model.manifest.method == USER_MODEL:
+        return (
+            "leave such layers out of your model, and if one precedes the encoder, give the model "
+            "an input of the encoder's own size"
+        )
+    advice = "if an earlier release made this export, run `tf-equivariant export RUN_DIR`"
+    if head := model.manifest.description.head:
+        verb = "classify" if head.kind == "classifier" else "cluster"
+        advice += f", and give the new version to `{verb}` as --model, with --export-dir"
+    return f"{advice}, and convert the result"

@@ -19,6 +19,8 @@ from tf_equivariant.data.format import ImageFormat
 logger = logging.getLogger(__name__)
 
 MANIFEST = Path("assets.extra", "manifest.json")
+# The `method` in the manifest of a user's own Keras model.
+USER_MODEL = "keras"
 
 
 @dataclasses.dataclass(frozen=True)

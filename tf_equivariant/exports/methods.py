@@ -25,7 +25,7 @@ from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.in_memory import Images
 from tf_equivariant.data.resizing import fit, to_intensities
 from tf_equivariant.exports.image_decoding import decode_files
-from tf_equivariant.exports.manifest import Manifest
+from tf_equivariant.exports.manifest import USER_MODEL, Manifest
 from tf_equivariant.exports.saved_model import Endpoint, add_version
 from tf_equivariant.exports.stored_encoder import StoredEncoder
 from tf_equivariant.exports.user_models import UserModel
@@ -34,8 +34,6 @@ from tf_equivariant.recipes.joined import Frozen, Joined
 from tf_equivariant.recipes.method import Method, Tensors
 
 Exportable = Method | Frozen | UserModel
-# The `method` in the manifest of a user's own Keras model.
-USER_MODEL = "keras"
 
 
 def export(

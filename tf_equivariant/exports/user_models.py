@@ -2,8 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -34,22 +33,26 @@ class UserModel:
         self.network = _network_of(self.model)
         self.encoder, self.weights = self.network.source.model, self.model.variables
         self.image, self.is_classifier = self.network.image, bool(len(class_names))
+        self._preprocessing = [x for x in sublayers(self.model) if isinstance(x, Preprocessing)]
         inputs = getattr(self.model, "inputs", None)
-        size = tuple(inputs[0].shape[1:3]) if inputs else (None, None)
-        self._takes_own_size = None in size or size == self.image.shape[:2]
-        if not self._takes_own_size:
-            # The model fits images of its input's size to the encoder's by itself.
-            self.image = dataclasses.replace(self.image.at_size(*size), zoom=1.0, scale=None)
+        height, width = inputs[0].shape[1:3] if inputs else (None, None)
+        size = height or self.image.height, width or self.image.width
+        self._input_shape = *size, self.image.channels
 
-        images = np.random.default_rng(0).integers(0, 256, (2, *self.image.shape))
-        outputs = self._outputs(tf.constant(images, tf.float32)).numpy()
+        images = np.random.default_rng(0).integers(0, 256, (2, *self._input_shape))
+        images = tf.constant(images, tf.float32)
+        outputs, prepared = self._called_on(images).numpy(), fit(images, self.image)
+        # As a rule, only augmentation precedes the encoder, and its preprocessing is the export's.
+        self._sees_only_prepared = np.allclose(outputs, self._after(prepared), 1e-5, 1e-5)
+        if self._preprocessing and not self._sees_only_prepared:
+            self.image = dataclasses.replace(self.image.at_size(*size), zoom=1.0, scale=None)
         if self.is_classifier:
             _check_classifier(self.model, outputs.shape[1], class_names)
         self._gives_logits = outputs.min() < 0 or abs(outputs.sum(1) - 1).max() > _SUM_TOLERANCE
         # Layers without weights change the answers too, so the fingerprint includes some answers.
         self.answers_digest = hashlib.sha256(outputs.tobytes()).hexdigest()
         self.has_encoders_features = self.is_classifier or np.array_equal(
-            outputs, self.encoder(self._for_encoder(tf.constant(images, tf.float32)))
+            outputs, self.encoder(prepared)
         )
 
     def __call__(self, images: tf.Tensor) -> tf.Tensor:
@@ -75,11 +78,23 @@ class UserModel:
         return {"class_probabilities": class_probabilities} if self.is_classifier else {}
 
     def _for_encoder(self, images: tf.Tensor) -> tf.Tensor:
-        return images if self._takes_own_size else fit(images, self.network.image)
+        return images if self.image == self.network.image else fit(images, self.network.image)
 
     def _outputs(self, images: tf.Tensor) -> tf.Tensor:
-        with self._taking_prepared_images():
-            outputs = tf.nest.flatten(self.model(tf.cast(images, tf.float32), training=False))
+        return self._after(images) if self._sees_only_prepared else self._called_on(images)
+
+    def _after(self, prepared: tf.Tensor) -> tf.Tensor:
+        """Returns the model's outputs if its encoder's preprocessing had given these images."""
+        for layer in self._preprocessing:
+            layer.call = lambda images: tf.cast(prepared, tf.float32)
+        try:
+            return self._called_on(tf.zeros([tf.shape(prepared)[0], *self._input_shape]))
+        finally:
+            for layer in self._preprocessing:
+                del layer.call
+
+    def _called_on(self, images: tf.Tensor) -> tf.Tensor:
+        outputs = tf.nest.flatten(self.model(tf.cast(images, tf.float32), training=False))
         if len(outputs) != 1 or len(outputs[0].shape) != 2:
             shapes = " and ".join(str(["N", *each.shape[1:]]).replace("'", "") for each in outputs)
             raise UserError(
@@ -87,19 +102,6 @@ class UserModel:
                 "export a model that ends in such a layer, or use Keras's own model.export"
             )
         return tf.cast(outputs[0], tf.float32)
-
-    @contextmanager
-    def _taking_prepared_images(self) -> Iterator[None]:
-        """Keeps the encoder from zooming or scaling again what a signature has prepared."""
-        layers = [each for each in sublayers(self.model) if isinstance(each, Preprocessing)]
-        formats = {layer: layer.image for layer in layers if self._takes_own_size}
-        for layer, image in formats.items():
-            layer.image = image.without_fitting()
-        try:
-            yield
-        finally:
-            for layer, image in formats.items():
-                layer.image = image
 
 
 def _network_of(model: Any) -> FeatureNetwork:
@@ -116,12 +118,14 @@ def _network_of(model: Any) -> FeatureNetwork:
 
 
 def _check_classifier(model: keras.Model, width: int, class_names: Sequence[str]) -> None:
-    last = model.layers[-1]
-    if width != len(class_names) or getattr(last, "activation", None) is keras.activations.sigmoid:
+    if len(set(class_names)) < len(class_names):
+        raise UserError(f"class_names must all differ; got {', '.join(class_names)}")
+    is_sigmoid = getattr(model.layers[-1], "activation", None) is keras.activations.sigmoid
+    if width != len(class_names) or is_sigmoid:
         raise UserError(
             f"a classifier of {len(class_names)} class_names needs as many logits or softmax "
-            f"outputs, and this model ends in {width} of {last.name!r}; without class_names, its "
-            "outputs are exported as features"
+            f"outputs, and this model has {width}{' of a sigmoid' * is_sigmoid}; without "
+            "class_names, its outputs are exported as features"
         )
 
 

@@ -121,6 +121,8 @@ class FeatureNetwork(keras.Model):
             for weight in model.encoder_weights().values()
             if not any(weight is each for part in self.parts for each in part.weights)
         ]
+        # `tf.saved_model.save` does not find the layers in a backbone's dictionary of lists.
+        self.tensorflow_variables = [weight.value for weight in self.weights]
         # Keras does not look into this object, so it neither trains nor saves the heads.
         self.source = SimpleNamespace(
             model=model,

@@ -5,13 +5,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import keras
+import numpy as np
 
 import tf_equivariant.methods  # noqa: F401 (a blueprint names its method's class)
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.paths import PathLike, as_path
-from tf_equivariant.core.settings import DataSettings, checked
-from tf_equivariant.exports.manifest import Manifest, find_version, read_manifest
-from tf_equivariant.exports.methods import USER_MODEL, stored_encoder
+from tf_equivariant.exports.manifest import (
+    MANIFEST,
+    USER_MODEL,
+    Manifest,
+    find_version,
+    read_manifest,
+    versions,
+)
+from tf_equivariant.exports.methods import stored_encoder
 from tf_equivariant.exports.model import Model
 from tf_equivariant.exports.stored_encoder import StoredEncoder, read_encoder
 from tf_equivariant.recipes import RECIPES
@@ -33,7 +40,7 @@ def load_keras(
     It follows Keras's global precision policy, and any distribution strategy that is in scope.
 
     Args:
-        source: A run folder, finished or not; an export's folder; or a loaded export.
+        source: A run folder, finished or not; an export, or its folder; or `explore`'s folder.
         outputs: "features", or the name of one of the export's `feature_maps`; or a list of such
             names, for a model that gives a dictionary. Every output is float32.
         image_size: The side, or the (height, width), at which an AET or supervised network sees
@@ -53,8 +60,12 @@ def load_keras(
     if not len(outputs):
         raise UserError('outputs must name at least one output, such as "features"')
     if image_size is not None:
-        size = checked(DataSettings, {"image_size": image_size}).image_size
-        blueprint = at_size(blueprint, *size or ())
+        sides = np.ravel(image_size)
+        if len(sides) not in (1, 2) or sides.dtype.kind not in "iu" or sides.min() < 4:
+            raise UserError(
+                f"image_size must be one or two sides of 4 px or more, not {image_size}"
+            )
+        blueprint = at_size(blueprint, *np.broadcast_to(sides, 2).tolist())
     if train_pretrained and "pretrained" not in blueprint:
         raise UserError("this model has no pretrained encoder; leave out train_pretrained")
     extractor = make_extractor(blueprint, outputs, train_pretrained)
@@ -66,14 +77,33 @@ def load_keras(
 
 
 def _read(source: Model | PathLike) -> StoredEncoder:
+    if isinstance(source, keras.Model):
+        raise UserError(
+            "load_keras takes a folder; for a model, use load_keras(export(model, DIR))"
+        )
     location = source.location if isinstance(source, Model) else source
     if location is None or "://" in str(location):
         raise UserError("a served model has no weights to give; give its export or run folder")
     folder = RunFolder(as_path(location, "source"))
     if folder.config_file.is_file():
         record, model, step = restore_run(folder)
-        return stored_encoder(with_pretrained(model, record, step))
-    version = find_version(folder.path)
+        try:
+            return stored_encoder(with_pretrained(model, record, step))
+        except UserError as error:
+            raise UserError(
+                f"{folder.path} needs its images and {record.config.training.pretrained} to join "
+                f"them again, so give its export instead ({error})"
+            ) from error
+    # `explore` keeps its export in a folder called model.
+    places = folder.path, folder.path / "model"
+    if not (
+        found := [p for p in places if any((v / MANIFEST).is_file() for v in (p, *versions(p)))]
+    ):
+        raise UserError(
+            f"{folder.path} is neither a run folder nor an export of tf-equivariant; for a .keras "
+            "file, use keras.saving.load_model"
+        )
+    version = find_version(found[0])
     manifest = read_manifest(version)
     if manifest.method in RECIPES:
         RECIPES[manifest.method].model_class()  # Imports a method of the user's own.
@@ -91,7 +121,6 @@ def _how_to_get_an_encoder(version: Path, manifest: Manifest) -> str:
     cause = f"{version} is from an earlier release, and keeps no trainable weights"
     if "data" not in manifest.settings:
         return f"{cause}; call tf_equivariant.export on its Keras model again"
-    run = manifest.settings.get("run_dir") or "RUN_DIR"
     folder = "DIR" if manifest.description.head else str(version.parent)
-    command = shlex.join(["tf-equivariant", "export", run, "--export-dir", folder])
+    command = shlex.join(["tf-equivariant", "export", "RUN_DIR", "--export-dir", folder])
     return f"{cause}; give its run folder, or make a new export with `{command}`"

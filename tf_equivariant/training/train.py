@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from tf_equivariant.data.in_memory import Data, as_settings
+from tf_equivariant.data.in_memory import Data, training_settings
 from tf_equivariant.exports.model import Model, load
 from tf_equivariant.recipes import preset_config
 from tf_equivariant.training import trainer
@@ -32,6 +32,6 @@ def train(
         'ae'
     """
     folder = Path(settings["run_dir"]) if settings.get("run_dir") else None
-    given = as_settings(data, folder, **settings)
+    given = training_settings(data, folder, **settings)
     summary = trainer.train(preset_config(method, preset).replace(**given))
     return load(summary["export"]) if summary else None

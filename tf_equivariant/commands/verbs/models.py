@@ -1,6 +1,7 @@
 """The verbs that evaluate a model or its features, export it, and serve it."""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import tf_equivariant
@@ -94,13 +95,18 @@ def equivariance(out: Path, images: int, **given: Any) -> Outcome:
 @verb(
     argument("source", "RUN_DIR", "a run folder, finished or not; with --litert, also an export"),
     argument("--export-dir", "DIR", "by default where the trainer exports", type=Path),
-    argument("--litert", "NAME.tflite", "also convert the model for LiteRT", type=Path),
+    argument(
+        "--litert",
+        "NAME.tflite",
+        "write a LiteRT model; then a SavedModel only with --export-dir",
+        type=Path,
+    ),
     switch("--int8", "give the LiteRT model 8-bit weights"),
 )
 def export(source: str, export_dir: Path | None, litert: Path | None, int8: bool) -> Outcome:
     """Export a run's newest checkpoint as a SavedModel, or for LiteRT."""
     from tf_equivariant.exports.litert import check_litert_name, export_litert
-    from tf_equivariant.exports.manifest import find_version
+    from tf_equivariant.exports.manifest import MANIFEST, find_version, versions
     from tf_equivariant.training.run_folder import RunFolder
 
     if int8 and not litert:
@@ -108,21 +114,29 @@ def export(source: str, export_dir: Path | None, litert: Path | None, int8: bool
     run = RunFolder(Path(source))
     if litert:
         check_litert_name(litert)
-    if litert and not export_dir and not run.config_file.is_file():
-        version = find_version(run.path)
-    else:
-        run.record()  # Refuses any other folder before TensorFlow loads.
-        from tf_equivariant.training.trainer import export_run
+    is_export = not run.config_file.is_file() and bool(
+        versions(run.path) or (run.path / MANIFEST).is_file()
+    )
+    if is_export and (export_dir or not litert):
+        raise UserError(f"{source} is an export already; give a run folder, or only --litert")
+    found, lines = dict[str, Any](), []
+    with TemporaryDirectory() as scratch:
+        if is_export:
+            version = find_version(run.path)
+        else:
+            run.record()  # Refuses any other folder before TensorFlow loads.
+            from tf_equivariant.training.trainer import export_run
 
-        version = export_run(run.path, export_dir)
-    found, lines = {"export": str(version.resolve())}, [f"Export: {version}"]
-    if litert:
-        made = export_litert(version, litert, int8)
-        lines.append(
-            f"LiteRT: {litert} ({made['bytes'] / 1e6:.1f} MB), from {made['dtype']} images "
-            f"{made['shape']} to {', '.join(made['outputs'])}"
-        )
-        found |= made
+            # A server may be watching the run's export folder, so a conversion adds nothing there.
+            version = export_run(run.path, export_dir or (Path(scratch) if litert else None))
+        if export_dir or not litert:
+            found, lines = {"export": str(version.resolve())}, [f"Export: {version}"]
+        if litert:
+            found |= export_litert(version, litert, int8)
+            lines.append(
+                f"LiteRT: {litert} ({found['bytes'] / 1e6:.1f} MB), from {found['dtype']} images "
+                f"{found['shape']} to {', '.join(found['outputs'])}"
+            )
     return found, lines
 
 
