@@ -1,7 +1,7 @@
 """Finds whether AETv2's published decoder, loss and optimiser converge, on a narrow NIN.
 
-Each row trains `--preset paper` with the changes that it names, and is scored on held-out training
-images whenever its steps have doubled. The picture shows every row that `--out` holds.
+Each row trains `--preset paper-literal` with the changes that it names, and is scored on held-out
+training images whenever its steps have doubled. The picture shows every row that `--out` holds.
 """
 
 import argparse
@@ -19,8 +19,8 @@ from tf_equivariant.core.storage import read_json, staged, write_json
 from tf_equivariant.recipes import preset_config
 
 ROWS: dict[str, tuple[str, dict[str, Any]]] = {
-    "published": ("As published", {"decoder": "corners"}),
-    "faster": ("Rate 1e-3", {"decoder": "corners", "learning_rate": 1e-3}),
+    "published": ("As published", {}),
+    "faster": ("Rate 1e-3", {"learning_rate": 1e-3}),
     "four": ("Four hypotheses", {"decoder": "turns"}),
     "four-faster": ("Four hypotheses, rate 1e-3", {"decoder": "turns", "learning_rate": 1e-3}),
 }
@@ -28,7 +28,7 @@ COLUMNS = {
     "knn": "kNN, %",
     "corner_error": "Median corner error, px",
     "rotation": "Right rotation, %",
-    "area": "Median predicted area, % of the true",
+    "area": "Median area, % of the true",
 }
 NARROWING = 4  # every layer has a quarter of the NIN's channels, and a sixteenth of its arithmetic
 FIRST_SCORED_STEP = 250
@@ -79,8 +79,8 @@ def train_row(row: str, arguments: argparse.Namespace) -> None:
     from tf_equivariant.training.run import open_run
 
     folder = arguments.out / row
-    config = preset_config("aetv2", "paper").replace(
-        **{"learning_rate": 1e-5, "schedule": "constant", "warmup": 0.0, **ROWS[row][1]},
+    config = preset_config("aetv2", "paper-literal").replace(
+        **ROWS[row][1],
         backbone="narrow-nin",
         data=arguments.data,
         batch_size=arguments.batch_size,

@@ -40,7 +40,8 @@ def measure(row: str, arguments: argparse.Namespace) -> dict[str, Any]:
     scores = read_json(record) if record.exists() else {}
     if "summary" not in scores:
         given = {name: value for name in TRAINING_FLAGS if (value := getattr(arguments, name))}
-        config = preset_config("aetv2" if row == "untrained" else row, arguments.preset).replace(
+        preset = arguments.preset + "-literal" * (row == "aetv2" and arguments.literal)
+        config = preset_config("aetv2" if row == "untrained" else row, preset).replace(
             **given | ({"epochs": 0} if row == "untrained" else {}),
             data=arguments.data,
             data_dir=arguments.data_dir,
@@ -80,6 +81,7 @@ def main() -> None:
     parser = Parser("python -m benchmarks.aet_tables", description=__doc__)
     parser.add_argument("--preset", choices=TABLES, default="paper", help="paper is for CIFAR-10")
     parser.add_argument("--data", required=True, help="anything that a trainer's --data takes")
+    parser.add_argument("--literal", action="store_true", help="train AETv2 exactly as published")
     parser.add_argument("--places", help="the data of Table 4")
     parser.add_argument("--data-dir", help="where TFDS keeps its data sets")
     parser.add_argument("--epochs", type=float, help="by default each preset's")
@@ -91,7 +93,8 @@ def main() -> None:
     arguments = parser.parse_args()
 
     terms = {
-        k: getattr(arguments, k) for k in ("preset", *TRAINING_FLAGS, "probe_epochs", "stored")
+        k: getattr(arguments, k)
+        for k in ("preset", "literal", *TRAINING_FLAGS, "probe_epochs", "stored")
     }
     data = [arguments.data, arguments.places, arguments.data_dir]
     with cells(arguments.out, terms, data, arguments.jobs) as pool:

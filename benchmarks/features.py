@@ -19,7 +19,7 @@ from tf_equivariant.recipes import preset_config
 # Each row of ours: its preset, and what it changes.
 RECIPES: dict[str, tuple[str, dict[str, Any]]] = {
     "untrained": ("fast", {}),
-    "paper": ("paper", {}),
+    "paper-literal": ("paper-literal", {}),
     "paper-small": ("paper-small", {}),
     "untrained-small": ("paper-small", {}),
     "contrastive": ("fast", {"geodesic_weight": 0, "matching_weight": 0, "turn_weight": 0}),

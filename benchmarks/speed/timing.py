@@ -20,8 +20,8 @@ class Network:
 
 NETWORKS = {
     "Default": Network("aetv2", "fast", 128, (32, 32, 3), (16, 16, 3), views=3.5),
-    "NIN": Network("aetv2", "paper", 64, (32, 32, 3), (32, 32, 3)),
-    "AlexNet": Network("aetv2", "imagenet", 64, (256, 256, 3), (224, 224, 3)),
+    "NIN": Network("aetv2", "paper-literal", 64, (32, 32, 3), (32, 32, 3)),
+    "AlexNet": Network("aetv2", "imagenet-literal", 64, (256, 256, 3), (224, 224, 3)),
     "AEAE": Network("aeae", "paper", 256, (28, 28, 1), (32, 32, 1)),
     "DINOv2-small": Network("aetv2", "fast", 8, (224, 224, 3), (224, 224, 3), views=0),
 }

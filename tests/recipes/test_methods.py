@@ -18,7 +18,9 @@ from tf_equivariant.recipes.aet import AETSettings
 from tf_equivariant.recipes.aet.pooled import DECODERS, RotationDecoder
 
 # The ImageNet recipes differ in their backbone and their margin, which have tests of their own.
-PRESETS = [(m, preset) for m in RECIPES for preset in RECIPES[m].presets if preset != "imagenet"]
+PRESETS = [
+    (m, preset) for m in RECIPES for preset in RECIPES[m].presets if "imagenet" not in preset
+]
 
 
 def paper_aeae(**changes):
@@ -98,15 +100,23 @@ def test_aet_is_given_the_matrix_from_its_source_to_its_target(preset, margin):
 
 
 def test_the_papers_aet_has_eight_linear_outputs_and_only_loss_nine():
-    model = AET((32, 32, 3), preset_config("aetv2", "paper").model)
+    model = AET((32, 32, 3), preset_config("aetv2", "paper-literal").model)
     assert model.decoder.dense.kernel.shape == (2 * 192, 8)
     assert model.term_weights() == {"geodesic": 1.0}
     assert model(pictures(2, 32, 32)).shape == (2, 192)
 
 
+@pytest.mark.parametrize("preset", ["paper", "imagenet"])
+def test_a_mended_preset_departs_from_the_paper_in_its_hypotheses_and_rate_alone(preset):
+    mended, literal = (preset_config("aetv2", name) for name in (preset, f"{preset}-literal"))
+    published = {"decoder": "corners", "learning_rate": 1e-5, "schedule": "constant"}
+    assert mended.replace(**published).flat() == literal.flat()
+    assert mended.model.decoder == "turns"
+
+
 def test_the_papers_aetv1_differs_from_aetv2_in_loss_and_decoder_alone():
     first, second = (preset_config(method, "paper") for method in ("aetv1", "aetv2"))
-    assert first.replace(loss="geodesic", decoder="corners").model == second.model
+    assert first.replace(loss="geodesic", decoder="turns").model == second.model
     assert AET((32, 32, 3), first.model).term_weights() == {"matrix": 1.0}
 
 

@@ -56,7 +56,7 @@ _IMPLIED_SETTINGS: dict[str, dict[str, Any]] = {
         "backbone": None,
     },
 }
-# The values that a method's preset had in release 0.1.0, where it has others now.
+# The values that a method's preset had in an earlier release, where it has others now.
 _FORMER_PRESETS: dict[tuple[str, str], dict[str, Any]] = {
     ("aetv2", "fast"): {
         "decoder": "turns",
@@ -64,6 +64,10 @@ _FORMER_PRESETS: dict[tuple[str, str], dict[str, Any]] = {
         "view_scale": 0.5,
         "crop_area": 0.15,
         "largest_crop": 0.7,
+    },
+    **{
+        ("aetv2", preset): {"decoder": "corners", "learning_rate": 1e-5, "schedule": "constant"}
+        for preset in ("paper", "imagenet")
     },
 }
 

@@ -2,8 +2,9 @@
 
 AETv1 (Zhang et al., 2019) regresses the homography between two views with a squared error, and
 AETv2 (Lin et al., 2021) with a geodesic loss. `paper` and `imagenet` are the published recipes.
-`paper-small` is their task at a size for a CPU. `fast` adds a multi-crop contrastive loss, and for
-AETv2 decodes by dense matching.
+AETv2's stall as published, so they have four hypotheses and a higher learning rate, and the presets
+that end in `-literal` do not. `paper-small` is the papers' task at a size for a CPU. `fast` adds a
+multi-crop contrastive loss, and for AETv2 decodes by dense matching.
 """
 
 from typing import Any, Literal
@@ -94,6 +95,7 @@ _SMALL_NETWORK: dict[str, Any] = NIN | {
     "feature_grid": 2,
 }
 _MATRIX: dict[str, Any] = {"decoder": "matrix", "loss": "matrix"}
+_PUBLISHED_RATE: dict[str, Any] = {"learning_rate": 1e-5, "schedule": "constant"}
 
 
 def _cifar(model: dict[str, Any], **training: Any) -> Preset:
@@ -120,8 +122,11 @@ AETV2 = Recipe(
     {
         "fast": fast_preset(AETSettings()),
         "paper-small": _small({"decoder": "turns"}),
-        "paper": _cifar({"decoder": "corners"}, learning_rate=1e-5, schedule="constant"),
-        "imagenet": _imagenet({"decoder": "corners"}, learning_rate=1e-5, schedule="constant"),
+        "paper": _cifar({"decoder": "turns"}, learning_rate=1e-3),
+        "paper-literal": _cifar({"decoder": "corners"}, **_PUBLISHED_RATE),
+        # Adam moves a linear layer's outputs in proportion to its inputs, which here are 8,192.
+        "imagenet": _imagenet({"decoder": "turns"}, learning_rate=1e-4),
+        "imagenet-literal": _imagenet({"decoder": "corners"}, **_PUBLISHED_RATE),
     },
 )
 AETV1 = Recipe(
