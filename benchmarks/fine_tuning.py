@@ -4,6 +4,7 @@ Each row's hyperparameter is chosen on further labelled training images, with th
 then is the test split scored. A seed draws the labels, the new weights and the augmentation.
 """
 
+import functools
 import math
 import tempfile
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.aet_losses import best_rate
 from benchmarks.tables import markdown, mean_and_deviation
 from tf_equivariant.commands.console import Parser, console
 from tf_equivariant.commands.startup import prepare_tensorflow
@@ -21,8 +23,6 @@ Scorer = Callable[[Examples], float]
 
 BATCH_SIZE = 50
 VALIDATION_IMAGES = 2_000
-PENALTIES = (1e-3, 1e-2, 1e-1)  # scikit-learn's C
-RATES = {"trained": (1e-4, 3e-4, 1e-3), "random": (1e-3, 3e-3, 1e-2)}
 
 
 def linear_probe(export: str, labelled: Examples, penalty: float, seed: int, epochs: int) -> Scorer:
@@ -93,12 +93,16 @@ def main() -> None:
         rows = np.concatenate([rows[classes[rows] == label][:each] for label in set(classes)])
         return train.read(rows), classes[rows]
 
-    def line(name: str, fit: Any, source: str, choices: tuple[float, ...]) -> list[str]:
-        tried = {each: fit(source, draw(0), each, 0, arguments.epochs) for each in choices}
-        best = max(tried, key=lambda each: tried[each](validation))
+    def line(name: str, fit: Any, source: str, start: float) -> list[str]:
+        first = functools.cache(lambda value: fit(source, draw(0), value, 0, arguments.epochs))
+        best = best_rate(lambda value: first(value)(validation), start)
         others = range(1, arguments.seeds)
-        scorers = [tried[best], *(fit(source, draw(n), best, n, arguments.epochs) for n in others)]
-        return [name, f"{best:g}", mean_and_deviation([100 * each(testing) for each in scorers], 1)]
+        scorers = [first(best), *(fit(source, draw(n), best, n, arguments.epochs) for n in others)]
+        return [
+            name,
+            f"{best:.1g}",
+            mean_and_deviation([100 * each(testing) for each in scorers], 1),
+        ]
 
     with tempfile.TemporaryDirectory() as untrained:
         settings = {name: manifest.settings[name] for name in vars(AET.settings_class())}
@@ -106,10 +110,10 @@ def main() -> None:
         network.adapt(validation[0])
         export(network, untrained, validation[0])
         lines = [
-            line("Pretrained, fine-tuned", fine_tune, arguments.model, RATES["trained"]),
-            line("Pretrained, linear probe", linear_probe, arguments.model, PENALTIES),
-            line("Random weights, trained", fine_tune, untrained, RATES["random"]),
-            line("Random weights, linear probe", linear_probe, untrained, PENALTIES),
+            line("Pretrained, fine-tuned", fine_tune, arguments.model, 3e-4),
+            line("Pretrained, linear probe", linear_probe, arguments.model, 1e-3),
+            line("Random weights, trained", fine_tune, untrained, 1e-3),
+            line("Random weights, linear probe", linear_probe, untrained, 1e-3),
         ]
     print(markdown(["", "Learning rate, or C", "Accuracy, %"], lines))
 
