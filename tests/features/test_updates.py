@@ -47,5 +47,5 @@ def test_arrays_in_and_values_out(model):
     assert not list(Path().iterdir())
     for features in found, embed(model, list(images), "f.npz"):
         assert SearchIndex(features).search(model, images[3:4], 1)[0][0]["id"] == "3"
-    with pytest.raises(UserError, match="one size"):
-        embed(model, [picture(8, 8), picture(9, 9)])
+    mixed = [picture(8, 8), picture(9, 9)]
+    assert relative_error(embed(model, mixed)["features"], model.encode(mixed)) < 1e-5

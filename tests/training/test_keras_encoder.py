@@ -12,10 +12,12 @@ from tests.helpers import pictures, python, result, tiny
 from tests.tiny_pretrained import write_resnet
 from tf_equivariant import UserError, classify, embed, load, load_keras, predict
 from tf_equivariant import export as export_model
+from tf_equivariant.core.settings import RunSettings
 from tf_equivariant.exports.stored_encoder import ENCODER
 from tf_equivariant.methods import AE, AET
 from tf_equivariant.recipes import RECIPES
 from tf_equivariant.training.trainer import train
+from tf_equivariant.training.workers import Workers
 
 pytestmark = pytest.mark.slow
 
@@ -153,7 +155,7 @@ def test_a_pretrained_encoder_alone_can_be_fine_tuned(shapes):
 def test_it_trains_on_two_devices_and_exports_in_float32(policy, export, request):
     request.addfinalizer(lambda: keras.config.set_dtype_policy("float32"))
     keras.config.set_dtype_policy(policy)
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    with Workers(RunSettings(replicas=2)).strategy.scope():
         encoder = load_keras(export)
         before, model = encoder.get_weights(), classifier_on(encoder)
         fit(model)

@@ -9,7 +9,7 @@ import itertools
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
@@ -72,7 +72,7 @@ def training_settings(data: Data, folder: Path | None, **settings: Any) -> dict[
 
 def listed_paths(data: Any) -> list[str]:
     """Returns the items of a list, array or column of paths; and none for anything else."""
-    if not isinstance(data, Iterable) or is_tf_dataset(data) or not hasattr(data, "__len__"):
+    if not isinstance(data, Collection) or isinstance(data, Mapping) or is_tf_dataset(data):
         return []
     if not isinstance(next(iter(data), None), str | bytes | os.PathLike):
         return []

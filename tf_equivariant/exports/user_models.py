@@ -41,9 +41,16 @@ class UserModel:
 
         images = np.random.default_rng(0).integers(0, 256, (2, *self._input_shape))
         images = tf.constant(images, tf.float32)
-        outputs, prepared = self._called_on(images).numpy(), fit(images, self.image)
+        prepared, received = fit(images, self.image), list[tf.Tensor]()
+
+        def record(given: tf.Tensor) -> tf.Tensor:
+            received.append(given)
+            return fit(given, self.image)
+
+        outputs = self._called_on(images, record).numpy()
         # As a rule, only augmentation precedes the encoder, and its preprocessing is the export's.
-        self._sees_only_prepared = np.allclose(outputs, self._after(prepared), 1e-5, 1e-5)
+        unchanged = all(np.array_equal(each, images) for each in received)
+        self._sees_only_prepared = unchanged and np.allclose(outputs, self._after(prepared))
         if self._preprocessing and not self._sees_only_prepared:
             self.image = dataclasses.replace(self.image.at_size(*size), zoom=1.0, scale=None)
         if self.is_classifier:
@@ -81,20 +88,27 @@ class UserModel:
         return images if self.image == self.network.image else fit(images, self.network.image)
 
     def _outputs(self, images: tf.Tensor) -> tf.Tensor:
-        return self._after(images) if self._sees_only_prepared else self._called_on(images)
+        if self._sees_only_prepared:
+            return self._after(images)
+        # With no preprocessing, or an input of its own size, the model takes the export's images.
+        return self._called_on(images, lambda given: fit(given, self.network.image))
 
     def _after(self, prepared: tf.Tensor) -> tf.Tensor:
         """Returns the model's outputs if its encoder's preprocessing had given these images."""
+        blank = tf.zeros([tf.shape(prepared)[0], *self._input_shape])
+        return self._called_on(blank, lambda given: prepared)
+
+    def _called_on(
+        self, images: tf.Tensor, preprocess: Callable[[tf.Tensor], tf.Tensor]
+    ) -> tf.Tensor:
+        """Returns the model's output [N, D], with `preprocess` in place of its encoder's."""
         for layer in self._preprocessing:
-            layer.call = lambda images: tf.cast(prepared, tf.float32)
+            layer.call = lambda given: tf.cast(preprocess(given), tf.float32)
         try:
-            return self._called_on(tf.zeros([tf.shape(prepared)[0], *self._input_shape]))
+            outputs = tf.nest.flatten(self.model(tf.cast(images, tf.float32), training=False))
         finally:
             for layer in self._preprocessing:
                 del layer.call
-
-    def _called_on(self, images: tf.Tensor) -> tf.Tensor:
-        outputs = tf.nest.flatten(self.model(tf.cast(images, tf.float32), training=False))
         if len(outputs) != 1 or len(outputs[0].shape) != 2:
             shapes = " and ".join(str(["N", *each.shape[1:]]).replace("'", "") for each in outputs)
             raise UserError(
@@ -110,7 +124,7 @@ def _network_of(model: Any) -> FeatureNetwork:
     if len(networks) != 1:
         raise UserError(
             "export takes a model of tf_equivariant.methods, or a Keras model around one encoder "
-            f"from load_keras; this {type(model).__name__} has {len(networks)} of those"
+            f"from load_keras, not {type(model).__name__} with {len(networks)} of those"
         )
     if len(getattr(model, "inputs", None) or ()) > 1:
         raise UserError("an export takes images alone, and this model has several inputs")

@@ -278,7 +278,7 @@ class Method(keras.Model):
         """
         images, labels, _ = keras.utils.unpack_x_y_sample_weight(batch)
         draws = Draws(images.shape[0] or tf.shape(images)[0], self.seed, step)
-        if not images.shape.is_compatible_with([None, *self.image.shape]):
+        if not tf.TensorShape(images.shape).is_compatible_with([None, *self.image.shape]):
             raise UserError(
                 f"this model trains on batches of {list(self.image.shape)} images, not "
                 f"{list(images.shape)}; batch and resize them, or build it for their shape"

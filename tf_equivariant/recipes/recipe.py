@@ -3,12 +3,9 @@
 import dataclasses
 import pkgutil
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from typing import Any
 
 from tf_equivariant.core.settings import DataSettings, ModelSettings, RunSettings, TrainingSettings
-
-if TYPE_CHECKING:
-    from tf_equivariant.recipes.method import Method
 
 # Muon (Jordan et al., 2024), which learns most when the budget is minutes.
 QUICK_TRAINING = TrainingSettings(
@@ -71,7 +68,7 @@ class Recipe:
     """
 
     name: str
-    model: "type[Method] | str"
+    model: type | str
     presets: Mapping[str, Preset]
 
     def __post_init__(self) -> None:
@@ -84,6 +81,6 @@ class Recipe:
                 f"every trainer has the settings {sorted(taken)} already; rename yours"
             )
 
-    def model_class(self) -> "type[Method]":
-        """Returns the model's class, importing it if need be."""
+    def model_class(self) -> Any:
+        """Returns the subclass of `Method`, importing it if need be."""
         return pkgutil.resolve_name(self.model) if isinstance(self.model, str) else self.model

@@ -118,7 +118,7 @@ def export(source: str, export_dir: Path | None, litert: Path | None, int8: bool
         versions(run.path) or (run.path / MANIFEST).is_file()
     )
     if is_export and (export_dir or not litert):
-        raise UserError(f"{source} is an export already; give a run folder, or only --litert")
+        raise UserError(f"{source} is not a run folder, but an export, which takes only --litert")
     found, lines = dict[str, Any](), []
     with TemporaryDirectory() as scratch:
         if is_export:
