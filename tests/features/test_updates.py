@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.helpers import picture, pictures, relative_error, save
-from tf_equivariant import SearchIndex, UserError, classify, embed, load
+from tf_equivariant import SearchIndex, classify, embed, load
 
 
 @pytest.fixture(scope="module")
