@@ -33,7 +33,8 @@ class UserModel:
         self.network = _network_of(self.model)
         self.encoder, self.weights = self.network.source.model, self.model.variables
         self.image, self.is_classifier = self.network.image, bool(len(class_names))
-        self._preprocessing = [x for x in sublayers(self.model) if isinstance(x, Preprocessing)]
+        layers = sublayers(self.model)
+        self._preprocessing: list[Any] = [x for x in layers if isinstance(x, Preprocessing)]
         inputs = getattr(self.model, "inputs", None)
         height, width = inputs[0].shape[1:3] if inputs else (None, None)
         size = height or self.image.height, width or self.image.width
