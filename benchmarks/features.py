@@ -8,17 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
 
 from benchmarks.tables import cells, markdown, mean_and_deviation
 from tf_equivariant.commands.console import Parser, console
 from tf_equivariant.commands.startup import prepare_tensorflow
 from tf_equivariant.core.settings import DataSettings
-from tf_equivariant.core.storage import read_json, write_json
+from tf_equivariant.core.storage import read_json, staged, write_json
 from tf_equivariant.recipes import preset_config
 
 # Each row of ours: its preset, and what it changes.
 RECIPES: dict[str, tuple[str, dict[str, Any]]] = {
     "untrained": ("fast", {}),
+    "untrained-wide": ("fast", {"backbone": "wide"}),
     "paper-literal": ("paper-literal", {}),
     "paper-small": ("paper-small", {}),
     "untrained-small": ("paper-small", {}),
@@ -28,8 +30,9 @@ RECIPES: dict[str, tuple[str, dict[str, Any]]] = {
     "fast": ("fast", {}),
 }
 ROWS = ("pixels", "lightly", *RECIPES)
-TIMELESS = ("pixels", "untrained", "untrained-small")
+TIMELESS = ("pixels", "untrained", "untrained-wide", "untrained-small")
 PROTOCOLS = {"knn": "kNN, %", "linear": "Linear, %"}
+PAPER_KNN = 78.74  # percent; Table 1 of the AETv2 paper, on the lossless CIFAR-10
 
 
 def measure(row: str, minutes: float, seed: int, arguments: argparse.Namespace) -> dict[str, Any]:
@@ -48,8 +51,8 @@ def measure(row: str, minutes: float, seed: int, arguments: argparse.Namespace) 
     if row in RECIPES:
         preset, changes = RECIPES[row]
         places = {"run_dir": str(folder / "run"), "export_dir": str(folder / "export")}
-        config = preset_config("aetv2", preset).replace(
-            **changes, **places, data=arguments.data, minutes=minutes, seed=seed
+        config = preset_config(
+            "aetv2", preset, **changes, **places, data=arguments.data, minutes=minutes, seed=seed
         )
         scores["summary"] = train(config)
         scores["command_seconds"] = time.monotonic() - began
@@ -72,6 +75,29 @@ def measure(row: str, minutes: float, seed: int, arguments: argparse.Namespace) 
     return scores
 
 
+def draw(accuracies: dict[str, dict[float, float]], path: Path) -> None:
+    """Plots each row's kNN accuracy, in percent, against its minutes of training."""
+    figure = Figure((6.5, 4), layout="constrained")
+    axes = figure.subplots()
+    for index, (row, curve) in enumerate(accuracies.items()):
+        style: dict[str, Any] = {"color": f"C{index}", "label": row}
+        if row in TIMELESS:
+            axes.axhline(curve[0], linestyle=":", **style)
+            continue
+        axes.plot(list(curve), list(curve.values()), "o-", **style)
+        for point in curve.items():
+            axes.annotate(f"{point[1]:.1f}", point, (0, 6), textcoords="offset points", ha="center")
+    axes.axhline(PAPER_KNN, color="grey", linestyle="--", label="The paper's figure on CIFAR-10")
+    budgets = sorted({minutes for curve in accuracies.values() for minutes in curve} - {0})
+    axes.set(xscale="log", xlabel="Minutes of training", ylabel="kNN accuracy, %")
+    axes.set_xticks(budgets, [f"{minutes:g}" for minutes in budgets])
+    axes.minorticks_off()
+    axes.margins(0.08)
+    axes.legend()
+    with staged(path) as partial:
+        figure.savefig(partial, dpi=100)
+
+
 def main() -> None:
     parser = Parser("python -m benchmarks.features", description=__doc__)
     parser.add_argument("--data", required=True, help="with labels, and train and test splits")
@@ -91,6 +117,11 @@ def main() -> None:
             for minutes in [0] * (not seed) if row in TIMELESS else arguments.minutes:
                 started[row, minutes].append(pool.submit(measure, row, minutes, seed, arguments))
         results = {key: [run.result() for run in runs] for key, runs in started.items()}
+    if "knn" in arguments.protocols:
+        accuracies: dict[str, dict[float, float]] = defaultdict(dict)
+        for (row, minutes), runs in sorted(results.items()):
+            accuracies[row][minutes] = 100 * float(np.mean([run["knn"] for run in runs]))
+        draw(accuracies, arguments.out / "knn.png")
     lines = [
         [
             row,

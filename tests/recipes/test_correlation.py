@@ -124,6 +124,9 @@ def test_a_search_of_the_former_preset_keeps_it():
     assert default_space(config.replace(**RELEASED))["crop_area"] == "0.1:0.7"
 
 
-@pytest.mark.parametrize(("backbone", "width"), [("quick", 128 + 256 + 256), ("tiny", 64 + 128)])
+@pytest.mark.parametrize(
+    ("backbone", "width"),
+    [("quick", 128 + 256 + 256), ("wide", 256 + 512 + 512), ("tiny", 64 + 128)],
+)
 def test_the_features_end_with_the_backbones_last_block(backbone, width):
     assert fast(backbone=backbone)(pictures(2, 32, 32)).shape == (2, 4 * width)

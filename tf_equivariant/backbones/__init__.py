@@ -14,12 +14,14 @@ from tf_equivariant.backbones.convolutional import (
     SlimConvNet,
     SmallConvNet,
     TinyConvNet,
+    WideConvNet,
 )
 from tf_equivariant.backbones.pretrained import load_pretrained
 from tf_equivariant.core.errors import UserError, choose
 
 BACKBONES: dict[str, type[Backbone]] = {
     "quick": QuickConvNet,
+    "wide": WideConvNet,
     "small": SmallConvNet,
     "slim": SlimConvNet,
     "tiny": TinyConvNet,

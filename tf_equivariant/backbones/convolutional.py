@@ -1,6 +1,6 @@
 """The built-in convolutional networks.
 
-The first four are small, and train in minutes on a CPU. The others are the AET papers' backbones:
+The first five are small, and train in minutes on a CPU. The others are the AET papers' backbones:
 Network in Network for CIFAR-10, and AlexNet for ImageNet.
 """
 
@@ -27,14 +27,16 @@ class SmallConvNet(ConvolutionalBackbone):
         (None, 4, 4, 256)
     """
 
+    width = 128  # the channels of block 2; the later blocks have twice as many
+
     def define_blocks(self) -> dict[str, list[keras.Layer]]:
-        pool = self.halving
+        pool, width = self.halving, self.width
         return {
             # The stem is strided, since full-size maps cost much memory traffic and add little.
             "block1": self.unit("block1_1", 64, 4, stride=2) + self.unit("block1_2", 64, 3),
-            "block2": [pool(), *self.unit("block2_1", 128, 3), *self.unit("block2_2", 128, 3)],
-            "block3": [pool(), *self.unit("block3_1", 256, 3)],
-            "block4": self.unit("block4_1", 256, 3),
+            "block2": [pool(), *self.unit("block2_1", width, 3), *self.unit("block2_2", width, 3)],
+            "block3": [pool(), *self.unit("block3_1", 2 * width, 3)],
+            "block4": self.unit("block4_1", 2 * width, 3),
         }
 
 
@@ -59,6 +61,16 @@ class QuickConvNet(SmallConvNet):
 
     def adapt(self, images: tf.Tensor) -> None:
         self.blocks["block1"][0].adapt(normalise_input(images))
+
+
+@keras.saving.register_keras_serializable("tf_equivariant")
+class WideConvNet(QuickConvNet):
+    """`QuickConvNet` with blocks of 64, 256, 512 and 512 channels, for longer runs.
+
+    The first block stays narrow: its maps are the largest, so its channels cost the most time.
+    """
+
+    width = 256
 
 
 @keras.saving.register_keras_serializable("tf_equivariant")

@@ -16,7 +16,7 @@ from tf_equivariant.core import migrations
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.settings import Config, DataSettings, flag
 from tf_equivariant.core.storage import read_json
-from tf_equivariant.recipes import default_config, find_recipe, preset_config
+from tf_equivariant.recipes import default_config, find_recipe, preset_config, suited_to_budget
 
 # A declaration adds one flag or several to a parser, or to a group of its arguments.
 Declaration = Callable[[Any], object]
@@ -169,7 +169,7 @@ def parse_config(
         each.add_argument("--preset", help=f"the settings to start from: {presets} [fast]")
         each.add_argument("--config", metavar="FILE", type=Path, help="a JSON file of settings")
     first, _ = early.parse_known_args(argv)
-    config = _starting_config(method, first.preset, first.config)
+    config, from_file = _starting_config(method, first.preset, first.config)
 
     hidden = set() if first.help_all else config.flat().keys() - common
     for title, group in config.groups().items():
@@ -177,7 +177,8 @@ def parse_config(
     if hidden:
         parser.epilog = f"--help-all lists {len(hidden)} more flags, with all of this method's own."
     arguments, names = parser.parse_args(argv), config.flat()
-    return config.replace(**{k: v for k, v in vars(arguments).items() if k in names}), arguments
+    given = {name: value for name, value in vars(arguments).items() if name in names}
+    return suited_to_budget(config.replace(**given), {*from_file, *given}), arguments
 
 
 def setting_names(settings: Any) -> list[str]:
@@ -205,7 +206,8 @@ def module_command(*words: Any) -> str:
     return shlex.join([short_path(Path(sys.executable)), "-m", *map(str, words)])
 
 
-def _starting_config(method: str, preset: str | None, file: Path | None) -> Config:
+def _starting_config(method: str, preset: str | None, file: Path | None) -> tuple[Config, set[str]]:
+    """Returns the preset with the file's settings laid over it, and those settings' names."""
     stored = migrations.upgraded_run(read_json(file)) if file else {}
     # A run's config.json and the tuner's best.json name a method and a preset; others need not.
     stored_method, stored_preset = stored.pop("method", method), str(stored.pop("preset", "fast"))
@@ -215,10 +217,12 @@ def _starting_config(method: str, preset: str | None, file: Path | None) -> Conf
     config = base(method, preset or stored_preset)
     if not isinstance(inner := stored.pop("settings", {}), dict):
         raise UserError(f'"settings" in {file} must be an object of names and values')
+    names: set[str] = set()
     # A setting that the user added beside "settings" overrides it.
     for settings in inner, {k: v for k, v in stored.items() if k not in _RECORDED}:
-        config = config.replace(**{k.lstrip("-").replace("-", "_"): v for k, v in settings.items()})
-    return config
+        given = {key.lstrip("-").replace("-", "_"): value for key, value in settings.items()}
+        config, names = config.replace(**given), {*names, *given}
+    return config, names
 
 
 def _default_note(value: Any) -> str:

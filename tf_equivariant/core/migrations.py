@@ -59,6 +59,8 @@ _IMPLIED_SETTINGS: dict[str, dict[str, Any]] = {
 # The values that a method's preset had in an earlier release, where it has others now.
 _FORMER_PRESETS: dict[tuple[str, str], dict[str, Any]] = {
     ("aetv2", "fast"): {
+        "backbone": "quick",
+        "batch_size": 128,
         "decoder": "turns",
         "feature_layers": ("block2", "block3"),
         "view_scale": 0.5,

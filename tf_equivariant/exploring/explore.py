@@ -77,7 +77,7 @@ def run_exploration(
     """
     settings = {k: v for k, v in given.items() if k not in ("method", "flip")}
     # The values take the form that JSON stores, so that `--minutes 5.0` resumes `--minutes 5`.
-    checked = preset_config("aetv2").replace(**settings).flat()
+    checked = preset_config("aetv2", **settings).flat()
     asked = {k: list(v) if isinstance(v := checked[k], tuple) else v for k in settings}
     asked |= {name: given[name] for name in ("method", "flip") if given[name] is not None}
 
@@ -93,5 +93,5 @@ def run_exploration(
         trainer_settings = plan.trainer_settings(asked, out)
         logger.info("Chose %s, since %s.", plan.method, plan.reason)
         added = announce(plan.method, trainer_settings)
-        found = carry_out(preset_config(plan.method).replace(**trainer_settings), out, clusters)
+        found = carry_out(preset_config(plan.method, **trainer_settings), out, clusters)
     return {**found, "recipe": plan.method, "reason": plan.reason, **added}

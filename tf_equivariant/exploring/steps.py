@@ -34,7 +34,7 @@ def decide(asked: Mapping[str, Any], clusters: int | str) -> Plan:
     """Chooses a method from the images, and a budget from the pretrained encoder's speed."""
     given = {"split": "all", **fixed_settings(asked)}
     method = given.pop("method", None)
-    config = preset_config("aetv2").replace(**given, **source_settings(asked))
+    config = preset_config("aetv2", **given, **source_settings(asked))
     seconds_each = _seconds_per_image(config) if config.training.pretrained else 0.0
     choice, sample = choose_recipe(config.data)
     count = sample.count

@@ -8,7 +8,7 @@ Importing this package does not import TensorFlow. `tf_equivariant.methods` has 
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from tf_equivariant.core import migrations
@@ -66,10 +66,17 @@ def find_preset(method: str, name: str) -> Preset:
     return choose(find_recipe(method).presets, name, "preset")
 
 
-def preset_config(method: str, name: str = "fast") -> Config:
-    """Returns every setting of a run that takes a preset as it is."""
+def preset_config(method: str, name: str = "fast", /, **given: Any) -> Config:
+    """Returns every setting of a run: those `given`, and the preset's for the rest."""
     preset = find_preset(method, name)
-    return Config(method, name, preset.model, preset.training, preset.data, preset.run)
+    config = Config(method, name, preset.model, preset.training, preset.data, preset.run)
+    return suited_to_budget(config.replace(**given), given)
+
+
+def suited_to_budget(config: Config, given: Collection[str]) -> Config:
+    """Returns `config` with its preset's values for that budget, but for the settings `given`."""
+    suited = find_preset(config.method, config.preset).for_budget(config, given)
+    return config.replace(**{name: value for name, value in suited.items() if name not in given})
 
 
 def keras_config(kind: Any, method: str | None, preset: str, changes: Mapping[str, Any]) -> Config:

@@ -2,10 +2,16 @@
 
 import dataclasses
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from tf_equivariant.core.settings import DataSettings, ModelSettings, RunSettings, TrainingSettings
+from tf_equivariant.core.settings import (
+    Config,
+    DataSettings,
+    ModelSettings,
+    RunSettings,
+    TrainingSettings,
+)
 
 # Muon (Jordan et al., 2024), which learns most when the budget is minutes.
 QUICK_TRAINING = TrainingSettings(
@@ -36,6 +42,8 @@ class Preset:
             train for, if the user gives no budget.
         data: How images are read.
         run: How often to save a checkpoint, and the like.
+        for_budget: Maps a run's settings, and the names of those that the user gave, to values that
+            suit its budget better than the preset's. What the user gave still overrides them.
 
     Example:
         >>> from tf_equivariant.recipes import ModelSettings, Preset
@@ -49,6 +57,7 @@ class Preset:
     default_steps: Callable[[int, int], int] = lambda images, epoch: max(20 * epoch, 1_000)
     data: DataSettings = dataclasses.field(default_factory=DataSettings)
     run: RunSettings = dataclasses.field(default_factory=RunSettings)
+    for_budget: Callable[[Config, Collection[str]], dict[str, Any]] = lambda config, given: {}
 
 
 @dataclasses.dataclass(frozen=True)

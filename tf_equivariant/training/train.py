@@ -33,5 +33,5 @@ def train(
     """
     folder = Path(settings["run_dir"]) if settings.get("run_dir") else None
     given = training_settings(data, folder, **settings)
-    summary = trainer.train(preset_config(method, preset).replace(**given))
+    summary = trainer.train(preset_config(method, preset, **given))
     return load(summary["export"]) if summary else None

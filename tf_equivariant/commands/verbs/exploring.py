@@ -97,7 +97,7 @@ def _every_methods_settings(parser: ArgumentParser) -> None:
 )
 def inspect(method: str, preset: str, out: Path | None, **settings: Any) -> Outcome:
     """Count and check images, and draw their training augmentations."""
-    config = preset_config(method, preset).replace(**{"split": "all", **settings})
+    config = preset_config(method, preset, **{"split": "all", **settings})
     guard = Guard(config.data.data, config.data.labels)
     out = guard.named(out) if out else guard.chosen(Path("inspect.png"))
     check_picture_name(out)

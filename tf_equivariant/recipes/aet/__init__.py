@@ -4,14 +4,16 @@ AETv1 (Zhang et al., 2019) regresses the homography between two views with a squ
 AETv2 (Lin et al., 2021) with a geodesic loss. `paper` and `imagenet` are the published recipes.
 AETv2's stall as published, so they have four hypotheses and a higher learning rate, and the presets
 that end in `-literal` do not. `paper-small` is the papers' task at a size for a CPU. `fast` adds a
-multi-crop contrastive loss, and for AETv2 decodes by dense matching.
+multi-crop contrastive loss; for AETv2 it decodes by dense matching, and widens for a long budget.
 """
 
+import dataclasses
+from collections.abc import Collection
 from typing import Any, Literal
 
 from pydantic import PositiveInt
 
-from tf_equivariant.core.settings import option, setting_group
+from tf_equivariant.core.settings import Config, option, setting_group
 from tf_equivariant.recipes.encoder import (
     ALEXNET,
     NIN,
@@ -23,6 +25,9 @@ from tf_equivariant.recipes.encoder import (
 from tf_equivariant.recipes.recipe import Preset, Recipe
 
 _MODEL = "tf_equivariant.recipes.aet.model:AET"
+# `wide` overtakes `quick` after about 500 steps, which two slow cores take in this many minutes
+_WIDE_MINUTES = 15
+_WIDE_PIXELS = 64 * 64  # on images of this size, the largest that is chosen by default.
 
 
 @setting_group
@@ -98,6 +103,16 @@ _MATRIX: dict[str, Any] = {"decoder": "matrix", "loss": "matrix"}
 _PUBLISHED_RATE: dict[str, Any] = {"learning_rate": 1e-5, "schedule": "constant"}
 
 
+def _wider_if_long(config: Config, given: Collection[str]) -> dict[str, Any]:
+    """Gives a long run a wider backbone, since `quick` gains little after its first minutes."""
+    training, (height, width) = config.training, config.data.image_size or (0, 0)
+    is_long = (training.minutes or 0) >= _WIDE_MINUTES * max(height * width / _WIDE_PIXELS, 1)
+    if not is_long or "backbone" in given or training.init_from:
+        return {}
+    # Muon's cost for each step grows with the width, and a larger batch shares it out.
+    return {"backbone": "wide", "batch_size": 256}
+
+
 def _cifar(model: dict[str, Any], **training: Any) -> Preset:
     """The AETv2 paper gives no length or batch size for CIFAR-10, so both use AETv1's."""
     return cifar_preset(
@@ -120,7 +135,7 @@ AETV2 = Recipe(
     "aetv2",
     _MODEL,
     {
-        "fast": fast_preset(AETSettings()),
+        "fast": dataclasses.replace(fast_preset(AETSettings()), for_budget=_wider_if_long),
         "paper-small": _small({"decoder": "turns"}),
         "paper": _cifar({"decoder": "turns"}, learning_rate=1e-3),
         "paper-literal": _cifar({"decoder": "corners"}, **_PUBLISHED_RATE),

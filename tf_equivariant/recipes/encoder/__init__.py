@@ -21,7 +21,7 @@ class EncoderSettings(ModelSettings):
     """A backbone, its features, and the crops that it trains on."""
 
     backbone: str = option(
-        "quick", "quick, small, slim, tiny, nin, alexnet or a name in keras.applications"
+        "quick", "quick, wide, small, slim, tiny, nin, alexnet or a name in keras.applications"
     )
     last_block: str | None = option(None, "the backbone ends with this block")
     feature_layers: tuple[str, ...] = option(
