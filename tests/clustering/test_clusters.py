@@ -29,6 +29,10 @@ def test_auto_finds_the_groups_and_new_images_join_them(width):
     assert clustering_accuracy(y, members[:-1]) == 1
     assert column("out/clusters.csv", "confidence").min() == 1
     assert column("new.csv", "outlier")[-1] == 1 and column("new.csv", "outlier").sum() < 3
+    for path in "out/clusters.csv", "new.csv":
+        novelty, flagged = column(path, "novelty"), column(path, "outlier") == 1
+        assert (novelty[flagged] >= 1).all() and (novelty[~flagged] <= 1).all()
+    assert column("new.csv", "novelty").argmax() == len(x) - 120
 
 
 @pytest.mark.parametrize("width", [8, 200])

@@ -34,7 +34,7 @@ def predictions(headed):
 def test_an_exported_classifier_answers_as_classify_did(headed, shapes):
     assert result("predict", headed / "export", "--data", shapes, "--out", "p.csv")["images"] == 60
     found = {row["id"]: row for row in read_csv("p.csv")}
-    assert list(found["bar/bar00.png"]) == ["id", "label", "confidence", "outlier"]
+    assert list(found["bar/bar00.png"]) == ["id", "label", "confidence", "outlier", "novelty"]
     wanted = predictions(headed)
     assert [found[row["id"]]["label"] for row in wanted] == [row["label"] for row in wanted]
     for row in wanted:
@@ -76,6 +76,7 @@ def test_exported_clusters_answer_as_assign_does(export, features, shapes):
     assert found["label"].tolist() == names and "disc" in names
     np.testing.assert_allclose(found["confidence"], wanted["confidence"], atol=1e-3)
     assert (found["outlier"] == wanted["outlier"]).all() and found["outlier"][-1]
+    np.testing.assert_allclose(found["novelty"], wanted["novelty"], rtol=0.01, atol=1e-3)
     scores = Novelty.fit(np.load(features)["features"])(new["features"])
     np.testing.assert_allclose(model.run("predict", images=images)["novelty"], scores, rtol=0.01)
 
@@ -84,6 +85,7 @@ def test_a_supervised_model_predicts_by_name_and_says_that_it_flags_nothing(trai
     folder = trained("supervised") / "export"
     assert "flags no outliers" in cli("predict", folder, "--data", shapes, "--out", "p.csv")[2]
     model, rows = load(folder), read_csv("p.csv")
+    assert {row["novelty"] for row in rows} == {""}
     images = model.prepare([shapes / row["id"] for row in rows])
     probabilities = model.run("class_probabilities", images=images)["probabilities"]
     assert [row["label"] for row in rows] == [

@@ -64,8 +64,8 @@ def cluster(
     Returns:
         "clusters"; "sizes" and "names", by number; "kept", the numbers that persist; "outliers";
         "method"; "silhouettes" by count; "given_labels", how many are remembered; any "export";
-        and "out", or with no `out` the columns "id", "cluster", "confidence" and "outlier", and
-        "label" if clusters have names.
+        and "out", or with no `out` the columns "id", "cluster", "confidence", "outlier" and
+        "novelty", and "label" if clusters have names.
 
     Example:
         >>> import numpy as np
@@ -194,6 +194,7 @@ def _columns(
         "cluster": placement.cluster,
         "confidence": placement.confidence.round(2),
         "outlier": (placement.novelty > 1).astype(int),
+        "novelty": placement.novelty.round(3),
     }
     pairs = zip(features.catalog.ids, placement.cluster, strict=True)
     labels = [given.typed_label(name) or partition.names[number] for name, number in pairs]

@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 GIVEN_LABELS = "given-labels.csv"
 _STORED_HEADINGS = ("id", "label", "typed", "digest")
 # The columns of `clusters.csv` that every clustering computes again.
-_COMPUTED_HEADINGS = ("id", "cluster", "confidence", "outlier")
+_COMPUTED_HEADINGS = ("id", "cluster", "confidence", "outlier", "novelty")
 
 
 class _Entry(NamedTuple):

@@ -34,9 +34,9 @@ def predict(
 
     Args:
         model: What `classify` or `cluster` put in their `export_dir`; or a supervised model, which
-            flags no outliers.
+            flags no outliers, and whose `novelty` is empty.
         data: Anything that `--data` takes; or an array, a list of paths or a `tf.data.Dataset`.
-        out: A CSV for the columns `id`, `label`, `confidence` and `outlier` (0 or 1).
+        out: A CSV for the columns `id`, `label`, `confidence`, `outlier` (0 or 1) and `novelty`.
         settings: `split`, `data_dir`, `intensity_range`, `frames`, `strict` or `keep_masks`, as for
             `embed`.
 
@@ -71,6 +71,7 @@ def predict(
         "label": np.array(names, object),
         "confidence": found["confidence"].round(3),
         "outlier": found["outlier"].astype(int),
+        "novelty": found["novelty"].round(3) if "novelty" in found else np.full(len(names), None),
     }
     return {
         "images": len(dataset),
