@@ -12,7 +12,7 @@ import sys
 import uuid
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -118,11 +118,11 @@ def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
         np.savez(file, allow_pickle=False, **arrays)
 
 
-def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    """Reads every array of an `.npz` file. Checksums are verified, and pickles never loaded."""
+def read_arrays(path: Path, without: Collection[str] = ()) -> dict[str, np.ndarray]:
+    """Reads the arrays of an `.npz` file. Checksums are verified, and pickles never loaded."""
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            return {key: np.asarray(archive[key]) for key in archive.files}
+            return {key: np.asarray(archive[key]) for key in archive.files if key not in without}
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
         if "allow_pickle" in str(error):
             raise UserError(

@@ -83,7 +83,7 @@ def evaluate(
     if repeats is not None and repeats < 1:
         raise UserError(f"--repeats must be at least 1, not {repeats}")
     check_seed(seed)
-    values, labelled = features.values[:, :dimensions], catalog.labelled()
+    values, labelled = features.values[:][:, :dimensions], catalog.labelled()
     if catalog.labels is None or not len(labelled):
         raise UserError("the features have no labels to score against; give --labels FILE.csv")
     truth = catalog.labels

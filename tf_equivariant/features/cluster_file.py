@@ -17,6 +17,7 @@ from tf_equivariant.features.files import Features
 from tf_equivariant.features.neighbours import Index
 from tf_equivariant.features.novelty import Novelty, neighbour_count
 from tf_equivariant.features.preprocessing import Space
+from tf_equivariant.features.rows import Rows, chunks
 
 # The file's key for each field of `Novelty` after its space, in order.
 _NOVELTY_KEYS = {
@@ -47,10 +48,11 @@ class Partition:
     novelty: Novelty
     fingerprint: str | None  # of the model that made the features
 
-    def place(self, values: np.ndarray) -> Placement:
+    def place(self, values: Rows) -> Placement:
         """Assigns features [N, D] to the clusters."""
-        count = neighbour_count(len(self.points))
-        votes = self.clusters[Index(self.points).nearest(self.space.project(values), count)[1]]
+        index, count = Index(self.points), neighbour_count(len(self.points))
+        nearest = [index.nearest(self.space.project(chunk), count)[1] for chunk in chunks(values)]
+        votes = self.clusters[np.concatenate(nearest)]
         return Placement(votes[:, 0], (votes == votes[:, :1]).mean(1), self.novelty(values))
 
     def require_same_model(self, features: Features) -> None:

@@ -35,20 +35,21 @@ from tf_equivariant.data.dataset import (
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.exports.model import Model
 from tf_equivariant.features.provenance import Relocation, file_states
+from tf_equivariant.features.rows import Rows, StoredRows, chunks, concatenated
 
 logger = logging.getLogger(__name__)
 
 # The `.npz` key for each column of text in a CSV file.
 _KEYS = {"id": "ids", "label": "labels", "split": "splits"}
-# Rows of a column that are converted and written at a time, which bounds memory.
-_CHUNK = 10_000
+# The features of files that are larger than this in all, in bytes, stay on disk.
+_LARGEST_HELD = 2**30
 
 
 @dataclasses.dataclass(frozen=True)
 class Features:
     """A feature file's content. Files from other programs may have only `values` and `catalog`."""
 
-    values: np.ndarray  # float32 [N, D]
+    values: Rows  # float32 [N, D]
     catalog: Catalog
     fingerprint: str | None = None  # of the model's weights
     data: DataSettings | None = None  # where the images are
@@ -91,16 +92,26 @@ def read_features(features: FeatureSource, labelled: bool = True) -> Features:
     """
     if isinstance(features, Features):
         return features
-    if len(files := feature_files(features)) > 1:
-        return _merge([(Path(file), read_features(file, labelled)) for file in files])
-    if files:
-        file = Path(path := str(files[0]))
-        arrays = read_feature_table(file) if file.suffix.lower() == ".csv" else read_arrays(file)
-    else:
-        given = features if isinstance(features, Mapping) else {"features": features}
-        path, arrays = "the input", {}
-        with suppress(ValueError):  # Rows of unequal lengths are refused below.
-            arrays = {name: np.asarray(each) for name, each in given.items()}
+    if files := [Path(file) for file in feature_files(features)]:
+        is_large = sum(file.stat().st_size for file in files) > _LARGEST_HELD
+        parts = [(file, _parse(_read_file(file, is_large), file, labelled)) for file in files]
+        return _merge(parts) if len(parts) > 1 else parts[0][1]
+    given, arrays = features if isinstance(features, Mapping) else {"features": features}, {}
+    with suppress(ValueError):  # Rows of unequal lengths are refused as missing features.
+        arrays = {name: np.asarray(each) for name, each in given.items()}
+    return _parse(arrays, None, labelled)
+
+
+def _read_file(file: Path, leave_features: bool) -> dict[str, Any]:
+    if file.suffix.lower() == ".csv":
+        return read_feature_table(file)
+    if leave_features and (stored := StoredRows.open(file)):
+        return {"features": stored, **read_arrays(file, without=["features"])}
+    return read_arrays(file)
+
+
+def _parse(arrays: dict[str, Any], file: Path | None, labelled: bool) -> Features:
+    path = str(file or "the input")
     check_version("feature file", arrays.get("format_version", 1), path)
     values = _checked_values(arrays.get("features", np.zeros(0)), path)
     count = len(values)
@@ -121,7 +132,7 @@ def read_features(features: FeatureSource, labelled: bool = True) -> Features:
     digests = _if_shaped(arrays.get("digests"), (count,))
     states = _if_shaped(arrays.get("file_states"), (count, 4))
     data, model = source.data, source.model
-    if files:
+    if file:
         relocation = Relocation(real(path), source.file, catalog.ids, states, digests, source.image)
         data, model = relocation.data(data), model and relocation.model(model, fingerprint)
     return Features(
@@ -134,7 +145,7 @@ def read_features(features: FeatureSource, labelled: bool = True) -> Features:
         shard=source.shard,
         digests=digests,
         file_states=states,
-        saved_ns=Path(path).stat().st_mtime_ns if files else 0,
+        saved_ns=file.stat().st_mtime_ns if file else 0,
     )
 
 
@@ -217,7 +228,7 @@ def write_features(path: Path, batches: Iterable[np.ndarray], metadata: Mapping[
         _write_array(archive, "features", len(metadata["ids"]), batches)
         for key, value in metadata.items():
             if isinstance(value, np.ndarray):
-                _write_array(archive, key, len(value), _chunks(value))
+                _write_array(archive, key, len(value), _column_chunks(value))
             else:
                 with archive.open(f"{key}.npy", "w") as file:
                     np.save(file, np.array(value))
@@ -234,13 +245,13 @@ class _Source:
     file: Path | None = None
 
 
-def _checked_values(values: np.ndarray, path: str) -> np.ndarray:
-    if values.ndim != 2 or not values.size or values.dtype.kind not in "biuf":
-        raise UserError(f"{path} has no 'features' of shape [N, D]; make it with `embed`")
-    values = values.astype(np.float32, copy=False)
-    # The extremes show any NaN or infinity, with no copy of a large file.
-    if not np.isfinite([values.min(), values.max()]).all():
-        rows = np.flatnonzero(~np.isfinite(values).all(1))
+def _checked_values(values: Rows, path: str) -> Rows:
+    if isinstance(values, np.ndarray):
+        if values.ndim != 2 or not values.size or values.dtype.kind not in "biuf":
+            raise UserError(f"{path} has no 'features' of shape [N, D]; make it with `embed`")
+        values = values.astype(np.float32, copy=False)
+    is_finite = np.concatenate([np.isfinite(chunk).all(1) for chunk in chunks(values)])
+    if len(rows := np.flatnonzero(~is_finite)):
         raise UserError(
             f"{path} has NaN or infinite features in {len(rows)} rows, from row {rows[0]}; "
             "drop those rows or embed again"
@@ -291,7 +302,7 @@ def _merge(parts: _Parts) -> Features:
         splits = np.concatenate(
             [np.full(len(c), "train", object) if c.splits is None else c.splits for c in catalogs]
         )
-    values = np.concatenate([each.values for _, each in parts])
+    values = concatenated([each.values for _, each in parts])
     catalog = Catalog(ids, *_merged_labels(catalogs), splits)
     return dataclasses.replace(
         first,
@@ -361,17 +372,17 @@ def _merged_labels(catalogs: Sequence[Catalog]) -> tuple[np.ndarray | None, tupl
     return encode_labels([c.class_name(label) or None for c, column in pairs for label in column])
 
 
-def _chunks(column: np.ndarray) -> Iterator[np.ndarray]:
+def _column_chunks(column: np.ndarray) -> Iterator[np.ndarray]:
     dtype = f"U{max(map(len, column))}" if column.dtype == object else column.dtype
-    return (column[start : start + _CHUNK].astype(dtype) for start in range(0, len(column), _CHUNK))
+    return (chunk.astype(dtype) for chunk in chunks(column))
 
 
 def _write_array(
-    archive: zipfile.ZipFile, name: str, count: int, chunks: Iterable[np.ndarray]
+    archive: zipfile.ZipFile, name: str, count: int, pieces: Iterable[np.ndarray]
 ) -> None:
-    first = next(chunks := iter(chunks))
+    first = next(pieces := iter(pieces))
     header = {"descr": first.dtype.str, "fortran_order": False, "shape": (count, *first.shape[1:])}
     with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
         np.lib.format.write_array_header_1_0(file, header)
-        for chunk in itertools.chain([first], chunks):
-            file.write(chunk.tobytes())
+        for piece in itertools.chain([first], pieces):
+            file.write(piece.tobytes())

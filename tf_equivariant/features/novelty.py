@@ -15,6 +15,7 @@ import numpy as np
 from tf_equivariant.core.standardisation import MAX_CODE_WIDTH, deviations
 from tf_equivariant.features.neighbours import Index
 from tf_equivariant.features.preprocessing import Space, distinct_rows, principal_axes, sample_rows
+from tf_equivariant.features.rows import Rows, chunks
 
 # Stored thresholds depend on the next two, so changing either needs a new clustering format.
 # The weight of the mean kNN distance in the raw score, where the reconstruction error has 1.
@@ -44,8 +45,6 @@ _INLIER_SPREADS = 8
 _MIN_THRESHOLD_SPREADS = 3.5
 # The quantiles of N images can nearly coincide if N is small, so the log threshold gains this / N.
 _SMALL_SET_MARGIN = 3
-# Rows at a time, which bounds the memory of their standardised copy.
-_CHUNK = 5_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +61,7 @@ class Novelty:
     threshold: float
 
     @classmethod
-    def fit(cls, values: np.ndarray) -> Self:
+    def fit(cls, values: Rows) -> Self:
         """Fits to features [N, D]."""
         values = values[sample_rows(len(values), _MAX_FITTED)]
         # Copies, such as blank frames, count once, or they would make each other look ordinary.
@@ -83,9 +82,8 @@ class Novelty:
         model = dataclasses.replace(model, raw_scores=model(values) + np.float32(1e-6))
         return dataclasses.replace(model, threshold=_threshold(model(values)))
 
-    def __call__(self, values: np.ndarray) -> np.ndarray:
-        chunks = (values[start : start + _CHUNK] for start in range(0, len(values), _CHUNK))
-        return np.concatenate([self._local_scores(chunk) for chunk in chunks]) / self.threshold
+    def __call__(self, values: Rows) -> np.ndarray:
+        return np.concatenate([*map(self._local_scores, chunks(values))]) / self.threshold
 
     @functools.cached_property
     def _index(self) -> Index:

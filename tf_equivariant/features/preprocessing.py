@@ -12,6 +12,7 @@ from sklearn.preprocessing import normalize
 from sklearn.utils.extmath import randomized_svd
 
 from tf_equivariant.core.standardisation import MAX_CODE_WIDTH, deviations
+from tf_equivariant.features.rows import Rows
 
 # PCA is fitted on a sample of this many images, which bounds its time and memory.
 _MAX_FITTED = 20_000
@@ -38,7 +39,7 @@ class Space:
         return normalize(points) if self.by_cosine else points
 
     @classmethod
-    def fit(cls, values: np.ndarray, dimensions: int, seed: int = 0) -> Self:
+    def fit(cls, values: Rows, dimensions: int, seed: int = 0) -> Self:
         """Fits to features [N, D], so that their points lie about 0 with a typical norm of 1."""
         sample = values[sample_rows(len(values), _MAX_FITTED, seed)]
         mean, deviation = sample.mean(0), deviations(sample)

@@ -10,6 +10,7 @@ from tf_equivariant.core.standardisation import with_floor
 from tf_equivariant.data.in_memory import Images
 from tf_equivariant.exports.model import Model, loaded
 from tf_equivariant.features.files import FeatureSource, read_features
+from tf_equivariant.features.rows import chunks
 
 # The most images that `duplicates` takes, since its time is quadratic.
 DUPLICATES_LIMIT = 200_000
@@ -38,14 +39,14 @@ class SearchIndex:
     def __init__(self, features: FeatureSource) -> None:
         self.features = read_features(features, labelled=False)
         values = self.features.values
-        chunks = [values[start : start + _CHUNK] for start in range(0, len(values), _CHUNK)]
         # The statistics include an extra row of zeros, so that equal images do not all become 0.
         count = len(values) + 1
-        self._mean = (values.sum(0, np.float64) / count).astype(np.float32)
-        squares = sum(np.square(chunk - self._mean).sum(0, np.float64) for chunk in chunks)
+        total = sum(chunk.sum(0, np.float64) for chunk in chunks(values))
+        self._mean = np.asarray(total / count, np.float32)
+        squares = sum(np.square(chunk - self._mean).sum(0, np.float64) for chunk in chunks(values))
         deviation = np.sqrt((squares + np.square(self._mean)) / count).astype(np.float32)
         self._scale = with_floor(deviation, _FLOOR)
-        self._norms = np.concatenate([self._standardise(chunk)[1] for chunk in chunks])
+        self._norms = np.concatenate([self._standardise(chunk)[1] for chunk in chunks(values)])
 
     def search(
         self, model: Model | PathLike, images: Images, count: int = 10
@@ -62,7 +63,8 @@ class SearchIndex:
         self.features.require_width(np.size(query), "the query")
         # The standardisation is folded into the query, which leaves one pass over the rows.
         weights = self._standardise(np.asarray(query, np.float32)[None])[0][0] / self._scale
-        similarity = (self.features.values @ weights - self._mean @ weights) / self._norms
+        products = np.concatenate([chunk @ weights for chunk in chunks(self.features.values)])
+        similarity = (products - self._mean @ weights) / self._norms
         count = min(count, len(similarity))
         rows = np.argpartition(-similarity, count - 1)[:count]
         ids = self.features.catalog.ids

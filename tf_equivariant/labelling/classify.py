@@ -22,6 +22,7 @@ from tf_equivariant.features.files import Features, FeatureSource, feature_files
 from tf_equivariant.features.neighbours import neighbours_of
 from tf_equivariant.features.novelty import Novelty
 from tf_equivariant.features.preprocessing import sample_rows
+from tf_equivariant.features.rows import Rows
 from tf_equivariant.features.source_images import warn_of_changed_images
 from tf_equivariant.features.tables import Labels
 from tf_equivariant.labelling.ensemble import Classifier, fit_classifier
@@ -99,8 +100,7 @@ def classify(
 
     classifier = fit_classifier(features.values, known, given)
     names = tables.label_values(catalog, classifier.classes)
-    probabilities = classifier.probabilities(features.values)
-    classes, confidence = probabilities.argmax(1), probabilities.max(1).round(3)
+    classes, confidence = classifier.predict(features.values)
     classes[known], confidence[known] = classifier.given, 1
     source = np.full(len(catalog), "predicted")
     source[known] = "given"
@@ -110,7 +110,9 @@ def classify(
 
     correct = classifier.held_out.argmax(1) == classifier.given
     clusters = _saved_clusters(Path(files[0]), features, known) if files else None
-    bias = _selection_bias(classifier, features.values, known, probabilities[unknown], clusters)
+    bias = _selection_bias(
+        classifier, features.values, known, classes[unknown], confidence[unknown], clusters
+    )
     low, high = stats.binomtest(int(correct.sum()), len(correct)).proportion_ci(method="wilson")
     summary = {
         "labelled": len(known),
@@ -122,7 +124,7 @@ def classify(
         "accuracy_interval": None if bias else (float(low), float(high)),
         "no_accuracy_because": bias,
     }
-    columns = {"id": catalog.ids, "label": names[classes], "confidence": confidence}
+    columns = {"id": catalog.ids, "label": names[classes], "confidence": confidence.round(3)}
     summary |= tables.write_or_return(columns | {"source": source}, out)
     if target:
         from tf_equivariant.labelling.heads import export_classifier
@@ -152,28 +154,29 @@ def _recalls(names: np.ndarray, given: np.ndarray, correct: np.ndarray) -> dict[
 
 def _selection_bias(
     classifier: Classifier,
-    values: np.ndarray,
+    values: Rows,
     rows: np.ndarray,
-    others: np.ndarray,
+    predicted: np.ndarray,
+    confidence: np.ndarray,
     clusters: np.ndarray | None,
 ) -> str | None:
     """Returns why cross-validation on the labelled `rows` [n] of features [N, D] misleads, if so.
 
-    `others` holds the unlabelled rows' probabilities [N − n, K], and `clusters` the labelled rows'
-    saved clusters [n], if there are any.
+    `predicted` and `confidence` are the unlabelled rows' classes and their probabilities [N − n].
+    `clusters` are the labelled rows' saved clusters [n], if there are any.
     """
     classes, held_out = classifier.given, classifier.held_out
     if np.mean(np.bincount(classes)[classes] == 1) >= 0.5:
         return "most labels are the only one of their class"
     if clusters is not None and _follow_clusters(classes, held_out.argmax(1) == classes, clusters):
         return "clusters were named whole, so their mistakes count as right"
-    if len(others) < _MIN_UNLABELLED:
+    if len(predicted) < _MIN_UNLABELLED:
         return None
     if _labelled_in_groups(classifier, values, rows):
         return "whole groups of similar images were labelled together"
-    if _class_shares_differ(classes, others):
+    if _class_shares_differ(classes, predicted):
         return "the labels have another mix of classes than the other images"
-    if _difficulty_differs(held_out.max(1), others.max(1)):
+    if _difficulty_differs(held_out.max(1), confidence):
         return "the labelled images are harder or easier than the others"
     return None
 
@@ -192,7 +195,7 @@ def _follow_clusters(classes: np.ndarray, correct: np.ndarray, clusters: np.ndar
     return bool(np.sum(~correct[judged]) >= max(3 * exceptions, _MIN_MISTAKES))
 
 
-def _labelled_in_groups(classifier: Classifier, values: np.ndarray, rows: np.ndarray) -> bool:
+def _labelled_in_groups(classifier: Classifier, values: Rows, rows: np.ndarray) -> bool:
     sample = sample_rows(len(values), _GRAPH_SIZE)
     labelled = np.isin(sample, rows)
     if min(labelled.sum(), (~labelled).sum()) < _NEIGHBOURS:
@@ -203,15 +206,15 @@ def _labelled_in_groups(classifier: Classifier, values: np.ndarray, rows: np.nda
     return bool(correlation > _MAX_CORRELATION)
 
 
-def _class_shares_differ(classes: np.ndarray, probabilities: np.ndarray) -> bool:
+def _class_shares_differ(classes: np.ndarray, predicted: np.ndarray) -> bool:
     given = np.bincount(classes) / len(classes)
-    predicted = np.bincount(probabilities.argmax(1), minlength=len(given)) / len(probabilities)
+    others = np.bincount(predicted, minlength=len(given)) / len(predicted)
     # The distance that chance alone gives, on average, between two samples of these sizes.
-    variances = given * (1 - given) * (1 / len(classes) + 1 / len(probabilities))
+    variances = given * (1 - given) * (1 / len(classes) + 1 / len(predicted))
     by_chance = np.sqrt(variances / (2 * np.pi)).sum()
     # The standard error of a share of the unlabelled images is at most this.
-    standard_error = 0.5 / np.sqrt(len(probabilities))
-    gap = np.abs(given - predicted).sum() / 2 - by_chance
+    standard_error = 0.5 / np.sqrt(len(predicted))
+    gap = np.abs(given - others).sum() / 2 - by_chance
     return bool(gap > max(_MAX_SHARE_GAP, _STANDARD_ERRORS * standard_error))
 
 

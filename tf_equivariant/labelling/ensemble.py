@@ -14,6 +14,7 @@ import numpy as np
 from scipy import optimize, special, stats
 
 from tf_equivariant.features.preprocessing import sample_rows
+from tf_equivariant.features.rows import Rows, chunks
 from tf_equivariant.labelling.laprls import KernelMap, fit_least_squares, nystroem_features
 from tf_equivariant.labelling.logistic import LinearMap, LogisticProblem
 
@@ -55,8 +56,14 @@ class Classifier(NamedTuple):
         """Returns class probabilities [N, K], for features [N, D]."""
         return special.softmax(self.logits(values), 1)
 
+    def predict(self, values: Rows) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the most probable class [N], from 0 to K − 1, and its probability [N]."""
+        best = [(each.argmax(1), each.max(1)) for each in map(self.probabilities, chunks(values))]
+        classes, confidence = map(np.concatenate, zip(*best, strict=True))
+        return classes, confidence
 
-def fit_classifier(values: np.ndarray, rows: np.ndarray, labels: np.ndarray) -> Classifier:
+
+def fit_classifier(values: Rows, rows: np.ndarray, labels: np.ndarray) -> Classifier:
     """Fits to all the features [N, D], of which these rows [n] have these labels [n]."""
     names, classes, counts = np.unique(labels, return_inverse=True, return_counts=True)
     labelled, labels_per_class = values[rows], counts.mean()
@@ -80,9 +87,7 @@ def fit_classifier(values: np.ndarray, rows: np.ndarray, labels: np.ndarray) -> 
     return Classifier(logits, names, classes, special.softmax(scale * held_out, 1))
 
 
-def leave_one_out_probabilities(
-    values: np.ndarray, rows: np.ndarray, classes: np.ndarray
-) -> np.ndarray:
+def leave_one_out_probabilities(values: Rows, rows: np.ndarray, classes: np.ndarray) -> np.ndarray:
     """Returns the LapRLS probabilities [n, K] of each of these rows, given the others' classes [n].
 
     This leaves out the logistic regression, which fits wrong labels as readily as right ones.

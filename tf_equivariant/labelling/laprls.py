@@ -15,6 +15,7 @@ from sklearn.utils import gen_batches
 
 from tf_equivariant.features.neighbours import Index, neighbour_graph
 from tf_equivariant.features.preprocessing import Space, distinct_rows, sample_rows
+from tf_equivariant.features.rows import Rows
 
 # The ridge penalty, for Nyström features of unit mean squared length.
 _RIDGE = 0.3
@@ -57,7 +58,7 @@ class KernelMap:
         return dataclasses.replace(self, weights=weights.astype("f4"), bias=bias.astype("f4"))
 
 
-def nystroem_features(values: np.ndarray, labels_per_class: float) -> KernelMap:
+def nystroem_features(values: Rows, labels_per_class: float) -> KernelMap:
     """Returns a map from features [N, D] to a space in which ridge regression is LapRLS.
 
     The mapped features have zero mean over the whole set, apart from the last, which is constant.
