@@ -1,33 +1,26 @@
 """The `embed` verb: feature extraction over a data set, to a file or to TensorBoard's projector.
 
-Embedding is incremental. Features are cached by a digest of each image's pixels, so an image that
-the output file holds already is not encoded again, whatever its name.
+Embedding is incremental, through `cache`: an image that the output file holds already, or that a
+stopped run had reached, is not encoded again, whatever its name.
 """
 
-import io
 import itertools
+import logging
 import math
 import re
-import shutil
-import zipfile
-from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryFile
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from tf_equivariant.core import progress
 from tf_equivariant.core.errors import UserError, choose
 from tf_equivariant.core.hardware import processor_has_bfloat16
 from tf_equivariant.core.paths import Guard, PathLike, as_path
 from tf_equivariant.core.pictures import composite
 from tf_equivariant.core.settings import Frames
 from tf_equivariant.core.storage import staged
+from tf_equivariant.core.tasks import launched_task
 from tf_equivariant.data.csv_files import write_csv
 from tf_equivariant.data.dataset import Dataset
 from tf_equivariant.data.format import IntensityRange
@@ -35,8 +28,10 @@ from tf_equivariant.data.in_memory import Data
 from tf_equivariant.data.io.writing import write_picture
 from tf_equivariant.data.loading import data_settings, select
 from tf_equivariant.exports.model import LocalExport, Model, loaded
+from tf_equivariant.features.cache import open_cache
 from tf_equivariant.features.files import feature_metadata, write_features
-from tf_equivariant.features.provenance import pixel_digests
+
+logger = logging.getLogger(__name__)
 
 # The projector runs in the browser, and its sprite may have 8,192 pixels a side.
 _MAX_PROJECTED = 10_000
@@ -73,7 +68,7 @@ def embed(
         data: Anything that `--data` takes; or an array, a list of paths or a `tf.data.Dataset`.
         out: `NAME.npz` or `NAME.csv`. The other steps read both, but only the first records the
             model and the images. If it holds this model's features already, only images that are
-            new or changed are encoded.
+            new or changed are encoded. If a call was stopped, the same call resumes.
         split: "all", or one split's name.
         labels: A table of file name and label; or a label for each image, if those are in memory.
         id_column: The heading of that table's image names, if it is not a usual one.
@@ -87,11 +82,12 @@ def embed(
         files: A JSON file that lists which files of the folder to read, as `--files` takes.
         projector: A folder to fill for TensorBoard's projector.
         shard: "K/N" takes only the Kth of N equal parts, counted from 1. The other steps read the
-            parts' files as one.
+            parts' files as one. "auto" takes this task's part under `TF_CONFIG` or Slurm's `srun`,
+            and writes it to `NAME.K-of-N.npz`.
         precision: "bfloat16" is quicker on processors that have it, and differs by about 1%.
 
     Returns:
-        "images", "encoded" (how many were not in `out`), "dimensions", "fingerprint", "skipped"
+        "images", "encoded" (how many this call had to), "dimensions", "fingerprint", "skipped"
         (each reason by id); and "out", or with no `out` what the file would hold, such as
         "features" [N, D] and "ids". The other steps take either result.
 
@@ -102,6 +98,10 @@ def embed(
     out = None if out is None else as_path(out, "out")
     if out and out.suffix not in (".npz", ".csv"):
         raise UserError(f"the feature file's name must end in .npz or .csv, and {out} does not")
+    if shard == "auto":
+        shard, out = _own_shard(out)
+        # The tasks would overwrite each other's projector files.
+        projector = None if launched_task().rank else projector
     guard = Guard(data, labels)
     if out:
         guard.named(out)
@@ -126,13 +126,16 @@ def embed(
     selection = select(settings, model.manifest.image)
     selection = selection.shard(*part) if part else selection
 
-    with closing(_CachingEncoder(model, out)) as encoder:
-        with encoder.encoding_ahead() as selection.source.on_decoded:
+    with open_cache(model, out) as cache:
+        with cache.encoding_ahead() as selection.source.on_decoded:
             dataset = selection.load()
+        if projector is not None:
+            shown = dataset.sample(_MAX_PROJECTED)
+            values = np.concatenate([*cache.batches(shown, np.zeros(len(shown), np.uint64))])
         digests = np.zeros(len(dataset), np.uint64)
-        first = next(rest := encoder.batches(dataset, digests))
+        first = next(rest := cache.batches(dataset, digests))
         batches, width = itertools.chain([first], rest), first.shape[1]
-        # Written after the features, by which time the encoder has filled in the digests.
+        # Written after the features, by which time the cache has filled in the digests.
         metadata = {**feature_metadata(dataset, model, settings, part, out), "digests": digests}
         result: dict[str, Any] = {"out": str(out)}
         if out is None:
@@ -144,13 +147,10 @@ def embed(
             rows = itertools.chain.from_iterable(batches)
             write_csv(out, dataset.catalog.columns(), (headings, rows))
     if projector is not None:
-        shown = dataset.sample(_MAX_PROJECTED)
-        with closing(_CachingEncoder(model, out)) as again:
-            values = np.concatenate([*again.batches(shown, np.zeros(len(shown), np.uint64))])
         _write_projector(Path(projector), values, shown)
     return {
         "images": len(dataset),
-        "encoded": encoder.encoded,
+        "encoded": cache.encoded,
         "dimensions": width,
         "fingerprint": model.manifest.fingerprint,
         "skipped": dataset.survey.unusable,
@@ -170,104 +170,15 @@ def at_precision(model: Model, precision: str) -> Model:
     return Model(model.manifest, call, model.location)
 
 
-class _CachingEncoder:
-    """Encodes images, unless their features are in an `earlier` file or were encoded ahead."""
-
-    def __init__(self, model: Model, earlier: Path | None) -> None:
-        self.model, self.encoded = model, 0
-        # The cache is a temporary file on the output's disk, since it may not fit in memory.
-        folder = earlier and next(each for each in earlier.absolute().parents if each.is_dir())
-        self._file: IO[bytes] = TemporaryFile(dir=folder)  # noqa: SIM115
-        self._earlier = np.zeros(0, np.uint64)
-        if earlier:
-            # A file that is absent, damaged or without digests is ignored.
-            with suppress(OSError, KeyError, ValueError, EOFError, zipfile.BadZipFile):
-                self._copy_from(earlier)
-        if not len(self._earlier):
-            self._file.seek(self._file.truncate(0))  # A copy may have failed halfway.
-        self._digests = [self._earlier]  # in the order of the cache's rows
-        self._earlier = np.sort(self._earlier)
-
-    def close(self) -> None:
-        self._file.close()
-
-    def _copy_from(self, path: Path) -> None:
-        with zipfile.ZipFile(path) as archive:
-            fingerprint, digests = (
-                np.load(io.BytesIO(archive.read(f"{key}.npy")))
-                for key in ("fingerprint", "digests")
-            )
-            if str(fingerprint) != self.model.manifest.fingerprint:
-                return
-            # `zipfile` verifies the checksum as the member is read.
-            with archive.open("features.npy") as member:
-                np.lib.format.read_magic(member)
-                shape, by_column, dtype = np.lib.format.read_array_header_1_0(member)
-                if (shape[:-1], by_column, dtype) == (digests.shape, False, np.float32):
-                    shutil.copyfileobj(member, self._file)
-                    self._earlier = digests
-
-    @contextmanager
-    def encoding_ahead(self) -> Iterator[Callable[[np.ndarray], None]]:
-        """Yields a function that takes each prepared image [H, W, C] as it is decoded.
-
-        Another thread encodes as many as it can keep up with. Decoding never waits for it, so a
-        fault in the data shows no later than it would have.
-        """
-        size, waiting = self.model.manifest.image.batch_size, list[np.ndarray]()
-        work: deque[Future] = deque()
-
-        def offer(image: np.ndarray) -> None:
-            while work and work[0].done():
-                work.popleft().result()
-            if len(waiting) < size:
-                waiting.append(image)
-            if len(waiting) == size and len(work) < 2:
-                work.append(pool.submit(self._add_to_cache, np.stack(waiting)))
-                waiting.clear()
-
-        with ThreadPoolExecutor(1) as pool:
-            yield offer
-        for each in work:
-            each.result()
-
-    def _add_to_cache(self, images: np.ndarray) -> None:
-        digests = pixel_digests(images)
-        if (new := ~_find(self._earlier, digests)[1]).any():
-            self._file.write(self._encode(images[new]).tobytes())
-            self._digests.append(digests[new])
-
-    def batches(self, dataset: Dataset, digests: np.ndarray) -> Iterator[np.ndarray]:
-        """Yields features [n, D] in order, and fills in the images' `digests` [N]."""
-        self._file.flush()
-        order = np.argsort(known := np.concatenate(self._digests))
-        stored = None
-        if len(known := known[order]):
-            stored = np.memmap(self._file, np.float32, "r").reshape(len(known), -1)
-        size = dataset.format.batch_size
-        with progress.bar("embedding", total=len(dataset)) as bar:
-            for number, images in enumerate(dataset.batches()):
-                batch_digests = pixel_digests(images)
-                digests[number * size : (number + 1) * size] = batch_digests
-                if stored is None:
-                    yield self._encode(images)
-                else:
-                    indices, found = _find(known, batch_digests)
-                    values = np.array(stored[order[indices]])
-                    if not found.all():
-                        values[~found] = self._encode(images[~found])
-                    yield values
-                bar.update(len(images))
-
-    def _encode(self, images: np.ndarray) -> np.ndarray:
-        self.encoded += len(images)
-        return self.model.encode_prepared(images)
-
-
-def _find(known: np.ndarray, digests: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns each digest's index in the sorted array `known`, and whether it is there."""
-    indices = np.searchsorted(known, digests).clip(max=len(known) - 1)
-    return indices, known[indices] == digests if len(known) else np.zeros(len(digests), bool)
+def _own_shard(out: Path | None) -> tuple[str | None, Path | None]:
+    """Returns this task's shard, if the job has several tasks, and the file to write it to."""
+    rank, total = launched_task()
+    if total == 1:
+        return None, out
+    logger.info("This is task %d of %d, so it embeds that shard alone.", rank + 1, total)
+    # The name keeps tasks apart on a shared disk, and a part from passing for the whole set.
+    mark = f"{rank + 1:0{len(str(total))}}-of-{total}"
+    return f"{rank + 1}/{total}", out and out.with_stem(f"{out.stem}.{mark}")
 
 
 def _parse_shard(shard: str) -> tuple[int, int]:

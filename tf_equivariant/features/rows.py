@@ -54,6 +54,7 @@ class StoredRows:
         self._starts = np.cumsum([0, *(part.shape[0] for part in parts)])
         self._numbers = np.arange(self._starts[-1])
         self.shape = len(self._numbers), parts[0].shape[1]
+        self.is_float32 = all(part.dtype == np.float32 for part in parts)
 
     @classmethod
     def open(cls, path: Path) -> Self | None:

@@ -18,6 +18,7 @@ import tensorflow as tf
 
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.settings import RunSettings
+from tf_equivariant.core.tasks import tensorflow_task
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +30,8 @@ class Workers:
 
     def __init__(self, settings: RunSettings) -> None:
         self.timeout = settings.worker_timeout
-        self.count, self.is_chief = _role()
+        rank, self.count = tensorflow_task()
+        self.is_chief = rank == 0
         self._deadline: float | None = None
         devices = _set_up_devices(settings.replicas)
         if settings.deterministic:
@@ -100,24 +102,6 @@ def _mirrored(devices: int) -> tf.distribute.Strategy:
     """Returns the process's one strategy: a second would reuse its collective keys, and fail."""
     kind = "GPU" if tf.config.get_visible_devices("GPU") else "CPU"
     return tf.distribute.MirroredStrategy([f"{kind}:{index}" for index in range(devices)])
-
-
-def _role() -> tuple[int, bool]:
-    """Returns the number of workers in TF_CONFIG, and whether this one is the chief."""
-    if not os.environ.get("TF_CONFIG"):
-        return 1, True
-    try:
-        resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
-        cluster = resolver.cluster_spec().as_dict()
-        if not cluster and resolver.task_type is None:
-            return 1, True
-        tasks = [(job, i) for job in ("chief", "worker") for i in range(len(cluster.get(job, [])))]
-        return len(tasks), tasks.index((resolver.task_type, resolver.task_id)) == 0
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(
-            'TF_CONFIG must be JSON such as {"cluster": {"worker": ["HOST:PORT", "HOST:PORT"]}, '
-            '"task": {"type": "worker", "index": 0}}, with the task in the cluster'
-        ) from error
 
 
 def _set_up_devices(replicas: int | None) -> int:

@@ -20,7 +20,12 @@ _WEAK_SILHOUETTE = 0.25
     flags.model_and_data("split", *flags.LABEL_SETTINGS),
     argument("--out", "FILE", "the features, as NAME.npz or NAME.csv", required=True),
     argument("--projector", "DIR", "also write files for TensorBoard's projector"),
-    argument("--shard", "K/N", "embed only the Kth of N parts, counted from 1"),
+    argument(
+        "--shard",
+        "K/N",
+        "embed only the Kth of N parts; auto takes this task's, under TF_CONFIG or srun",
+        default="auto",
+    ),
     argument("--precision", "TYPE", "float32 or bfloat16", default="float32"),
     flags.TIMEOUT,
 )
