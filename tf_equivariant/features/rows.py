@@ -29,7 +29,7 @@ class _Part(NamedTuple):
     """An uncompressed array in one file."""
 
     path: Path
-    state: tuple[int, int]  # of the file, when its checksum was verified
+    state: tuple[int, ...]  # of the file, when its checksum was verified
     offset: int  # bytes before the first row
     dtype: np.dtype
     shape: tuple[int, int]
@@ -125,5 +125,5 @@ def _runs(breaks: np.ndarray) -> Iterator[tuple[int, int]]:
     return itertools.pairwise([0, *(np.flatnonzero(breaks) + 1).tolist(), len(breaks) + 1])
 
 
-def _state(stat: os.stat_result) -> tuple[int, int]:
-    return stat.st_size, stat.st_mtime_ns
+def _state(stat: os.stat_result) -> tuple[int, ...]:
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns
