@@ -28,7 +28,7 @@ def explored(data: Path, labels: np.ndarray, folder: Path, minutes: float) -> Re
     method = read_json(folder / "run" / "config.json")["method"]
     steps = read_json(folder / "run" / "summary.json")["steps"]
     return {
-        "scores": score(read_features(folder / "features.npz").values, labels),
+        "scores": score(read_features(folder / "features.npz").values[:], labels),
         "training": f"`{method}`, {steps:,} steps",
         "cost": f"{cost.seconds / 60:.1f} minutes, {cost.megabytes / 1_024:.1f} GB",
     }
@@ -40,7 +40,7 @@ def frozen(data: Path, labels: np.ndarray, folder: Path) -> Result:
     places = "--run-dir", folder / "run", "--export-dir", model
     run_module("trainers.aetv2", "--data", data, "--pretrained", PRETRAINED, "--steps", 0, *places)
     run_module("tf_equivariant", "embed", model, "--data", data, "--out", features)
-    return {"scores": score(read_features(features).values, labels, peer=True)}
+    return {"scores": score(read_features(features).values[:], labels, peer=True)}
 
 
 def measure(name: str, column: str, arguments: argparse.Namespace) -> Result:

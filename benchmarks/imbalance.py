@@ -101,8 +101,8 @@ def main() -> None:
     for each in arguments.sets:
         file, _, table = each.partition(":")
         features = with_labels(file, table or None)
-        labels = np.asarray(features.catalog.labels)
-        found = measure(features.values, labels, arguments.budgets, arguments.draws, arguments.seed)
+        values, labels = features.values[:], np.asarray(features.catalog.labels)
+        found = measure(values, labels, arguments.budgets, arguments.draws, arguments.seed)
         lines += [[Path(file).parent.name, *line] for line in found]
     headings = [
         "Set",

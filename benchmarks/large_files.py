@@ -35,7 +35,8 @@ def write_set(folder: Path, count: int, width: int) -> None:
 
     digests = random.integers(2**64, size=count, dtype=np.uint64)
     metadata = {"ids": ids, "digests": digests, "fingerprint": "synthetic"}
-    source = {"data": {"data": "absent"}, "image": {"height": 64, "width": 64, "channels": 1}}
+    image = {"height": 64, "width": 64, "channels": 1}
+    source = {"data": {"data": str(folder / "absent")}, "image": image}
     write_features(folder / "features.npz", batches(), {**metadata, "source": json.dumps(source)})
     write_csv(folder / "labels.csv", {"id": ids[:_LABELS], "label": classes[:_LABELS]})
 

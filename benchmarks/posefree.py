@@ -45,7 +45,7 @@ def trained(data: Path, method: str, out: Path, **settings: Any) -> tuple[Model,
     train(data, method, run_dir=out / "run", export_dir=out / "export", **settings)
     model = load(out / "export")
     embed(model, data, out / "features.npz")
-    return model, read_features(out / "features.npz").values
+    return model, read_features(out / "features.npz").values[:]
 
 
 def rotated_copies(model: Model, data: Path, count: int) -> list[np.ndarray]:

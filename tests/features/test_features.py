@@ -79,7 +79,8 @@ def test_a_failure_midway_leaves_the_old_file(name, export, monkeypatch):
     )
     with pytest.raises(ZeroDivisionError):
         embed(export, "digits", name)
-    assert [path.read_text() for path in Path().iterdir()] == ["old"]
+    assert Path(name).read_text() == "old"
+    assert {path.name for path in Path().iterdir()} == {name, f".{name}.unfinished"}
 
 
 def test_the_input_is_never_overwritten(export):

@@ -42,7 +42,7 @@ def test_a_stopped_embedding_resumes_and_cleans_up(out, model, shapes, features,
     assert not list(Path().glob(".*unfinished"))
 
 
-def test_a_refused_embedding_leaves_nothing(model, shapes):
+def test_a_refused_embedding_leaves_nothing(model):
     with pytest.raises(UserError), open_cache(model, Path("f.npz")):
         raise UserError("no image can be read")
     assert not list(Path().iterdir())
@@ -66,7 +66,8 @@ def test_a_journal_keeps_its_whole_records_wherever_it_is_cut_or_spoilt():
         flipped = whole[:end] + bytes([whole[end] ^ 1]) + whole[end + 1 :]
         for damaged in whole[:end], flipped:
             journal = Journal(file := io.BytesIO(damaged), "model")
-            assert len(journal) == (kept := 2 * (end >= first))
+            kept = 2 * (end >= first)
+            assert len(journal) == kept
             journal.append(digests[kept:], values[kept:])
             again = Journal(file, "model")
             np.testing.assert_array_equal([again[each] for each in digests.tolist()], values)

@@ -19,6 +19,7 @@ from tf_equivariant.core.errors import Interrupted, UserError
 from tf_equivariant.core.paths import real
 from tf_equivariant.core.progress import status_line
 from tf_equivariant.core.settings import Config
+from tf_equivariant.core.tasks import launched_task
 from tf_equivariant.recipes import RECIPES
 
 logger = logging.getLogger(__name__)
@@ -115,7 +116,9 @@ def _closing_lines(config: Config, summary: dict[str, Any]) -> list[str]:
     names = "data", "data_dir", *flags.LABEL_SETTINGS
     data = as_flags({name: value for name in names if (value := getattr(config.data, name))})
     then = ["evaluate", "knn"] if summary["scored_on"] else ["cluster", "--out", "clusters"]
-    commands = [["embed", export, *data, "--out", "features.npz"], [*then, "features.npz"]]
+    # Left to itself in a worker's shell, `embed` would take that worker's shard.
+    whole = ["--shard", "1/1"] if launched_task().total > 1 else []
+    commands = [["embed", export, *data, *whole, "--out", "features.npz"], [*then, "features.npz"]]
     if read_manifest(Path(export)).description.decodes == "registration":
         commands = [["align", export, "SOURCE", "TARGET", "--overlay", "overlay.png"]]
     return [*lines, "Next:", *("  " + module_command("tf_equivariant", *x) for x in commands)]

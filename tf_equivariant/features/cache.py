@@ -157,15 +157,16 @@ def open_cache(model: Model, out: Path | None) -> Iterator[FeatureCache]:
             f"another `embed` is writing {out}; wait for it, or give another --out"
         ) from error
     path = folder / "journal"
-    try:
-        with lock, path.open("a+b") as file:
-            if journal := Journal(file, fingerprint):
-                logger.info("Resuming, with %s encoded already.", counted(len(journal), "image"))
-            yield FeatureCache(model, journal, out)
-            file.truncate(0)
-    finally:
-        if not (path.exists() and path.stat().st_size):
-            shutil.rmtree(folder, ignore_errors=True)
+    with lock:
+        try:
+            with path.open("a+b") as file:
+                if journal := Journal(file, fingerprint):
+                    logger.info("Resuming, with %s encoded.", counted(len(journal), "image"))
+                yield FeatureCache(model, journal, out)
+                file.truncate(0)
+        finally:
+            if not (path.exists() and path.stat().st_size):
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 def _reusable(path: Path | None, fingerprint: str) -> tuple[Rows, dict[int, int]]:

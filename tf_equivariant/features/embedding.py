@@ -83,7 +83,7 @@ def embed(
         projector: A folder to fill for TensorBoard's projector.
         shard: "K/N" takes only the Kth of N equal parts, counted from 1. The other steps read the
             parts' files as one. "auto" takes this task's part under `TF_CONFIG` or Slurm's `srun`,
-            and writes it to `NAME.K-of-N.npz`.
+            and marks the name of `out`, as in `features.3-of-8.npz`.
         precision: "bfloat16" is quicker on processors that have it, and differs by about 1%.
 
     Returns:
