@@ -15,6 +15,8 @@ from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.storage import read_json, write_json
 from tf_equivariant.recipes import RECIPES, preset_config
 
+_LONG_MINUTES = 1_000  # A preset may have other values for a budget as long as this.
+
 
 def markdown(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [headings, ["---"] * len(headings), *rows]
@@ -48,7 +50,12 @@ def cells(
     """
     if jobs < 1:
         raise UserError("--jobs must be at least 1")
-    presets = [preset_config(m, name) for m, recipe in RECIPES.items() for name in recipe.presets]
+    presets = [
+        preset_config(method, name, minutes=minutes)
+        for method, recipe in RECIPES.items()
+        for name in recipe.presets
+        for minutes in (None, _LONG_MINUTES)
+    ]
     terms = {**terms, "data": list(map(stamp, data)), "presets": _digest(presets)}
     record = out / "tables.json"
     old = read_json(record) if record.exists() else terms

@@ -1,13 +1,15 @@
 import json
+import logging
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.helpers import fitted, stop_at
-from tf_equivariant import load_keras, train
+from tests.helpers import fitted, relative_error, stop_at
+from tf_equivariant import UserError, load_keras, train
 from tf_equivariant.commands.console import Parser
 from tf_equivariant.commands.flags import as_flags, parse_config
+from tf_equivariant.exploring.steps import decide
 from tf_equivariant.recipes import aet, preset_config
 from tf_equivariant.training.run_folder import binding_settings
 from tf_equivariant.training.tuning import as_searched
@@ -33,6 +35,7 @@ def network(config):
         ({"minutes": 60, "image_size": 128}, ("wide", 256)),
         ({"minutes": 80, "batch_size": 128}, ("wide", 128)),
         ({"minutes": 80, "backbone": "quick"}, ("quick", 128)),
+        ({"minutes": 80, "backbone": "wide"}, ("wide", 256)),
         ({"minutes": 80, "init_from": "earlier"}, ("quick", 128)),
     ],
 )
@@ -76,13 +79,22 @@ def test_a_long_run_that_began_narrow_resumes_with_the_same_command():
     with pytest.raises(SystemExit):
         fitted(preset_config("aetv2", **given), note_and_stop)
     assert steps == [3]
+    with pytest.raises(UserError, match='--backbone was "quick", not "wide"'):
+        fitted(preset_config("aetv2", backbone="wide", **given), note_and_stop)
+
+
+def test_explore_keeps_one_network_whatever_the_budget(shapes):
+    asked = {"data": str(shapes), "minutes": 20.0, "method": "aetv2", "pretrained": None}
+    settings = decide(asked, "auto").trainer_settings(asked, Path("out"))
+    assert network(preset_config("aetv2", **settings)) == ("quick", 128)
 
 
 @pytest.mark.slow
-def test_a_widened_run_exports_and_loads_into_keras(monkeypatch):
+def test_a_widened_run_says_so_and_its_export_loads_into_keras(monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "tf_equivariant")
     monkeypatch.setattr(aet, "_WIDE_MINUTES", 0.001)
     images = np.random.default_rng(0).integers(0, 256, (24, 16, 16, 3), np.uint8)
     model = train(images, minutes=0.001, run_dir="run", export_dir="export")
     features = model.encode(images)
-    assert features.shape == (24, 5_120)
-    np.testing.assert_allclose(load_keras("export")(images), features, atol=1e-3)
+    assert features.shape == (24, 5_120) and "--backbone wide --batch-size 256" in caplog.text
+    assert relative_error(load_keras("export")(images), features) < 1e-3

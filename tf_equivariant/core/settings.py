@@ -242,6 +242,8 @@ class Config:
     training: TrainingSettings
     data: DataSettings = dataclasses.field(default_factory=DataSettings)
     run: RunSettings = dataclasses.field(default_factory=RunSettings)
+    # The settings that the preset changed to suit the budget. The user did not give them.
+    suited: tuple[str, ...] = dataclasses.field(default=(), compare=False, repr=False)
 
     def groups(self) -> dict[str, Any]:
         return {"data": self.data, "training": self.training, "model": self.model, "run": self.run}

@@ -52,7 +52,10 @@ def decide(asked: Mapping[str, Any], clusters: int | str) -> Plan:
     if "flip" not in preset.flat():
         settings.pop("flip", None)
     settings["minutes"] = _minutes_left(config.training.minutes or 0, count, seconds_each)
-    preset.replace(**settings)  # Refuses a wrong combination before the plan is stored.
+    # This also refuses a wrong combination before the plan is stored.
+    suited = preset_config(method, **settings).suited
+    # The minutes left depend on a timing, which must not decide what network is trained.
+    settings |= {name: preset.flat()[name] for name in suited}
     return Plan(fixed_settings(asked), method, settings, reason, sample)
 
 

@@ -75,8 +75,9 @@ def preset_config(method: str, name: str = "fast", /, **given: Any) -> Config:
 
 def suited_to_budget(config: Config, given: Collection[str]) -> Config:
     """Returns `config` with its preset's values for that budget, but for the settings `given`."""
-    suited = find_preset(config.method, config.preset).for_budget(config, given)
-    return config.replace(**{name: value for name, value in suited.items() if name not in given})
+    values = find_preset(config.method, config.preset).for_budget(config, given)
+    suited = {name: value for name, value in values.items() if name not in given}
+    return dataclasses.replace(config.replace(**suited), suited=tuple(suited))
 
 
 def keras_config(kind: Any, method: str | None, preset: str, changes: Mapping[str, Any]) -> Config:

@@ -20,7 +20,7 @@ from tf_equivariant.core import migrations
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.hardware import dtype_policy
 from tf_equivariant.core.progress import doing
-from tf_equivariant.core.settings import Config
+from tf_equivariant.core.settings import Config, flag
 from tf_equivariant.core.storage import parsed
 from tf_equivariant.data.dataset import Dataset
 from tf_equivariant.data.loading import Selection, select
@@ -126,6 +126,9 @@ def _resolve(asked: Config, folder: RunFolder, workers: Workers) -> tuple[Record
         folder.check_settings(config)
     if begun and config != asked:
         logger.info("This run keeps the settings that it began with, in place of the preset's.")
+    elif config.suited and workers.is_chief:
+        flags = " ".join(f"{flag(name)} {config.flat()[name]}" for name in config.suited)
+        logger.info("For this budget the preset takes %s; give other values to override.", flags)
 
     if begun:
         selection = select(config.data, begun.image, begun.file_splits)

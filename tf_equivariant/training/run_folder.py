@@ -30,7 +30,7 @@ from tf_equivariant.data.folder import ImageFolder
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.label_tables import may_have_splits
 from tf_equivariant.data.loading import data_name, source_kind
-from tf_equivariant.recipes import default_config, find_preset, preset_config
+from tf_equivariant.recipes import default_config, preset_config
 from tf_equivariant.training.checkpoints import Checkpoint, has_trained, latest_checkpoint
 
 # Settings that may change when a run resumes. They do not affect what is learned, or are checked
@@ -189,7 +189,7 @@ def resolve_settings(asked: Config, begun: Stored | None, origin: Stored | None)
 def unless_given(config: Config, values: Mapping[str, Any]) -> Config:
     """Returns `config` with those `values` whose settings the user has left at the preset's."""
     asked, preset = config.flat(), preset_config(config.method, config.preset).flat()
-    preset |= find_preset(config.method, config.preset).for_budget(config, ())
+    preset |= {name: asked[name] for name in config.suited}
     return config.replace(**{k: value for k, value in values.items() if asked[k] == preset[k]})
 
 

@@ -25,9 +25,10 @@ from tf_equivariant.recipes.encoder import (
 from tf_equivariant.recipes.recipe import Preset, Recipe
 
 _MODEL = "tf_equivariant.recipes.aet.model:AET"
-# `wide` overtakes `quick` after about 500 steps, which two slow cores take in this many minutes
+# `wide` is ahead of `quick` after some 600 steps, for which two slow cores need about this long.
 _WIDE_MINUTES = 15
-_WIDE_PIXELS = 64 * 64  # on images of this size, the largest that is chosen by default.
+# That holds up to this area, in pixels, which is the largest that is chosen by default.
+_WIDE_PIXELS = 64 * 64
 
 
 @setting_group
@@ -107,7 +108,8 @@ def _wider_if_long(config: Config, given: Collection[str]) -> dict[str, Any]:
     """Gives a long run a wider backbone, since `quick` gains little after its first minutes."""
     training, (height, width) = config.training, config.data.image_size or (0, 0)
     is_long = (training.minutes or 0) >= _WIDE_MINUTES * max(height * width / _WIDE_PIXELS, 1)
-    if not is_long or "backbone" in given or training.init_from:
+    wants_another = "backbone" in given and config.flat()["backbone"] != "wide"
+    if not is_long or wants_another or training.init_from:
         return {}
     # Muon's cost for each step grows with the width, and a larger batch shares it out.
     return {"backbone": "wide", "batch_size": 256}
