@@ -107,9 +107,9 @@ class StoredRows:
 Rows = np.ndarray | StoredRows
 
 
-def chunks(values: Rows, size: int = _CHUNK) -> Iterator[np.ndarray]:
-    """Yields features [N, D] in order, as arrays of up to `size` rows."""
-    return (values[start : start + size] for start in range(0, len(values), size))
+def chunks(values: Rows) -> Iterator[np.ndarray]:
+    """Yields features [N, D] in order, as arrays of a few thousand rows."""
+    return (values[start : start + _CHUNK] for start in range(0, len(values), _CHUNK))
 
 
 def concatenated(several: Sequence[Rows]) -> Rows:

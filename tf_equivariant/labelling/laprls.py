@@ -15,7 +15,7 @@ from sklearn.utils import gen_batches
 
 from tf_equivariant.features.neighbours import Index, neighbour_graph
 from tf_equivariant.features.preprocessing import Space, distinct_rows, sample_rows
-from tf_equivariant.features.rows import Rows
+from tf_equivariant.features.rows import Rows, chunks
 
 # The ridge penalty, for Nyström features of unit mean squared length.
 _RIDGE = 0.3
@@ -48,7 +48,7 @@ class KernelMap:
     bias: np.ndarray  # [K]
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
-        parts = (self.space.project(values[rows]) for rows in gen_batches(len(values), _CHUNK))
+        parts = map(self.space.project, chunks(values))
         kernels = (rbf_kernel(points, self.landmarks, self.gamma) for points in parts)
         return np.concatenate([kernel @ self.weights + self.bias for kernel in kernels])
 
