@@ -10,7 +10,6 @@ from tf_equivariant import UserError
 from tf_equivariant.methods import AE, AET, PoseFree
 from tf_equivariant.optimizers import Schedule, learning_rate
 from tf_equivariant.recipes import RECIPES, TrainingSettings, preset_config
-from tf_equivariant.training.plan import examples
 
 SMALL = {"hidden_sizes": (8,), "network_width": 4, "patch_size": 64, "classes": 2}
 
@@ -51,7 +50,7 @@ def test_fit_takes_the_same_steps_as_the_trainer(replicas):
     changes = {**cut_short("aetv2"), "l2": 1e-3, "clip_norm": 0.5}
     config = tiny("aetv2", Path(), data="set.npz", holdout=0, steps=4, replicas=replicas, **changes)
     run = fitted(config)
-    batches = [examples(run.model, run.plan.training, run.plan.batch(step)) for step in range(4)]
+    batches = [run.plan.examples(run.model, run.plan.training, run.plan.batch(step)) for step in range(4)]
 
     with run.workers.strategy.scope():
         model = AET.from_preset("fast", (16, 16, 3), **changes)

@@ -1,11 +1,10 @@
-"""Clustering algorithms for points [N, d], and the choice of the number of clusters.
+"""Clustering algorithms for points [N, d], given the number of clusters.
 
-`METHODS` holds them by name. The default is consensus clustering (a cluster ensemble; Strehl and
-Ghosh, 2002), since k-means and spectral clustering each fail on some sets.
+`METHODS` holds them by name. For a few clusters the default is consensus clustering (a cluster
+ensemble; Strehl and Ghosh, 2002), since k-means and spectral clustering each fail on some sets.
 """
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 from scipy import sparse
@@ -23,16 +22,12 @@ _NEIGHBOURS = 15
 _SMOOTHING_STEPS = 3
 # The runs of k-means in each space. More make the consensus steadier, and slower.
 _RUNS_PER_SPACE = 10
-# The largest count that is tried. Each count costs a k-means fit.
-_MAX_AUTOMATIC_COUNT = 20
+# The starts of k-means in `diffusion`. With many clusters, more hardly improve on the first.
+_DIFFUSION_RUNS = 3
 # Silhouettes are computed on a sample of this many points, since they take quadratic time.
-_MAX_SCORED = 3_000
+MAX_SCORED = 3_000
 # From this silhouette on, k-means alone has found clear clusters, and may overrule the consensus.
 _CLEAR_SILHOUETTE = 0.35
-# From this silhouette on, the clusters are well separated, and the silhouette chooses their number.
-_SEPARATED_SILHOUETTE = 0.5
-# The resolution of the modularity. At 1 it splits a large class, and at 0.5 it merges small ones.
-_RESOLUTION = 0.75
 
 
 def consensus(points: np.ndarray, count: int, seed: int) -> np.ndarray:
@@ -64,40 +59,32 @@ def consensus(points: np.ndarray, count: int, seed: int) -> np.ndarray:
     return agreed
 
 
+def diffusion(points: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """Returns the clusters [N] that k-means finds once the points have diffused over their graph.
+
+    If there are many clusters, they are as pure as the consensus's, in a tenth of the time.
+    """
+    space = _smoothed(points, _graph(points, count))
+    distinct = len(np.unique(space.round(4), axis=0))
+    model = KMeans(min(count, distinct), n_init=_DIFFUSION_RUNS, random_state=seed)
+    found = model.fit_predict(space)
+    # Diffusion can make points coincide, which leaves too few to fill every cluster.
+    return found if len(np.unique(found)) == count else k_means(points, count, seed)
+
+
 # Each takes points [N, d], a count and a seed, and returns the clusters [N].
 METHODS: dict[str, Callable[[np.ndarray, int, int], np.ndarray]] = {
     "consensus": consensus,
+    "diffusion": diffusion,
     "kmeans": k_means,
     "spectral": lambda points, count, seed: k_means(spectral_embedding(points, count), count, seed),
 }
 
 
-def choose_count(points: np.ndarray, seed: int) -> tuple[int, dict[int, float]]:
-    """Returns a number of clusters, and the silhouette of each number that was tried.
-
-    The best silhouette decides if the clusters are well separated. In a continuum it drifts to
-    either end of the range, so there the kNN graph's modularity (Newman and Girvan, 2004) decides.
-    """
-    points = points[sample_rows(len(points), _MAX_SCORED, seed)]
-    largest = min(len(np.unique(points, axis=0)), len(points) // 3, _MAX_AUTOMATIC_COUNT)
-    if largest <= 2:
-        return 2, {}
-
-    def by_count(space: np.ndarray, score: Callable[[np.ndarray], float]) -> dict[int, float]:
-        runs = (KMeans(k, n_init=3, random_state=seed) for k in range(2, largest + 1))
-        return {run.n_clusters: score(run.fit_predict(space)) for run in runs}
-
-    scores = silhouettes = by_count(points, partial(_silhouette, pairwise_distances(points)))
-    if max(silhouettes.values()) < _SEPARATED_SILHOUETTE:
-        graph = _graph(points, largest)
-        scores = by_count(_smoothed(points, graph), partial(_modularity, graph))
-    return max(scores, key=scores.__getitem__), silhouettes
-
-
 def silhouette(points: np.ndarray, clusters: np.ndarray, seed: int) -> float:
     """Returns the mean silhouette coefficient of a sample, or 0 where it is undefined."""
-    rows = sample_rows(len(points), _MAX_SCORED, seed)
-    return _silhouette(pairwise_distances(points[rows]), clusters[rows])
+    rows = sample_rows(len(points), MAX_SCORED, seed)
+    return silhouette_of_distances(pairwise_distances(points[rows]), clusters[rows])
 
 
 def _graph(points: np.ndarray, count: int) -> sparse.csr_array:
@@ -114,13 +101,7 @@ def _smoothed(points: np.ndarray, graph: sparse.csr_array) -> np.ndarray:
     return normalize(points - points.mean(0)) if on_sphere else points
 
 
-def _silhouette(distances: np.ndarray, clusters: np.ndarray) -> float:
+def silhouette_of_distances(distances: np.ndarray, clusters: np.ndarray) -> float:
+    """Returns the mean silhouette coefficient for distances [N, N], or 0 where it is undefined."""
     defined = 1 < len(np.unique(clusters)) < len(clusters)
     return float(silhouette_score(distances, clusters, metric="precomputed")) if defined else 0.0
-
-
-def _modularity(graph: sparse.csr_array, clusters: np.ndarray) -> float:
-    edges = (graph / graph.sum()).tocoo()
-    inside = edges.data[clusters[edges.row] == clusters[edges.col]].sum()
-    by_chance = np.square(np.bincount(clusters[edges.row], edges.data)).sum()
-    return float(inside - _RESOLUTION * by_chance)

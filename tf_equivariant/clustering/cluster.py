@@ -46,8 +46,10 @@ def cluster(
         features: A feature file, what `embed` returned, or an array [N, D]. Its own labels, if
             any, are not used.
         out: A folder for `clusters.csv`, `report.html` and `clusters.npz`.
-        clusters: How many; "auto" chooses from 2 to 20.
-        method: "consensus" (consensus clustering, the default), "kmeans" or "spectral".
+        clusters: How many. "auto" finds groups that are well separated, or else makes clusters
+            that are fine enough to label by.
+        method: "consensus", "diffusion", "kmeans" or "spectral". The default is the first, and
+            the second for the fine clusters of "auto".
         labels: As `classify` takes them. They name the clusters and show in the report, and do
             not change the clusters. They add to, or correct, those that `out` remembers in
             `given-labels.csv`; so do labels that were typed into its `clusters.csv`.
@@ -63,9 +65,10 @@ def cluster(
 
     Returns:
         "clusters"; "sizes" and "names", by number; "kept", the numbers that persist; "outliers";
-        "method"; "silhouettes" by count; "given_labels", how many are remembered; any "export";
-        and "out", or with no `out` the columns "id", "cluster", "confidence", "outlier" and
-        "novelty", and "label" if clusters have names.
+        "method"; "count_reason", why "auto" made that many; "silhouettes" by count;
+        "given_labels", how many are remembered; any "export"; and "out", or with no `out` the
+        columns "id", "cluster", "confidence", "outlier" and "novelty", and "label" if clusters
+        have names.
 
     Example:
         >>> import numpy as np
@@ -90,7 +93,7 @@ def cluster(
     upright = upright_model(features, model) if folder else None
 
     count = None if clusters == "auto" else int(clusters)
-    partition, method, silhouettes = find_partition(features, count, method, seed)
+    partition, account = find_partition(features, count, method, seed)
     placement, kept = partition.place(features.values), list[int]()
     if saved and earlier:
         before = earlier_clusters(earlier, saved.with_suffix(".csv"), features)
@@ -99,7 +102,7 @@ def cluster(
     partition = named(partition, placement.cluster, features.catalog)
     columns = _columns(features, partition, placement, given)
     summary = {**_summarise(partition, placement), "kept": kept}
-    summary |= {"method": method, "silhouettes": silhouettes, "given_labels": len(given)}
+    summary |= {**account, "given_labels": len(given)}
 
     if folder and pixels:
         path = folder / "report.html"

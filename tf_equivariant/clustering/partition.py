@@ -7,12 +7,14 @@ majority vote of their labelled images.
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from tf_equivariant.clustering.algorithms import METHODS, choose_count, silhouette
-from tf_equivariant.core.errors import choose
+from tf_equivariant.clustering.algorithms import METHODS, silhouette
+from tf_equivariant.clustering.automatic import Count, choose_count, separate_islands
+from tf_equivariant.core.errors import choose, counted
 from tf_equivariant.data.csv_files import Table, read_table
 from tf_equivariant.data.dataset import Catalog
 from tf_equivariant.evaluation.feature_scores import check_clusterable
@@ -40,8 +42,8 @@ _UNPLACED = -1
 
 def find_partition(
     features: Features, clusters: int | None, method: str | None, seed: int
-) -> tuple[Partition, str, dict[int, float]]:
-    """Returns the partition, the method used, and the silhouette of each count that was tried."""
+) -> tuple[Partition, dict[str, Any]]:
+    """Returns the partition, and the "method", "count_reason" and "silhouettes" of `cluster`."""
     rows = sample_rows(len(features.values), _MAX_FITTED, seed)
     if features.digests is not None:
         # Copies of an image share one row, since whitening can magnify the rounding between them.
@@ -50,21 +52,25 @@ def find_partition(
     values = features.values[rows]
     first, originals = distinct_rows(values)
     check_clusterable(values[first], 2 if clusters is None else clusters)
-    method = method or "consensus"
-    algorithm = choose(METHODS, method, "clustering method")
+    choose(METHODS, method or "consensus", "clustering method")
     max_copies = np.clip(len(first) // 10, 3, _MAX_COPIES)
     fitted = np.flatnonzero(_earlier_copies(originals) < max_copies)
     values = values[first][originals]
     space = Space.fit(values[fitted], _DIMENSIONS, seed)
     points = space.project(values)
-    count, silhouettes = (clusters, {}) if clusters else choose_count(points[fitted], seed)
-    found = algorithm(points[fitted], count, seed)
-    silhouettes[count] = silhouette(points[fitted], found, seed)
+    count = Count(clusters, "", {}) if clusters else choose_count(points[fitted], seed)
+    method, reason = method or ("diffusion" if count.is_fine else "consensus"), count.reason
+    found = METHODS[method](points[fitted], count.clusters, seed)
+    if not clusters:
+        found = separate_islands(points[fitted], found)
+        if (added := found.max() + 1 - count.clusters) > 0:
+            reason += f"; {counted(added, 'more holds', 'more hold')} a small, distinct group"
+    silhouettes = count.silhouettes | {len(set(found)): silhouette(points[fitted], found, seed)}
     members = found[np.searchsorted(fitted, first)][originals]
     by_size = np.argsort(np.argsort(-np.bincount(members), kind="stable"))
     names, novelty = ("",) * len(by_size), Novelty.fit(values)
     partition = Partition(space, points, by_size[members], names, novelty, features.fingerprint)
-    return partition, method, silhouettes
+    return partition, {"method": method, "count_reason": reason or None, "silhouettes": silhouettes}
 
 
 def earlier_clusters(earlier: Partition, table: Path, features: Features) -> np.ndarray:

@@ -67,6 +67,7 @@ _FORMER_PRESETS: dict[tuple[str, str], dict[str, Any]] = {
         "crop_area": 0.15,
         "largest_crop": 0.7,
     },
+    ("posefree", "fast"): {"detail": 1},
     **{
         ("aetv2", preset): {"decoder": "corners", "learning_rate": 1e-5, "schedule": "constant"}
         for preset in ("paper", "imagenet")
@@ -87,6 +88,8 @@ def implied_settings(settings_class: type) -> dict[str, Any]:
 
 def former_settings(config: Config, stored: Mapping[str, Any]) -> dict[str, Any]:
     """Returns those `stored` settings that came from an earlier form of `config`'s preset."""
+    # A run that is older than a setting has its implied value.
+    stored = {**implied_settings(type(config.model)), **stored}
     return former_search_settings(config, {name: json.dumps(x) for name, x in stored.items()})
 
 

@@ -172,6 +172,9 @@ class TrainingSettings:
     pretrained_share: float = option(
         0.55, "the pretrained encoder's share of the features' variance", ge=0, le=1
     )
+    merge_tokens: bool = option(
+        False, "a pretrained transformer merges the patches of plain background, which is quicker"
+    )
 
     @property
     def trains_nothing(self) -> bool:

@@ -1,12 +1,14 @@
 """Chooses a method for a set of images, from their pixels alone. Use `choose_recipe`.
 
-Two measurements of a sample decide. A shared background tells isolated objects from scenes. A
+Measurements of a sample decide. A shared background tells isolated objects from scenes; where its
+tint varies, so does a middle that always stands out from the border in the same way. A
 nearest-neighbour test of symmetry tells whether the objects have a preferred orientation: if they
 have none, a rotated image is as close to the other images as the original is. Burnt-in overlays,
 such as scale bars, would pass for an orientation, so they are blanked first.
 """
 
 import dataclasses
+import time
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +35,13 @@ _WINDOW_FADE = 4
 # The share of images that must have the same background. Specimens score 0.85 and more, and
 # photographs and satellite tiles 0.3 and less.
 _SAME_BACKGROUND = 0.6
+# Failing that, this share must have a central object. Crops of cells score 0.92 and more, and even
+# photographs of one kind of flower 0.8 and less.
+_CENTRAL_OBJECT = 0.85
+# The middle is a disc of this radius, in pixels.
+_MIDDLE_RADIUS = 9
+# It holds an object if it differs from the corners by this many of the image's standard deviations.
+_LEAST_CENTRAL_CONTRAST = 0.3
 # Objects have a preferred orientation only if both rotations increase distances by these shares.
 # A flow cell aligns objects, so that a rotation by 90° matters, and one by 180° does not.
 _ORIENTED_AT_90 = 0.3
@@ -67,6 +76,13 @@ class Choice(NamedTuple):
     method: str
     settings: dict[str, Any]  # those that differ from the method's preset
     reason: str  # completes "Chose METHOD, since ..."
+    isolated: bool = True  # whether the images show isolated objects, and not scenes
+
+
+class FirstLook(NamedTuple):
+    choice: Choice
+    sample: KnownImages
+    seconds_to_read: float  # for one image
 
 
 class Measurements(NamedTuple):
@@ -79,17 +95,20 @@ class Measurements(NamedTuple):
     rotated_180: float
     mirrored: float
     same_background: float  # the share of the images whose border has the set's usual intensity
+    central_object: float  # the share whose middle differs from the corners in the set's usual way
 
 
-def choose_recipe(data: DataSettings) -> tuple[Choice, KnownImages]:
+def choose_recipe(data: DataSettings) -> FirstLook:
     """Measures a sample of the images, and returns the choice and a record of that sample."""
     selection = select(dataclasses.replace(data, image_size=(_SIDE, _SIDE)))
     rows = selection.rows[sample_rows(len(selection.rows), _SAMPLE)]
+    began = time.perf_counter()
     sample = dataclasses.replace(selection, rows=rows, labelled=None).load()
+    seconds = (time.perf_counter() - began) / len(rows)
     sides = sample.survey.tally(lambda form: max(form.height, form.width))
     glyphs = max(sides) <= _LARGEST_GLYPH and sample.format.channels == 1
     choice = _choose(measure(sample.read(slice(None))), glyphs)
-    return choice, KnownImages.of(sample, len(selection.rows))
+    return FirstLook(choice, KnownImages.of(sample, len(selection.rows)), seconds)
 
 
 def measure(images: np.ndarray) -> Measurements:
@@ -114,21 +133,30 @@ def measure(images: np.ndarray) -> Measurements:
         rotated_180=_distance_increase(objects, np.rot90(objects, 2, (1, 2))),
         mirrored=_distance_increase(objects, np.flip(objects, 2)),
         same_background=float((deviations <= contrast / 2).mean()),
+        central_object=_central_share(images, ~blanked),
     )
 
 
 def _choose(found: Measurements, glyphs: bool) -> Choice:
     background = f"{found.same_background:.0%} of the images have the same background"
-    if found.same_background < _SAME_BACKGROUND:
+    is_tinted = found.same_background < _SAME_BACKGROUND
+    is_oriented = found.rotated_90 >= _ORIENTED_AT_90 and found.rotated_180 >= _ORIENTED_AT_180
+    # Portraits and products have a central object too, but they are upright.
+    if is_tinted and (is_oriented or found.central_object < _CENTRAL_OBJECT):
         reason = f"only {background}, which suggests photographs or scenes, not isolated objects"
-        return Choice("aetv2", {"pretrained_share": 0.9}, reason)
-    if found.rotated_90 < _ORIENTED_AT_90 or found.rotated_180 < _ORIENTED_AT_180:
+        return Choice("aetv2", {"pretrained_share": 0.9}, reason, isolated=False)
+    if not is_oriented:
+        if is_tinted:
+            background = (
+                f"{found.central_object:.0%} of the images have a central object, on a background "
+                "that varies"
+            )
         angle = 90 if found.rotated_90 < _ORIENTED_AT_90 else 180
         reason = (
             f"{background}, and the objects have no preferred orientation: "
             f"an image that is rotated by {angle}° still looks like the others"
         )
-        return Choice("posefree", {}, reason)
+        return Choice("posefree", {"own_background": True} if is_tinted else {}, reason)
     oriented = (
         "the objects have a preferred orientation: "
         "an image that is rotated by 90° or 180° looks less like the others"
@@ -137,6 +165,18 @@ def _choose(found: Measurements, glyphs: bool) -> Choice:
         reason = f"{background}, the images are small and greyscale, and {oriented}"
         return Choice("aeae", {}, reason)
     return Choice("aetv2", {"flip": found.mirrored < _CHIRAL}, f"{background}, and {oriented}")
+
+
+def _central_share(images: np.ndarray, visible: np.ndarray) -> float:
+    """Returns the `central_object` of images [N, S, S, C], from their `visible` pixels [S, S]."""
+    radii = np.hypot(*np.indices((_SIDE, _SIDE)) - (_SIDE - 1) / 2)
+    middle, corners = visible & (radii < _MIDDLE_RADIUS), visible & (radii > _SIDE / 2)
+    if not (middle.any() and corners.any()):
+        return 0.0
+    differences = images[:, middle].mean(1) - np.median(images[:, corners], 1)
+    usual = np.median(differences, 0)
+    least = _LEAST_CENTRAL_CONTRAST * np.sqrt(images[:, visible].var(1).sum(1))
+    return float((differences @ usual > least * np.linalg.norm(usual)).mean())
 
 
 def _centred(objects: np.ndarray) -> np.ndarray:

@@ -20,6 +20,8 @@ _SETTINGS = sorted(
     {*dataclasses.asdict(DataSettings()), "seed", "pretrained_size", "pretrained_share"}
     - {"data", "split"}
 )
+# What `explore` chooses for itself if it is given None.
+_CHOSEN = ("method", "flip", "merge_tokens", "distil")
 
 
 def explore(
@@ -31,6 +33,8 @@ def explore(
     method: str | None = None,
     flip: bool | None = None,
     pretrained: PathLike | None = PRETRAINED,
+    merge_tokens: bool | None = None,
+    distil: int | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """Chooses a method, trains it, embeds the images and clusters them. The same call resumes.
@@ -44,11 +48,15 @@ def explore(
         flip: Whether to train on mirror images too; by default chosen from the images.
         pretrained: A frozen encoder whose features are joined to the trained ones: a Hugging Face
             name, a folder, or None for no download.
+        merge_tokens: Whether that encoder merges the patches of plain background; by default it
+            does if that saves training time.
+        distil: On how many images that encoder teaches ours, in place of being joined to it. 0
+            always joins; by default it distils if joining would take far longer than `minutes`.
         settings: Any other flag of the verb, such as `labels`, `image_size` or `seed`.
 
     Returns:
-        What `cluster` does; and "images", "export", the method as "recipe", and the "reason" that
-        it was chosen.
+        What `cluster` does; and "images", "export", the method as "recipe", the "reason" that it
+        was chosen, and the "schedule", which says how the pretrained encoder was used.
 
     Example:
         >>> explore("photos", "explored", minutes=3, clusters=30)["recipe"]  # doctest: +SKIP
@@ -62,7 +70,8 @@ def explore(
     pretrained = None if pretrained == "none" else pretrained
     given = training_settings(data, folder, minutes=minutes, pretrained=pretrained, **settings)
     given.pop("split", None)  # Every split is explored.
-    return run_exploration({**given, "method": method, "flip": flip}, folder, clusters)
+    given |= {"method": method, "flip": flip, "merge_tokens": merge_tokens, "distil": distil}
+    return run_exploration(given, folder, clusters)
 
 
 def run_exploration(
@@ -71,15 +80,16 @@ def run_exploration(
     clusters: int | str,
     announce: Callable[[str, dict[str, Any]], dict[str, Any]] = lambda method, settings: {},
 ) -> dict[str, Any]:
-    """Explores with the `given` settings, which include "data", "minutes", "method" and "flip".
+    """Explores with the `given` settings, which include "data" and "minutes".
 
     `announce` gets the method and its trainer's settings before the work, and adds to the result.
     """
-    settings = {k: v for k, v in given.items() if k not in ("method", "flip")}
+    settings = {k: v for k, v in given.items() if k not in _CHOSEN or v is not None}
+    method = settings.pop("method", None)
     # The values take the form that JSON stores, so that `--minutes 5.0` resumes `--minutes 5`.
-    checked = preset_config("aetv2", **settings).flat()
+    checked = preset_config("posefree", **settings).flat()
     asked = {k: list(v) if isinstance(v := checked[k], tuple) else v for k in settings}
-    asked |= {name: given[name] for name in ("method", "flip") if given[name] is not None}
+    asked |= {"method": method} if method else {}
 
     before = plan_bytes(out)
     resumed = check_request(asked, out, clusters)
@@ -92,6 +102,9 @@ def run_exploration(
             plan.save(out)
         trainer_settings = plan.trainer_settings(asked, out)
         logger.info("Chose %s, since %s.", plan.method, plan.reason)
+        if not resumed:
+            logger.info("%s", plan.schedule)
         added = announce(plan.method, trainer_settings)
         found = carry_out(preset_config(plan.method, **trainer_settings), out, clusters)
-    return {**found, "recipe": plan.method, "reason": plan.reason, **added}
+    chosen = {"recipe": plan.method, "reason": plan.reason, "schedule": plan.schedule}
+    return found | chosen | added

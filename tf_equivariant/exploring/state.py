@@ -70,6 +70,7 @@ class Plan:
     settings: dict[str, Any]  # those that are not the preset's
     reason: str
     sample: KnownImages | None = None  # recognises the data set until there is a feature file
+    schedule: str = ""  # says how the pretrained encoder is used, and how long all will take
 
     def save(self, out: Path) -> None:
         write_json(out / _FILE, dataclasses.asdict(self))

@@ -126,6 +126,7 @@ def fingerprint(model: Exportable, config: Config, image: ImageFormat) -> str:
     }
     if isinstance(model, Frozen):
         chosen["pretrained_size"] = tuple(model.encoder.size)
+        chosen |= {"merge_tokens": True} if model.merge_tokens else {}
     if isinstance(model, UserModel):
         chosen["answers"] = model.answers_digest
     form = (*image.shape, image.intensity_range)

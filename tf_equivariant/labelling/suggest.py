@@ -1,7 +1,8 @@
 """The `suggest` verb: active learning by greedy facility location.
 
 A suggested image is similar to many unlabelled images that no labelled one covers yet. Each of
-those is weighted by the classifier's uncertainty (one minus its margin) and by the rarity of its
+those is weighted by the inverse of the density around it, so that small groups which have no label
+yet count too, and by the classifier's uncertainty (one minus its margin) and the rarity of its
 likely class. The objective is submodular, so the lazy greedy algorithm (Minoux, 1978) applies.
 """
 
@@ -25,6 +26,12 @@ _POOL_SIZE = 6_000
 _MAX_COUNT = 2_000
 # Images are compared on this many principal components, as in the classifier's kernel.
 _DIMENSIONS = 128
+# The similarity is exp(−this · distance²). A lower value covers only the commonest kinds, and a
+# higher one makes every image stand for itself alone.
+_GAMMA = 2.0
+# This is added to the uncertainty, so that more members of a rare class are sought even when the
+# classifier is sure of them.
+_UNCERTAINTY_FLOOR = 0.1
 
 
 def suggest(
@@ -79,18 +86,18 @@ def rows_to_label(features: Features, count: int, seed: int) -> np.ndarray:
         return pool
     space = Space.fit(values, _DIMENSIONS, seed)
     points = space.project(values[pool])
-    weights, coverage = np.ones(len(pool), np.float32), np.zeros(len(pool), np.float32)
+    similarity = rbf_kernel(points, gamma=_GAMMA)
+    weights, coverage = 1 / similarity.sum(1), np.zeros(len(pool), np.float32)
     if labels is not None and len(known):
         distances = Index(space.project(values[known])).nearest(points, 1)[0][:, 0]
-        coverage = np.exp(-np.square(distances))
+        coverage = np.exp(-_GAMMA * np.square(distances))
         if len(np.unique(labels[known])) > 1:
             probabilities = fit_classifier(values, known, labels[known]).probabilities(values[pool])
             second, first = np.sort(probabilities, 1)[:, -2:].T
             # Dividing by each class's share stops a common class from taking every suggestion.
             rarity = probabilities @ (1 / probabilities.mean(0).clip(1 / len(pool)))
-            weights = (1 - (first - second)) * rarity
+            weights *= (_UNCERTAINTY_FLOOR + 1 - (first - second)) * rarity
 
-    similarity = rbf_kernel(points, gamma=1)
     gains = np.array([(row - coverage).clip(0) @ weights for row in similarity])
     chosen = []
     for _ in range(min(count, len(pool))):

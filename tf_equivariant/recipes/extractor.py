@@ -30,6 +30,7 @@ def blueprint_of(model: Method | Frozen) -> Blueprint:
     blueprint: Blueprint = {"image": dataclasses.asdict(model.image)}
     if isinstance(model, Frozen):
         blueprint["pretrained"] = model.encoder.get_config()
+        blueprint |= {"merge_tokens": True} if model.merge_tokens else {}
     if isinstance(trained := model.trained if isinstance(model, Joined) else model, Method):
         name = keras.saving.get_registered_name(type(trained))
         blueprint |= {"method": name, "config": trained.get_config() | {"trainable": True}}
@@ -193,9 +194,10 @@ def _rebuild(blueprint: Blueprint, dtype: str, train_pretrained: bool) -> Method
         return trained
     encoder = rebuild_pretrained(blueprint["pretrained"] | {"tunable": train_pretrained})
     image = parsed(ImageFormat, blueprint["image"], "the encoder")
+    merge_tokens = blueprint.get("merge_tokens", False)
     if trained is None:
-        return Frozen(encoder, image, chunked=False)
-    return Joined(encoder, trained, image, chunked=False)
+        return Frozen(encoder, image, chunked=False, merge_tokens=merge_tokens)
+    return Joined(encoder, trained, image, chunked=False, merge_tokens=merge_tokens)
 
 
 def _method_class(name: str) -> type[Method]:

@@ -14,6 +14,7 @@ import tensorflow as tf
 from scipy.fft import dct
 
 from tf_equivariant.backbones.pretrained import Pretrained
+from tf_equivariant.backbones.pretrained.tokens import find_foreground
 from tf_equivariant.core.description import Traits
 from tf_equivariant.core.standardisation import MAX_CODE_WIDTH, deviations
 from tf_equivariant.data.format import ImageFormat
@@ -31,17 +32,25 @@ _MIN_ROWS = 40
 class Frozen(keras.Model):
     """Gives the pretrained encoder's features of preprocessed images [N, *image.shape].
 
-    If `chunked`, the encoder takes a few images at a time, which bounds an export's memory.
+    If `chunked`, the encoder takes a few images at a time, which bounds an export's memory. With
+    `merge_tokens`, a transformer merges the patches that show only the images' background.
     """
 
-    def __init__(self, encoder: Pretrained, image: ImageFormat, chunked: bool = True) -> None:
+    def __init__(
+        self,
+        encoder: Pretrained,
+        image: ImageFormat,
+        chunked: bool = True,
+        merge_tokens: bool = False,
+    ) -> None:
         super().__init__(autocast=False, dtype="float32")
         self.encoder, self.image, self.chunked = encoder, image, chunked
+        self.merge_tokens = merge_tokens
         self.built = True
 
     def call(self, images: tf.Tensor) -> tf.Tensor:
         def features(chunk: tf.Tensor) -> Tensors:
-            return {"features": self.encoder(chunk)["features"]}
+            return {"features": self._maps(chunk)["features"]}
 
         if not self.chunked:
             return features(images)["features"]
@@ -51,7 +60,7 @@ class Frozen(keras.Model):
         return found["features"]
 
     def feature_maps(self, images: tf.Tensor) -> Tensors:
-        return _in_chunks(self.encoder, images) if self.chunked else self.encoder(images)
+        return _in_chunks(self._maps, images) if self.chunked else self._maps(images)
 
     def encoder_layers(self) -> list[keras.Layer]:
         return [self.encoder]
@@ -69,6 +78,10 @@ class Frozen(keras.Model):
     def endpoints(self) -> dict[str, Callable[..., Tensors]]:
         return {}
 
+    def _maps(self, images: tf.Tensor) -> Tensors:
+        foreground = find_foreground(images, self.image.fill()) if self.merge_tokens else None
+        return self.encoder(images, foreground=foreground)
+
 
 class Joined(Frozen):
     """Fuses the features of both encoders. Its other signatures are the trained model's own.
@@ -77,9 +90,14 @@ class Joined(Frozen):
     """
 
     def __init__(
-        self, encoder: Pretrained, trained: Method, image: ImageFormat, chunked: bool = True
+        self,
+        encoder: Pretrained,
+        trained: Method,
+        image: ImageFormat,
+        chunked: bool = True,
+        merge_tokens: bool = False,
     ) -> None:
-        super().__init__(encoder, image, chunked)
+        super().__init__(encoder, image, chunked, merge_tokens)
         self.trained = trained
         blank = tf.zeros((2, *trained.image.shape))
         widths = encoder(blank)["features"].shape[1], trained(blank).shape[1]
@@ -169,8 +187,7 @@ class Joining(keras.layers.Layer):
         first, second = np.split(rotation, [frozen.shape[1]])
         scales = [deviations(each) for each in (frozen, trained)]
         if posed is not None:
-            differences = (posed - frozen) / scales[0]
-            first = _whitened(first, differences, np.square(differences).mean())
+            first = pose_damping((posed - frozen) / scales[0]) @ first
         if trained.shape[1] <= MAX_CODE_WIDTH:
             scales[1] = np.ones_like(scales[1])
         elif len(trained) >= _MIN_ROWS:
@@ -186,6 +203,14 @@ class Joining(keras.layers.Layer):
 
         lengths = self.parts["lengths"]
         return lengths[0] * unit("frozen", frozen) + lengths[1] * unit("trained", trained)
+
+
+def pose_damping(differences: np.ndarray) -> np.ndarray:
+    """Returns a matrix [D, D] that shrinks the directions in which a pose moves features.
+
+    `differences` [N, D] are those between the standardised features of two poses of each image.
+    """
+    return _whitened(np.eye(differences.shape[1]), differences, np.square(differences).mean())
 
 
 def _whitened(kernel: np.ndarray, rows: np.ndarray, ceiling: float) -> np.ndarray:

@@ -187,8 +187,17 @@ class Method(keras.Model):
     def labelled_terms(
         self, images: tf.Tensor, labels: tf.Tensor, draws: Draws, training: bool
     ) -> Tensors:
-        """Takes the place of `terms` in a method that `uses_labels`, which are integers [N]."""
+        """Takes the place of `terms` in a method that `uses_labels`, which are integers [N].
+
+        It does so too in one that has a `target_size`. Its `labels` are then a teacher's features,
+        float32 [N, target_size], with zeros for the images that the teacher has not seen.
+        """
         raise NotImplementedError
+
+    @property
+    def target_size(self) -> int:
+        """The width of the teacher's features that the model learns to predict, or 0 for none."""
+        return 0
 
     def feature_maps(self, images: tf.Tensor) -> Tensors:
         """Returns the named layers' activations, each [N, ...]."""
@@ -274,7 +283,7 @@ class Method(keras.Model):
     def objective(self, batch: Any, step: tf.Tensor, training: bool = True) -> Tensors:
         """Returns the terms [N], and their weighted sum as "loss", with the draws of `step`.
 
-        `batch` is images, or a tuple of images and labels.
+        `batch` is images, or a tuple of images and their labels or targets.
         """
         images, labels, _ = keras.utils.unpack_x_y_sample_weight(batch)
         draws = Draws(images.shape[0] or tf.shape(images)[0], self.seed, step)
@@ -285,7 +294,14 @@ class Method(keras.Model):
             )
         images = tf.ensure_shape(images, [None, *self.image_size, self.channels])
         images = tf.cast(images, tf.float32)
-        if not self.uses_labels:
+        if self.target_size:
+            if labels is None or tuple(labels.shape[1:]) != (self.target_size,):
+                raise UserError(
+                    f"a model that distils needs a teacher's features [N, {self.target_size}], as "
+                    "in fit(images, targets); `train` computes them from its pretrained encoder"
+                )
+            terms = self.labelled_terms(images, tf.cast(labels, tf.float32), draws, training)
+        elif not self.uses_labels:
             terms = self.terms(images, draws, training)
         elif labels is None:
             raise ValueError(f"{type(self).__name__} needs labels, as in fit(images, labels)")

@@ -23,10 +23,11 @@ from tf_equivariant.training.building import model_class
 
 logger = logging.getLogger(__name__)
 
-# The number of images to which the fusion is fitted. More cost more passes of a slow encoder.
-_SAMPLE = 192
+# The images that are encoded in two poses, and to which the fusion is fitted. More cost more passes
+# of a slow encoder.
+POSED_IMAGES = 192
 # The most images that fitting passes through the encoder: the sample, and a rotated copy.
-JOINING_PASSES = 2 * _SAMPLE
+JOINING_PASSES = 2 * POSED_IMAGES
 
 
 def load_encoder(config: Config) -> Pretrained:
@@ -48,9 +49,9 @@ def check_encoder(config: Config) -> None:
     load_encoder(config)
 
 
-def frozen_model(encoder: Pretrained, image: ImageFormat) -> Frozen:
+def frozen_model(encoder: Pretrained, config: Config, image: ImageFormat) -> Frozen:
     """Returns the encoder alone. It reads files as `image` says, but at its own size."""
-    return Frozen(encoder, image.at_size(*encoder.size))
+    return Frozen(encoder, image.at_size(*encoder.size), merge_tokens=config.training.merge_tokens)
 
 
 def joined_model(encoder: Pretrained, model: Method, config: Config, image: ImageFormat) -> Joined:
@@ -59,10 +60,11 @@ def joined_model(encoder: Pretrained, model: Method, config: Config, image: Imag
         "Joining the trained model's features with those of %s.", config.training.pretrained
     )
     selection = select(config.data, image)
-    rows = np.sort(np.random.default_rng(0).permutation(selection.rows)[:_SAMPLE])
+    rows = np.sort(np.random.default_rng(0).permutation(selection.rows)[:POSED_IMAGES])
     survey = selection.source.load(rows, image).survey
-    large = image.at_size(*_detailed_size(image, survey, encoder.size))
-    joined, traits = Joined(encoder, model, large), model.traits()
+    large = detailed_format(image, survey, encoder.size)
+    joined = Joined(encoder, model, large, merge_tokens=config.training.merge_tokens)
+    traits = model.traits()
     images = selection.source.load(rows, large).read(slice(None))
     spec = tf.TensorSpec([None, *large.shape], large.dtype)
     both_sides = tf.function(joined.parts, input_signature=[spec], autograph=False)
@@ -74,13 +76,13 @@ def joined_model(encoder: Pretrained, model: Method, config: Config, image: Imag
 
     posed = None
     if traits.transformations and traits.transformations.kind == "isometry":
-        posed = encode(_rotated(images, traits.mirrored))["frozen"]
+        posed = encode(rotated(images, traits.mirrored))["frozen"]
     found = encode(images)
     joined.joining.adapt(found["frozen"], found["trained"], config.training.pretrained_share, posed)
     return joined
 
 
-def _rotated(images: np.ndarray, mirror: bool) -> np.ndarray:
+def rotated(images: np.ndarray, mirror: bool) -> np.ndarray:
     """Rotates images [N, H, W, C] by multiples of 90° and mirrors some, with no blur or fill."""
     steps = (1, 2, 3) if images.shape[1] == images.shape[2] else (2,)
     return np.stack(
@@ -91,9 +93,9 @@ def _rotated(images: np.ndarray, mirror: bool) -> np.ndarray:
     )
 
 
-def _detailed_size(image: ImageFormat, survey: Survey, limit: tuple[int, int]) -> tuple[int, int]:
+def detailed_format(image: ImageFormat, survey: Survey, limit: tuple[int, int]) -> ImageFormat:
     """Enlarges the trained model's input size, up to that of the files or of the encoder."""
     sides = survey.tally(lambda form: max(form.height, form.width))
     native = np.quantile(np.repeat([*sides], [*sides.values()]), 0.9) / image.zoom
     factor = max(min(native, max(limit)) / max(image.height, image.width), 1)
-    return round(image.height * factor), round(image.width * factor)
+    return image.at_size(round(image.height * factor), round(image.width * factor))

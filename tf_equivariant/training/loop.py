@@ -25,7 +25,6 @@ from tf_equivariant.optimizers import learning_rate
 from tf_equivariant.recipes.method import Tensors
 from tf_equivariant.training.checkpoints import Position, diverged
 from tf_equivariant.training.monitor import Monitor
-from tf_equivariant.training.plan import examples
 from tf_equivariant.training.run import Run
 
 logger = logging.getLogger(__name__)
@@ -81,7 +80,7 @@ def run_loop(run: Run, after_step: Callable[[dict[str, float]], None]) -> int:
 
     def read(number: int) -> Any:
         shards = np.split(plan.batch(number), workers.replicas)
-        return workers.per_replica(lambda index: examples(run.model, plan.training, shards[index]))
+        return workers.per_replica(lambda index: plan.examples(run.model, plan.training, shards[index]))
 
     first, began = position.step, time.monotonic() - position.seconds
     agreed, timed_from = dataclasses.replace(position), time.monotonic()

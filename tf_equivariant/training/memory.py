@@ -52,7 +52,8 @@ def _peak_bytes(model: Method, batch_size: int) -> float:
     @tf.function(autograph=False)
     def gradients(images: tf.Tensor) -> list[tf.Tensor]:
         with tf.GradientTape() as tape:
-            loss = model.objective((images, tf.zeros(batch_size)), tf.constant(0))["loss"]
+            labels = tf.zeros([batch_size, model.target_size] if model.target_size else batch_size)
+            loss = model.objective((images, labels), tf.constant(0))["loss"]
         return tape.gradient(loss, model.trainable_weights)
 
     spec = tf.TensorSpec([batch_size, *model.image_size, model.channels], tf.uint8)

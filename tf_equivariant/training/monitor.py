@@ -21,7 +21,6 @@ from tf_equivariant.evaluation.retrieval import retrieval_score
 from tf_equivariant.recipes.method import Tensors
 from tf_equivariant.training.building import build_model
 from tf_equivariant.training.checkpoints import Position
-from tf_equivariant.training.plan import examples
 from tf_equivariant.training.run import Run
 from tf_equivariant.training.summaries import Summaries
 
@@ -168,7 +167,7 @@ class Monitor:
         size, watched, losses = min(self.plan.batch_size, len(self.watched)), self.watched, []
         for number in range(min(len(watched) // size, _LOSS_BATCHES)):
             rows = np.arange(number * size, (number + 1) * size)
-            batch = examples(self.snapshot.model, watched, rows)
+            batch = self.plan.examples(self.snapshot.model, watched, rows)
             losses.append(self._objective(batch, tf.constant(number), training=False)["loss"])
         return float(np.mean(losses))
 

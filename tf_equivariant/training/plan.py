@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 import math
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -22,6 +22,25 @@ _MAX_MONITORED = 500
 
 
 @dataclasses.dataclass(frozen=True)
+class Targets:
+    """A teacher's features of some of the training images, for distillation."""
+
+    indices: np.ndarray  # [n]: those images' indices in the training set
+    rows: np.ndarray  # [n]: their places in the store, in increasing order, which any subset keeps
+    values: np.ndarray  # [n, D]
+
+    @classmethod
+    def of(cls, training: Dataset, indices: np.ndarray, values: np.ndarray) -> Self:
+        order = np.argsort(training.rows[indices])
+        return cls(indices[order], training.rows[indices[order]], values[order])
+
+    def at(self, rows: np.ndarray) -> np.ndarray:
+        """Returns the targets [N, D] of some places in the store, or zeros where there is none."""
+        found = np.searchsorted(self.rows, rows).clip(max=len(self.rows) - 1)
+        return self.values[found] * (self.rows[found] == rows)[:, None]
+
+
+@dataclasses.dataclass(frozen=True)
 class Plan:
     """Each batch is a function of the seed and the step, so a run can resume at any step."""
 
@@ -31,6 +50,7 @@ class Plan:
     seed: int
     steps: int | None  # None if the budget is in seconds
     seconds: float
+    targets: Targets | None = None
 
     @property
     def steps_per_epoch(self) -> int:
@@ -48,7 +68,24 @@ class Plan:
         """Returns the indices of a step's global batch."""
         epoch, index = divmod(step, self.steps_per_epoch)
         order = _epoch_order(self.seed, epoch, len(self.training))
-        return order[index * self.batch_size : (index + 1) * self.batch_size]
+        batch = order[index * self.batch_size : (index + 1) * self.batch_size]
+        if not self.targets or 2 * len(self.targets.indices) >= len(self.training):
+            return batch
+        # Half of each batch is images that have targets, however few of the set those are.
+        random = np.random.RandomState([self.seed, step, 1])
+        taught = np.unique(random.choice(self.targets.indices, len(batch) // 2))
+        # An image that came twice would be its own negative. Shuffling evens out the replicas.
+        others = batch[~np.isin(batch, taught)][: len(batch) - len(taught)]
+        return random.permutation(np.concatenate([taught, others]))
+
+    def examples(self, model: Method, dataset: Dataset, indices: np.ndarray) -> Any:
+        """Returns a batch for `Method.objective`: images, with any labels or targets it uses."""
+        images = dataset.read(indices)
+        if self.targets:
+            return images, self.targets.at(dataset.rows[indices])
+        if model.target_size:  # A run with no step left to take has asked its teacher nothing.
+            return images, np.zeros((len(images), model.target_size), np.float32)
+        return (images, np.asarray(dataset.catalog.labels)[indices]) if model.uses_labels else images
 
     def progress(self, position: Position) -> float:
         """Returns the share of the budget that is spent; 1 or more is the end."""
@@ -87,12 +124,6 @@ def make_plan(config: Config, dataset: Dataset, replicas: int, stratified: bool 
         steps = find_preset(config.method, config.preset).default_steps(len(dataset), epoch)
     training, held_out = dataset.take(np.sort(rest)), dataset.take(held)
     return Plan(training, held_out, batch_size, settings.seed, steps, 60 * (settings.minutes or 0))
-
-
-def examples(model: Method, dataset: Dataset, rows: np.ndarray) -> Any:
-    """Returns a batch for `Method.objective`: images, with labels only if the method uses them."""
-    images = dataset.read(rows)
-    return (images, np.asarray(dataset.catalog.labels)[rows]) if model.uses_labels else images
 
 
 def _stratified_order(labels: np.ndarray) -> np.ndarray:

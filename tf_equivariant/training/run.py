@@ -38,6 +38,7 @@ from tf_equivariant.training.checkpoints import (
     named_variables,
     save_checkpoint,
 )
+from tf_equivariant.training.distillation import check_distillation, teach
 from tf_equivariant.training.joining import check_encoder
 from tf_equivariant.training.memory import check_memory
 from tf_equivariant.training.plan import Plan, make_plan
@@ -94,6 +95,9 @@ def open_run(config: Config) -> Iterator[Run]:
             # A folder that cannot be made should fail now, not after hours of training.
             run.export_dir.mkdir(parents=True, exist_ok=True)
             _start(run)
+            if run.model.target_size and run.plan.progress(run.position) < 1:
+                targets = teach(run.record, run.plan.training, run.folder.targets_file)
+                run.plan = dataclasses.replace(run.plan, targets=targets)
         if run.workers.count > 1:
             _follow_the_chief(run)
         run.resumed_from_step = run.position.step
@@ -104,6 +108,7 @@ def open_run(config: Config) -> Iterator[Run]:
 def _prepare(asked: Config, workers: Workers) -> Run:
     run_dir, export_dir = default_folders(asked)
     folder = RunFolder(run_dir)
+    check_distillation(asked, workers.count)
     if asked.training.pretrained and workers.is_chief:
         check_encoder(asked)
     record, dataset = _resolve(asked, folder, workers)

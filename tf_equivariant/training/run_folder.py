@@ -79,6 +79,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints = path / "checkpoints"
+        self.targets_file = self.checkpoints / "targets.npz"
         self.config_file = path / "config.json"
         self.summary_file = path / "summary.json"
 

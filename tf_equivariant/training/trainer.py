@@ -56,12 +56,13 @@ def restore_run(folder: RunFolder) -> tuple[Record, Method, int]:
 
 
 def with_pretrained(model: Method, record: Record, step: int) -> Method | Frozen:
-    """Returns what a run exports: its model, joined to any `--pretrained` encoder."""
+    """Returns what a run exports: its model, joined to a `--pretrained` encoder unless distilled."""
     config, image = record.config, record.image
-    if not config.training.pretrained:
+    if not config.training.pretrained or model.target_size:
         return model
-    encoder = load_encoder(config)
-    return joined_model(encoder, model, config, image) if step else frozen_model(encoder, image)
+    if not step:
+        return frozen_model(load_encoder(config), config, image)
+    return joined_model(load_encoder(config), model, config, image)
 
 
 def _finish(run: Run, snapshot: Snapshot, monitor: Monitor) -> dict[str, Any]:
@@ -111,7 +112,7 @@ def _scores(run: Run, snapshot: Snapshot, monitor: Monitor) -> tuple[dict[str, f
     They are the kNN accuracy, or without labels the retrieval score, and any corner error. The
     test split is never used, since people choose between runs by these scores.
     """
-    pretrained = run.config.training.pretrained
+    pretrained = run.config.training.pretrained and not run.model.target_size
     if pretrained and not run.position.step:
         return {}, None
     watched, others = run.plan.watched()

@@ -108,17 +108,23 @@ class Pretrained(Backbone):
         """Returns the weights that `encode` uses, with normalisations and scales folded in."""
         raise NotImplementedError
 
-    def encode(self, pixels: tf.Tensor) -> dict[str, tf.Tensor]:
-        """Maps standardised RGB [N, *size, 3] to each block's map, and then "features" [N, D]."""
+    def encode(self, pixels: tf.Tensor, foreground: tf.Tensor | None) -> dict[str, tf.Tensor]:
+        """Maps standardised RGB [N, *size, 3] to each block's map, and then "features" [N, D].
+
+        A transformer merges the tokens that lie outside any `foreground`, which is a bool mask
+        [N, H, W] of any static size.
+        """
         raise NotImplementedError
 
-    def call(self, images: tf.Tensor, training: bool = False) -> dict[str, tf.Tensor]:
+    def call(
+        self, images: tf.Tensor, training: bool = False, foreground: tf.Tensor | None = None
+    ) -> dict[str, tf.Tensor]:
         pixels = tf.cast(images, tf.float32)
         if pixels.shape[-1] != 3:
             pixels = tf.tensordot(pixels, _to_rgb(pixels.shape[-1]), 1)
         if pixels.shape[1:3] != self.size:
             pixels = tf.clip_by_value(resize_by_products(pixels, self.size, "bicubic"), 0, 255)
-        return self.encode((pixels - self.mean) / self.deviation)
+        return self.encode((pixels - self.mean) / self.deviation, foreground)
 
 
 def _input_side(preprocessing: Mapping[str, Any]) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_equivariant.backbones.pretrained import Arrays, Pretrained
+from tf_equivariant.backbones.pretrained.tokens import AllTokens, MergedTokens, on_patches
 
 
 class DINOv2(Pretrained):
@@ -50,7 +51,7 @@ class DINOv2(Pretrained):
                 weights |= {f"{name}{number}": affine[:-1], f"{name}{number}_bias": affine[-1]}
         return weights
 
-    def encode(self, pixels: tf.Tensor) -> dict[str, tf.Tensor]:
+    def encode(self, pixels: tf.Tensor, foreground: tf.Tensor | None) -> dict[str, tf.Tensor]:
         frozen, maps = self.frozen, {}
         (rows, columns), (inputs, width) = self.grid, frozen["patches"].shape
         # The patch embedding is a product, since a convolution may be slow on one image.
@@ -60,35 +61,39 @@ class DINOv2(Pretrained):
         patches = tf.reshape(patches + frozen["positions"], [-1, rows * columns, width])
         class_token = tf.tile(frozen["class"].value[None], [tf.shape(pixels)[0], 1, 1])
         tokens = tf.concat([class_token, patches], 1)
+        layout = AllTokens(tokens, self.heads)
+        if foreground is not None:
+            layout = MergedTokens(tokens, self.heads, on_patches(foreground, self.size, self.patch))
+        tokens = layout.rows
         ends = {-(-quarter * self.depth // 4): f"block{quarter}" for quarter in range(1, 5)}
         for number in range(self.depth):
-            before, tokens = tokens, self._layer(number, tokens, tokens.shape[1])
+            before, tokens = tokens, self._layer(number, tokens, layout)
             if name := ends.get(number + 1):
-                maps[name] = tf.reshape(tokens[:, 1:], [-1, *self.grid, width])
+                maps[name] = tf.reshape(layout.patches(tokens), [-1, rows, columns, width])
         # The class token is computed apart, so that a graph without the maps skips most of a layer.
-        token = self._layer(self.depth - 1, before, 1)[:, 0]
+        token = self._layer(self.depth - 1, before, layout, class_only=True)[:, 0]
         return {**maps, "features": self._layer_norm(token) * frozen["gain"] + frozen["offset"]}
 
-    def _layer(self, number: int, tokens: tf.Tensor, kept: int) -> tf.Tensor:
-        """Applies a pre-norm transformer layer to [N, T, D], keeping the first `kept` tokens."""
-        _, count, width = tokens.shape
+    def _layer(
+        self, number: int, tokens: tf.Tensor, layout: AllTokens, class_only: bool = False
+    ) -> tf.Tensor:
+        """Applies a pre-norm transformer layer. With `class_only` it returns [N, 1, D]."""
 
         def dense(name: str, rows: tf.Tensor) -> tf.Tensor:
             kernel, bias = self.frozen[f"{name}{number}"], self.frozen[f"{name}{number}_bias"]
-            product = tf.reshape(rows, [-1, rows.shape[-1]]) @ kernel.value
+            product = tf.reshape(rows, [-1, rows.shape[2]]) @ kernel.value
+            leading = [-1, rows.shape[1]] if rows.shape[1] else [1, -1]
             # Reshaping first keeps oneDNN from fusing the bias and GELU, which takes 20% longer.
-            return tf.reshape(product, [-1, rows.shape[1], kernel.shape[1]]) + bias.value
-
-        def by_head(name: str, rows: tf.Tensor) -> tf.Tensor:
-            shape = [-1, rows.shape[1], self.heads, width // self.heads]
-            return tf.transpose(tf.reshape(dense(name, rows), shape), [0, 2, 1, 3])
+            return tf.reshape(product, [*leading, kernel.shape[1]]) + bias.value
 
         queries = normed = self._layer_norm(tokens)
-        if kept < count:
-            queries, tokens = normed[:, :kept], tokens[:, :kept]
-        scores = tf.matmul(by_head("query", queries), by_head("key", normed), transpose_b=True)
-        attended = tf.transpose(tf.nn.softmax(scores) @ by_head("value", normed), [0, 2, 1, 3])
-        tokens += dense("attention_out", tf.reshape(attended, [-1, kept, width]))
+        keys, values = (layout.by_head(dense(name, normed)) for name in ("key", "value"))
+        outputs = layout
+        if class_only:
+            queries, tokens = layout.class_tokens(normed), layout.class_tokens(tokens)
+            outputs = AllTokens(tokens, self.heads)
+        logits = tf.matmul(outputs.by_head(dense("query", queries)), keys, transpose_b=True)
+        tokens += dense("attention_out", outputs.from_heads(layout.attention(logits) @ values))
         hidden = dense("mlp_in", self._layer_norm(tokens))
         if self.gated:
             gate, values = tf.split(hidden, 2, 2)

@@ -40,7 +40,7 @@ class ResNet(Pretrained):
             weights[f"{name}_bias"] = offset - mean * gain
         return weights
 
-    def encode(self, pixels: tf.Tensor) -> dict[str, tf.Tensor]:
+    def encode(self, pixels: tf.Tensor, foreground: tf.Tensor | None) -> dict[str, tf.Tensor]:
         x, maps = tf.nn.relu(self._convolve("stem", pixels, 2)), {}
         x = tf.nn.max_pool2d(tf.pad(x, _padding(1)), 3, 2, "VALID")
         for stage, depth in enumerate(self.depths):

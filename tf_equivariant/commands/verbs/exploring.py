@@ -44,6 +44,13 @@ def _choice_of_model(parser: ArgumentParser) -> None:
     add("--pretrained", type=flags.none_or_text, default=PRETRAINED, metavar="MODEL", help=text)
     text = "that encoder's share of the features' variance; by default chosen from the images"
     add("--pretrained-share", default=SUPPRESS, metavar="SHARE", help=text)
+    text = "it merges the patches of plain background; by default if that saves training time"
+    add("--merge-tokens", action=BooleanOptionalAction, help=text)
+    text = (
+        "it teaches our encoder on this many images, and is not exported; 0 always joins; by "
+        "default it does so if joining would take far longer than --minutes"
+    )
+    add("--distil", metavar="IMAGES", help=text)
     settings_of(TrainingSettings(), ["seed", "pretrained_size"])(parser)
 
 
@@ -71,7 +78,7 @@ def explore(out: Path, clusters: str, **settings: Any) -> Outcome:
 
     with _messages_for_explore(), exit_if_interrupted():
         found = run_exploration(settings, out, clusters, announce)
-    return found, [f"Model: {found['export']}", *cluster_lines(found, clusters, out)]
+    return found, [f"Model: {found['export']}", *cluster_lines(found, out)]
 
 
 def _every_methods_settings(parser: ArgumentParser) -> None:

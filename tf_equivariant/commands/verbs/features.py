@@ -10,10 +10,8 @@ from tf_equivariant.commands.console import Outcome, head_export_lines, skipped_
 from tf_equivariant.commands.flags import argument, verb
 from tf_equivariant.core.errors import UserError, counted
 
-# As many clusters as "auto" can choose, which still fit on one screen.
+# The clusters that are listed, which fit on one screen.
 _MOST_LISTED = 20
-# A mean silhouette below this shows no substantial structure (Kaufman and Rousseeuw, 1990).
-_WEAK_SILHOUETTE = 0.25
 
 
 @verb(
@@ -107,7 +105,7 @@ def _numbering(parser: ArgumentParser) -> None:
     flags.FEATURES,
     argument("--out", "DIR", "a folder for the results", type=Path, required=True),
     flags.CLUSTER_COUNT,
-    argument("--method", "METHOD", "consensus, kmeans or spectral [consensus]"),
+    argument("--method", "METHOD", "consensus, diffusion, kmeans or spectral; by default chosen"),
     flags.label_table(", which names the clusters and is shown in the report"),
     _numbering,
     flags.MOVED_DATA,
@@ -117,7 +115,7 @@ def _numbering(parser: ArgumentParser) -> None:
 def cluster(**given: Any) -> Outcome:
     """Cluster images, and write a table and an HTML report."""
     found = tf_equivariant.cluster(**given)
-    lines = cluster_lines(found, given["clusters"], given["out"])
+    lines = cluster_lines(found, given["out"])
     return found, [*lines, *head_export_lines(found)]
 
 
@@ -132,17 +130,12 @@ def assign(**given: Any) -> Outcome:
     return found, [*_size_lines(found), f"Wrote {found['out']}"]
 
 
-def cluster_lines(found: dict[str, Any], clusters: str, out: Path) -> list[str]:
+def cluster_lines(found: dict[str, Any], out: Path) -> list[str]:
     lines = _size_lines(found)
     if found["kept"]:
         lines.append(f"Clusters that keep their earlier numbers and names: {len(found['kept'])}")
-    if silhouettes := found["silhouettes"]:
-        scores = ", ".join(f"{count}: {score:.2f}" for count, score in silhouettes.items())
-        lines.append(
-            f"Silhouette by number of clusters (under {_WEAK_SILHOUETTE} is weak): {scores}"
-        )
-        if clusters == "auto" and max(silhouettes.values()) < _WEAK_SILHOUETTE:
-            lines.append("The clusters overlap, so choose a number that suits you: --clusters K")
+    if reason := found["count_reason"]:
+        lines.append(f"Made that many since {reason}. For another number, give --clusters K.")
     lines.append(f"Wrote {out / 'clusters.csv'} and {out / 'report.html'}")
     if found["given_labels"]:
         labels = counted(found["given_labels"], "label is", "labels are")

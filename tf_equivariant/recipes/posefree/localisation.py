@@ -13,7 +13,7 @@ from keras.initializers import Constant
 
 from tf_equivariant.geometry.warping import pixel_grid
 
-CROP_SIDE = 48  # pixels
+CROP_SIDE = 48  # pixels, at a detail of 1
 CROP_EXTENT = 1.25  # half of a crop's side, in window radii, which leaves room for augmentation
 _GRID_SIDE = 32  # cells; moments are taken on a coarse grid, which averages noise away
 _MEAN_SHIFT_STEPS = 5  # trades convergence against time
@@ -95,10 +95,10 @@ class ObjectLocaliser(keras.layers.Layer):
         return Windows(tf.concat(centre, 1) + (self.half - 0.5), radius[:, 0])
 
 
-def crop_windows(images: tf.Tensor, windows: Windows) -> tf.Tensor:
-    """Returns square crops [N, 48, 48, C] around the windows. What lies beyond an image is 0."""
+def crop_windows(images: tf.Tensor, windows: Windows, detail: int) -> tf.Tensor:
+    """Returns crops [N, S, S, C] around the windows, with S = 48 · `detail` and 0 past an image."""
     extent = CROP_EXTENT * tf.stack([windows.radius] * 2, 1)
-    return _crop_and_resize(images, windows.centre, extent, CROP_SIDE)
+    return _crop_and_resize(images, windows.centre, extent, CROP_SIDE * detail)
 
 
 def magnitude(images: tf.Tensor) -> tf.Tensor:

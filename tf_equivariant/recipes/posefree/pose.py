@@ -108,6 +108,6 @@ def _discrete_poses(flip: bool) -> Isometry:
 
 def _angular_profiles(crops: tf.Tensor) -> tf.Tensor:
     """Returns how contrast varies around each ring, [N, angles, 8], with a mean square of 1."""
-    rings = polar.coarse_rings(polar.to_polar(crops, polar.GRID[None])) * _RING_WEIGHTS
+    rings = polar.coarse_rings(polar.to_polar(crops)) * _RING_WEIGHTS
     rings -= tf.reduce_mean(rings, 1, keepdims=True)
     return rings * tf.math.rsqrt(tf.reduce_mean(rings**2, [1, 2], keepdims=True) + 1e-2)
