@@ -15,6 +15,7 @@ from PIL import Image
 from transformers import AutoModel
 
 _SIDE = 224  # pixels
+# This was the quickest of 1, 4, 8 and 32 on two cores.
 _BATCH_SIZE = 8
 # ImageNet's channel statistics, which the model was trained with.
 _MEAN = np.array([0.485, 0.456, 0.406], np.float32)
@@ -38,7 +39,9 @@ def main() -> None:
     with torch.inference_mode():
         for start in range(0, len(files), _BATCH_SIZE):
             images = np.stack([read(file) for file in files[start : start + _BATCH_SIZE]])
-            features.append(model(torch.from_numpy(images).permute(0, 3, 1, 2)).pooler_output.numpy())
+            pixels = torch.from_numpy(images).permute(0, 3, 1, 2)
+            # The class token is a view of all the tokens, which would otherwise stay in memory.
+            features.append(model(pixels).pooler_output.numpy().copy())
     np.savez(arguments.out, features=np.concatenate(features), seconds=time.perf_counter() - began)
 
 

@@ -35,7 +35,9 @@ def crop_cells(root: Path, folder: Path, seed: int) -> np.ndarray:
         for each in ElementTree.parse(file).iter("object"):
             box = [int(each.findtext(f"bndbox/{k}", "")) for k in ("xmin", "ymin", "xmax", "ymax")]
             if min(box[2] - box[0], box[3] - box[1]) >= _LEAST_SIDE:
-                cells.append((each.findtext("name", ""), file.stem, (box[0], box[1], box[2], box[3])))
+                cells.append(
+                    (each.findtext("name", ""), file.stem, (box[0], box[1], box[2], box[3]))
+                )
     classes, random = np.array([cell[0] for cell in cells]), np.random.default_rng(seed)
     white = random.permutation(np.flatnonzero(classes == _WHITE))[: round(_WHITE_SHARE * _CROPS)]
     others = random.permutation(np.flatnonzero(classes != _WHITE))[: _CROPS - len(white)]
@@ -46,7 +48,9 @@ def crop_cells(root: Path, folder: Path, seed: int) -> np.ndarray:
     return classes[rows]
 
 
-def suggested(values: np.ndarray, labels: np.ndarray, count: int, rounds: int, seed: int) -> np.ndarray:
+def suggested(
+    values: np.ndarray, labels: np.ndarray, count: int, rounds: int, seed: int
+) -> np.ndarray:
     """Returns the rows that a user labels who follows `suggest` for some rounds."""
     given = np.full(len(labels), -1)
     for number in range(rounds):
@@ -105,7 +109,9 @@ def features(arguments: argparse.Namespace) -> None:
             rows = np.random.default_rng(seed).permutation(len(labels))[: arguments.count]
             rows = suggested(values, labels, arguments.count, rounds, seed) if rounds else rows
             found.append(classified(values, labels, rows))
-        lines.append([name, *(" / ".join(f"{x:.1f}" for x in each) for each in np.transpose(found))])
+        lines.append(
+            [name, *(" / ".join(f"{x:.1f}" for x in each) for each in np.transpose(found))]
+        )
     print("A cell lists the seeds.\n")
     print(markdown(["", "Classes labelled", "Accuracy, %", "Mean recall, %"], lines))
 

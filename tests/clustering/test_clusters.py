@@ -7,6 +7,7 @@ import pytest
 from tests.helpers import blobs, cli, read_csv, refusal, result
 from tf_equivariant import assign, cluster, embed
 from tf_equivariant.clustering import partition
+from tf_equivariant.clustering.automatic import separate_islands
 from tf_equivariant.evaluation.feature_scores import clustering_accuracy
 
 
@@ -40,6 +41,53 @@ def test_auto_finds_seven_pictures_that_have_twenty_copies_each(width):
     kinds = np.arange(140) % 7
     found = cluster(np.random.default_rng(0).normal(size=(7, width))[kinds])
     assert found["clusters"] == 7 and clustering_accuracy(kinds, found["cluster"]) == 1
+
+
+@pytest.mark.parametrize("width", [16, 200])
+def test_auto_keeps_small_groups_apart_from_a_large_one(width):
+    random = np.random.default_rng(0)
+    kinds = np.repeat(range(4), [2_400, 40, 12, 9])
+    centres = 12 * np.linalg.qr(random.normal(size=(width, 4)))[0].T * (width / 16) ** 0.5
+    np.savez("f.npz", features=centres[kinds] + random.normal(size=(len(kinds), width)))
+    found = cluster("f.npz")
+    for kind in 1, 2, 3:
+        own = np.unique(found["cluster"][kinds == kind])
+        assert set(kinds[np.isin(found["cluster"], own)]) == {kind}
+
+
+def test_auto_says_how_many_clusters_it_made_and_why():
+    np.savez("f.npz", features=np.random.default_rng(0).normal(size=(900, 20)))
+    out = cli("cluster", "f.npz", "--out", "out")[1]
+    assert "900 images in 30 clusters" in out and "no well separated groups" in out
+    assert "30 clusters since the images form no" in Path("out/report.html").read_text("utf-8")
+    assert cluster("f.npz")["method"] == "diffusion"
+    assert cluster("f.npz", method="kmeans")["method"] == "kmeans"
+    assert cluster("f.npz", clusters=4)["count_reason"] is None
+
+
+def test_names_that_a_finer_clustering_loses_are_reported(caplog):
+    x = np.random.default_rng(0).normal(size=(900, 20))
+    first = cluster(x, clusters=2)["cluster"]
+    cluster(x, "out", 2, labels={str(row): "tall" for row in np.flatnonzero(first)[:3]})
+    cluster(x, "out")
+    assert "no cluster is named 'tall' any more" in caplog.text and "were 2 " in caplog.text
+
+
+def test_auto_finds_more_separated_groups_than_it_tries():
+    kinds, random = np.arange(900) % 30, np.random.default_rng(0)
+    found = cluster(random.normal(0, 20, (30, 4))[kinds] + random.normal(0, 0.1, (900, 4)))
+    assert found["clusters"] == 30 and clustering_accuracy(kinds, found["cluster"]) == 1
+
+
+def test_an_island_leaves_the_cluster_that_it_shared():
+    random = np.random.default_rng(0)
+    points = np.vstack([random.normal(size=(200, 3)), random.normal(30, 1, (22, 3))])
+    points[210:] *= -1
+    # The first island is a minority of cluster 0, and the second leads cluster 2.
+    clusters = np.hstack([[2] * 3, np.arange(197) % 2, [0] * 10, [2] * 12])
+    found = separate_islands(points, clusters)
+    assert set(found[:200]) == {0, 1} and found[200:].tolist() == [3] * 10 + [2] * 12
+    assert (found[3:200] == clusters[3:200]).all()
 
 
 def test_blank_frames_cost_one_cluster_at_most():

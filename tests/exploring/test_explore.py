@@ -30,7 +30,7 @@ SCENES = pictures(90, 20, 20) // 2 + np.uint8(np.arange(90) * 1.4)[:, None, None
 def test_the_choice_follows_what_the_images_show():
     def chosen(images):
         np.savez("set.npz", images=images)
-        choice, sample = choose_recipe(DataSettings("set.npz"))
+        choice, sample, _ = choose_recipe(DataSettings("set.npz"))
         assert sample.count == len(images)
         return choice.method, choice.settings
 
@@ -51,6 +51,22 @@ def specks(count, seed=0):
     across = places[1] * np.cos(angles) - places[0] * np.sin(angles)
     blobs = 40 * np.exp(-((along / lengths) ** 2) - (across / 2) ** 2)
     return np.uint8(60 + blobs + random.normal(0, 1, blobs.shape))[..., None]
+
+
+def test_objects_on_tinted_backgrounds_are_specimens_unless_they_are_upright():
+    def chosen(images):
+        tints = np.random.default_rng(0).uniform(0, 120, (len(images), 1, 1, 3))
+        np.savez("set.npz", images=np.uint8(images + tints))
+        return choose_recipe(DataSettings("set.npz")).choice
+
+    blobs = 3 * (specks(200) - 55.0)
+    choice = chosen(blobs.clip(0, 135))
+    assert (choice.method, choice.settings) == ("posefree", {"own_background": True})
+    assert "on a background that varies" in choice.reason
+    assert not chosen(DIGITS[..., None] // 2).isolated
+    # Nothing recurs in the middle if half of the objects are darker than their background.
+    signs = np.where(np.arange(200) % 2, 0.5, -0.5)[:, None, None, None]
+    assert not chosen(68 + signs * blobs.clip(0, 130)).isolated
 
 
 def with_overlay(images, kind):
@@ -256,11 +272,3 @@ def test_flags_override_the_choice_and_none_needs_no_encoder():
     np.savez("scenes.npz", images=SCENES)
     plan = job.decide({"data": "scenes.npz", "minutes": 2.0, "pretrained": None}, "auto")
     assert "photographs" in plan.reason and "pretrained" not in plan.reason
-
-
-def test_training_is_shortened_for_the_encoder_unless_too_little_would_be_left(caplog):
-    caplog.set_level("INFO")
-    assert job._minutes_left(10, 200, 0.15) == 10
-    assert job._minutes_left(10, 2_016, 0.15) == 6.5
-    assert job._minutes_left(10, 60_000, 0.15) == 10
-    assert "60,000 images will take about 2.5 hours; --pretrained-size" in caplog.text

@@ -12,6 +12,20 @@ def test_the_first_suggestions_reach_every_group_however_small():
     assert set(y[rows][suggest(x[rows], count=5)["id"].astype(int)]) == set(range(5))
 
 
+def test_rounds_find_the_unlabelled_classes_and_then_more_of_the_rare_ones():
+    random = np.random.default_rng(0)
+    kinds = np.repeat(range(4), [900, 900, 30, 12])
+    # The common classes vary along many more directions than the rare ones lie apart.
+    values = random.normal(size=(len(kinds), 80)) + 1.5 * random.normal(size=(4, 80))[kinds]
+    given = np.full(len(kinds), -1)
+    given[[0, 1, 900, 901]] = kinds[[0, 1, 900, 901]]
+    for number in range(4):
+        rows = suggest(values, count=10, labels=given)["id"].astype(int)
+        given[rows] = kinds[rows]
+        assert number or {2, 3} <= set(kinds[rows])
+    assert min((given == 2).sum(), (given == 3).sum()) >= 4
+
+
 def test_a_filled_in_table_leads_to_what_is_still_unknown():
     x, y = blobs(120, classes=4)
     np.savez("f.npz", features=x, ids=[f"{row}.png" for row in range(120)])

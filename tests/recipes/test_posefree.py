@@ -9,11 +9,13 @@ from PIL import Image, ImageDraw
 
 from tests.helpers import files, read_csv, refusal, result, save, tiny
 from tf_equivariant import load, upright
+from tf_equivariant.core.migrations import former_settings
 from tf_equivariant.geometry import Isometry, transform_points, warp
 from tf_equivariant.methods import PoseFree
 from tf_equivariant.recipes import preset_config
-from tf_equivariant.recipes.posefree.localisation import ObjectLocaliser
-from tf_equivariant.recipes.posefree.polar import ANGLES, harmonics
+from tf_equivariant.recipes.posefree.background import subtract_own
+from tf_equivariant.recipes.posefree.localisation import ObjectLocaliser, Windows, crop_windows
+from tf_equivariant.recipes.posefree.polar import ANGLES, harmonics, to_polar
 from tf_equivariant.recipes.posefree.pose import pose_loss, read_pose
 from tf_equivariant.training.trainer import train
 
@@ -58,9 +60,10 @@ def model(folder):
     return load(folder / "export")
 
 
-@pytest.mark.parametrize("flip", [True, False])
-def test_even_untrained_it_is_exact_under_right_angles_shifts_and_reflections(flip):
-    model, (image, _) = PoseFree((32, 32, 1), {"flip": flip}), drawn(["F"], size=(32, 32))
+@pytest.mark.parametrize(("flip", "detail"), [(True, 1), (False, 1), (True, 2), (True, 3)])
+def test_even_untrained_it_is_exact_under_right_angles_shifts_and_reflections(flip, detail):
+    model = PoseFree((32, 32, 1), {"flip": flip, "detail": detail})
+    image, _ = drawn(["F"], size=(32, 32))
     image = PAPER - np.float32(image)
     rotated, mirrored = np.rot90(image, 1, (1, 2)), image[:, :, ::-1]
     images = np.concatenate([image, rotated, np.roll(image, 1, 2), mirrored])
@@ -71,6 +74,49 @@ def test_even_untrained_it_is_exact_under_right_angles_shifts_and_reflections(fl
     assert Isometry.of(90, shift=[0, 31]).compose(first).distance(second) < 0.01
     assert Isometry.of(shift=[1, 0]).compose(first).distance(third) < 0.01
     assert (Isometry.of(0, True, [31, 0]).compose(first).distance(last) < 0.01) == flip
+
+
+def test_more_detail_sees_stripes_that_the_coarse_view_averages_away():
+    x = np.indices((96, 96))[1]
+    stripes = np.float32(100 + 50 * np.sin(x * 2 * np.pi / 4.5))[None, ..., None]
+    window = Windows(tf.constant([[47.5, 47.5]]), tf.constant([40.0]))
+    coarse, fine = (to_polar(crop_windows(tf.constant(stripes), window, n)) for n in (1, 2))
+    assert (coarse.shape, fine.shape) == ((1, 48, 16, 1), (1, 96, 32, 1))
+    assert np.std(fine) > 1.8 * np.std(coarse)
+
+
+@pytest.mark.parametrize(
+    ("given", "detail"),
+    [({}, 1), ({"minutes": 9}, 1), ({"minutes": 10}, 2), ({"minutes": 10, "detail": 1}, 1)],
+)
+def test_a_long_budget_has_more_detail(given, detail):
+    assert preset_config("posefree", **given).model.detail == detail
+
+
+def test_a_long_run_from_before_there_was_detail_keeps_its_network():
+    asked = preset_config("posefree", minutes=20)
+    older = {name: value for name, value in asked.flat().items() if name != "detail"}
+    assert former_settings(asked, older) == {"detail": 1}
+    assert not former_settings(asked, asked.flat())
+
+
+@pytest.mark.parametrize("padded", [0, 9])
+def test_an_own_background_removes_the_tint_despite_padding_and_a_neighbour(padded):
+    strokes = np.float32(drawn(["F"] * 3, size=(40, 40))[0][:1]).repeat(3, 0).repeat(3, 3) - PAPER
+    strokes[:, :7, :7] = -150
+    tints = np.float32([[-20, 5, 10], [15, -30, 4], [8, 8, -25]])[:, None, None]
+    margins = [(0, 0), (padded, padded), (0, 0), (0, 0)]
+    found = subtract_own(tf.constant(np.pad(strokes + tints, margins)), 1).numpy()
+    inner = slice(padded + 1, -padded - 1)
+    np.testing.assert_allclose(found[:, inner], np.pad(strokes, margins)[:, inner], atol=0.5)
+    assert not found[:, :padded].any()
+
+
+@pytest.mark.parametrize("padded_axes", [0, 1])
+def test_a_background_of_the_sets_own_intensity_is_not_taken_for_padding(padded_axes):
+    images = np.zeros((2, 20, 20, 1), np.float32)
+    images[0, 5:15, 4:12] = 90
+    np.testing.assert_allclose(subtract_own(tf.constant(images), padded_axes), images, atol=0.01)
 
 
 def test_localisation_takes_the_bold_object_among_clutter_and_hides_only_cropped_sizes():

@@ -50,7 +50,9 @@ def test_fit_takes_the_same_steps_as_the_trainer(replicas):
     changes = {**cut_short("aetv2"), "l2": 1e-3, "clip_norm": 0.5}
     config = tiny("aetv2", Path(), data="set.npz", holdout=0, steps=4, replicas=replicas, **changes)
     run = fitted(config)
-    batches = [run.plan.examples(run.model, run.plan.training, run.plan.batch(step)) for step in range(4)]
+    batches = [
+        run.plan.examples(run.model, run.plan.training, run.plan.batch(step)) for step in range(4)
+    ]
 
     with run.workers.strategy.scope():
         model = AET.from_preset("fast", (16, 16, 3), **changes)

@@ -7,12 +7,13 @@ over-clustered: people merge pure clusters by giving them one name, but cannot n
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from sklearn.cluster import KMeans
 from sklearn.metrics import pairwise_distances
 
 from tf_equivariant.clustering.algorithms import MAX_SCORED, silhouette_of_distances
-from tf_equivariant.features.neighbours import Index, neighbour_graph
+from tf_equivariant.features.neighbours import Index
 from tf_equivariant.features.preprocessing import sample_rows
 
 # The largest count whose silhouette is measured. Each count costs a k-means fit.
@@ -22,13 +23,16 @@ _SEPARATED_SILHOUETTE = 0.5
 # The k of the graph whose components are islands, so an island has more images than this. With a
 # smaller k, chance alone would disconnect some.
 _ISLAND_NEIGHBOURS = 7
+# An edge is cut if it is this many times longer than any of the neighbour that it leads to. A tight
+# group would otherwise be joined to the rest by the stragglers that have it for their nearest.
+_LONGEST_EDGE = 1.5
 # The most clusters that islands may add. Bursts of near-duplicates could make thousands.
 _MAX_ISLANDS = 100
 
 
 class Count(NamedTuple):
     clusters: int
-    reason: str  # completes "Made that many since ..."
+    reason: str  # completes "Made K clusters, since ..."
     silhouettes: dict[int, float]  # of each number that was tried
     is_fine: bool = False  # whether it over-clusters a continuum
 
@@ -51,24 +55,26 @@ def choose_count(points: np.ndarray, seed: int) -> Count:
     count = min(round(len(points) ** 0.5), most)
     reason = (
         f"the images form no well separated groups (silhouette {scores[best]:.2f} at best), and "
-        f"{count} clusters, the square root of {len(points):,} images, are fine enough to label by"
+        f"{count} parts are fine enough to label by"
     )
     return Count(count, reason, scores, is_fine=True)
 
 
 def separate_islands(points: np.ndarray, clusters: np.ndarray) -> np.ndarray:
-    """Returns the clusters [N], changed so that none spans two components of the kNN graph.
+    """Returns the clusters [N], with the kNN graph's components kept apart, the largest first.
 
     k-means would sooner halve a large group than give a cluster to a small one, however distinct.
     A component that leads no cluster gets a new one, numbered after the others.
     """
-    components = connected_components(neighbour_graph(points, _ISLAND_NEIGHBOURS))[1]
+    components = _components(points)
     count, result = clusters.max() + 1, clusters.copy()
-    shared = np.zeros((count, components.max() + 1), int)
-    np.add.at(shared, (clusters, components), 1)
-    is_stray = shared.argmax(1)[clusters] != components
+    # Images that are cut off alone are outliers, and stay where they are.
+    is_grouped = np.bincount(components)[components] > _ISLAND_NEIGHBOURS
+    shared = sparse.csr_array((is_grouped.astype(int), (clusters, components)))
+    is_stray = is_grouped & (shared.argmax(1)[clusters] != components)
     strays = np.bincount(components[is_stray])
-    for component in np.argsort(-strays, kind="stable")[: min(np.count_nonzero(strays), _MAX_ISLANDS)]:
+    mixed = np.argsort(-strays, kind="stable")[: np.count_nonzero(strays)]
+    for component in mixed[:_MAX_ISLANDS]:
         members = components == component
         if (settled := members & ~is_stray).any():
             nearest = Index(points[settled]).nearest(points[members & is_stray], 1)[1][:, 0]
@@ -76,3 +82,11 @@ def separate_islands(points: np.ndarray, clusters: np.ndarray) -> np.ndarray:
         else:
             result[members], count = count, count + 1
     return result
+
+
+def _components(points: np.ndarray) -> np.ndarray:
+    """Returns each point's connected component [N] in the kNN graph, less its longest edges."""
+    distances, rows = Index(points).nearest(points, _ISLAND_NEIGHBOURS + 1)
+    starts, ranks = np.nonzero(distances <= _LONGEST_EDGE * distances[rows, -1])
+    edges = np.ones(len(starts), bool), (starts, rows[starts, ranks])
+    return connected_components(sparse.csr_array(edges, (len(points), len(points))))[1]

@@ -1,5 +1,6 @@
 """The `cluster` verb, which clusters images and writes a report, and `assign`, for new images."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,10 @@ from tf_equivariant.labelling.predict import head_target
 from tf_equivariant.report.images import upright_model
 from tf_equivariant.report.render import render_report
 
+logger = logging.getLogger(__name__)
+
+# The most names that a warning lists.
+_MOST_NAMED = 10
 # The time of k-means and of the spectral embedding grows with the number of clusters.
 _MAX_CLUSTERS = 500
 
@@ -100,6 +105,12 @@ def cluster(
         partition, numbers, kept = inherit(partition, placement.cluster, before, earlier.names)
         placement = placement._replace(cluster=numbers[placement.cluster])
     partition = named(partition, placement.cluster, features.catalog)
+    if count is None and earlier and (lost := sorted({*earlier.names} - {*partition.names, ""})):
+        logger.warning(
+            "no cluster is named %s any more, though every label is kept; there were %d clusters, "
+            "and --clusters sets the number",
+            *(", ".join(map(repr, lost[:_MOST_NAMED])), len(np.unique(earlier.clusters))),
+        )
     columns = _columns(features, partition, placement, given)
     summary = {**_summarise(partition, placement), "kept": kept}
     summary |= {**account, "given_labels": len(given)}

@@ -63,10 +63,11 @@ def find_partition(
     found = METHODS[method](points[fitted], count.clusters, seed)
     if not clusters:
         found = separate_islands(points[fitted], found)
-        if (added := found.max() + 1 - count.clusters) > 0:
-            reason += f"; {counted(added, 'more holds', 'more hold')} a small, distinct group"
-    silhouettes = count.silhouettes | {len(set(found)): silhouette(points[fitted], found, seed)}
     members = found[np.searchsorted(fitted, first)][originals]
+    total = len(np.unique(members))
+    if (added := total - count.clusters) > 0:
+        reason += f"; {counted(added, 'more holds', 'more hold')} a small, distinct group"
+    silhouettes = count.silhouettes | {total: silhouette(points[fitted], found, seed)}
     by_size = np.argsort(np.argsort(-np.bincount(members), kind="stable"))
     names, novelty = ("",) * len(by_size), Novelty.fit(values)
     partition = Partition(space, points, by_size[members], names, novelty, features.fingerprint)

@@ -88,8 +88,6 @@ def implied_settings(settings_class: type) -> dict[str, Any]:
 
 def former_settings(config: Config, stored: Mapping[str, Any]) -> dict[str, Any]:
     """Returns those `stored` settings that came from an earlier form of `config`'s preset."""
-    # A run that is older than a setting has its implied value.
-    stored = {**implied_settings(type(config.model)), **stored}
     return former_search_settings(config, {name: json.dumps(x) for name, x in stored.items()})
 
 
@@ -166,6 +164,9 @@ def upgraded_search(stored: Mapping[str, Any]) -> dict[str, Any]:
 def former_search_settings(config: Config, stored: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the `former_settings` of a `search.json`, which stores each as JSON text."""
     former = _FORMER_PRESETS.get((config.method, config.preset), {})
+    if stored:  # What is older than a setting has its implied value.
+        implied = implied_settings(type(config.model))
+        stored = {**{name: json.dumps(value) for name, value in implied.items()}, **stored}
     return {name: value for name, value in former.items() if stored.get(name) == json.dumps(value)}
 
 

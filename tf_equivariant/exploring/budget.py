@@ -29,8 +29,10 @@ _LONGEST_EXCESS = 2
 _LEAST_SAVING = 0.3
 # A teacher works for this share of the budget, or for the grace if that is longer,
 _TEACHING_SHARE = 0.5
-# and on no fewer images than this, which a student would only memorise.
+# and on at least this many images, since a student would memorise fewer.
 _FEWEST_TAUGHT = 2_000
+# Distilling costs accuracy, so it is chosen only if the teacher sees at most this share of the set.
+_MOST_TAUGHT = 1 / 3
 # The images that are timed. The cost with merged tokens differs between images, and so needs more.
 _TIMED_WHOLE = 8
 _TIMED_MERGED = 48
@@ -72,8 +74,9 @@ def time_encoder(config: Config, with_merging: bool) -> tuple[float, float]:
         return (time.perf_counter() - began) / count
 
     whole = seconds(False, _TIMED_WHOLE)
+    can_merge = with_merging and encoder.has_tokens
     is_needed = config.training.merge_tokens or _excess(len(selection.rows), whole) > 0
-    return whole, seconds(True, _TIMED_MERGED) if with_merging and is_needed else np.inf
+    return whole, seconds(True, _TIMED_MERGED) if can_merge and is_needed else np.inf
 
 
 def schedule(
@@ -87,7 +90,7 @@ def schedule(
     if taught is None and can_distil and is_too_slow and minutes:
         affordable = 60 * max(_TEACHING_SHARE * minutes, _GRACE_MINUTES) / seconds_each
         taught = int(max(round(affordable, -2), _FEWEST_TAUGHT))
-        taught = taught if taught < count else None
+        taught = taught if taught <= _MOST_TAUGHT * count else None
     if not (taught or is_too_slow or excess <= 0):
         minutes = round(minutes - min(excess, _LARGEST_CUT * minutes), 2)
 
@@ -101,17 +104,16 @@ def schedule(
         return Schedule(settings, total)
     merged = ", with their background merged" if merges else ""
     whole_pass = _duration(count * seconds_each)
+    seen = counted(count, "image") + merged
     if taught:
         use = (
-            f"Distilling: the pretrained encoder will see {passes:,} of the {count:,} images"
-            f"{merged}, since all would take {whole_pass}, and ours will learn its features."
+            f"Distilling: the pretrained encoder will see {passes:,} of the {seen}, and ours will "
+            f"learn its features. Joining it would take {whole_pass}."
         )
         return Schedule(settings | {"distil": taught}, f"{use} {total}")
     advice = "; --pretrained-size 112 takes a quarter of that" if is_too_slow else ""
-    use = (
-        f"Joining: the pretrained encoder will see {counted(count, 'image')}{merged}, "
-        f"in {whole_pass}{advice}."
-    )
+    heading = "Joining" if minutes else "No training"
+    use = f"{heading}: the pretrained encoder will see {seen}, in {whole_pass}{advice}."
     return Schedule(settings, f"{use} {total}")
 
 

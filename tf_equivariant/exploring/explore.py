@@ -13,6 +13,7 @@ from tf_equivariant.data.in_memory import Data, training_settings
 from tf_equivariant.exploring import METHODS, PRETRAINED
 from tf_equivariant.exploring.state import check_request, locked, plan_bytes
 from tf_equivariant.recipes import preset_config
+from tf_equivariant.recipes.posefree import check_distillation
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ _SETTINGS = sorted(
     - {"data", "split"}
 )
 # What `explore` chooses for itself if it is given None.
-_CHOSEN = ("method", "flip", "merge_tokens", "distil")
+_CHOSEN = ("method", "flip", "own_background", "merge_tokens", "distil")
 
 
 def explore(
@@ -32,6 +33,7 @@ def explore(
     clusters: int | str = "auto",
     method: str | None = None,
     flip: bool | None = None,
+    own_background: bool | None = None,
     pretrained: PathLike | None = PRETRAINED,
     merge_tokens: bool | None = None,
     distil: int | None = None,
@@ -46,6 +48,7 @@ def explore(
         clusters: How many to find, or "auto".
         method: "posefree", "aetv2" or "aeae"; by default it is chosen from the images.
         flip: Whether to train on mirror images too; by default chosen from the images.
+        own_background: Whether "posefree" subtracts each image's own background; likewise.
         pretrained: A frozen encoder whose features are joined to the trained ones: a Hugging Face
             name, a folder, or None for no download.
         merge_tokens: Whether that encoder merges the patches of plain background; by default it
@@ -70,7 +73,8 @@ def explore(
     pretrained = None if pretrained == "none" else pretrained
     given = training_settings(data, folder, minutes=minutes, pretrained=pretrained, **settings)
     given.pop("split", None)  # Every split is explored.
-    given |= {"method": method, "flip": flip, "merge_tokens": merge_tokens, "distil": distil}
+    given |= {"method": method, "flip": flip, "own_background": own_background}
+    given |= {"merge_tokens": merge_tokens, "distil": distil}
     return run_exploration(given, folder, clusters)
 
 
@@ -87,7 +91,9 @@ def run_exploration(
     settings = {k: v for k, v in given.items() if k not in _CHOSEN or v is not None}
     method = settings.pop("method", None)
     # The values take the form that JSON stores, so that `--minutes 5.0` resumes `--minutes 5`.
-    checked = preset_config("posefree", **settings).flat()
+    config = preset_config("posefree", **settings)
+    checked = config.flat()
+    check_distillation(config.replace(minutes=config.training.minutes or 0))
     asked = {k: list(v) if isinstance(v := checked[k], tuple) else v for k in settings}
     asked |= {"method": method} if method else {}
 

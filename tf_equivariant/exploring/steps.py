@@ -20,13 +20,16 @@ from tf_equivariant.training.trainer import train
 
 logger = logging.getLogger(__name__)
 
+# The settings of `explore` that only the pose-free method has.
+_POSE_FREE = ("distil", "own_background")
+
 
 def decide(asked: Mapping[str, Any], clusters: int | str) -> Plan:
     """Chooses a method from the images, and the pretrained encoder's use from its speed."""
     given = {"split": "all", **fixed_settings(asked)}
     method, source = given.pop("method", None), source_settings(asked)
     # The images are measured without the padding of `posefree`, which would pass for background.
-    common = {name: value for name, value in given.items() if name != "distil"}
+    common = {name: value for name, value in given.items() if name not in _POSE_FREE}
     choice, sample, reading = choose_recipe(preset_config("aetv2", **common, **source).data)
     if clusters != "auto" and int(clusters) > sample.count:
         raise UserError(f"there are only {sample.count} images; give fewer --clusters")
@@ -40,8 +43,6 @@ def decide(asked: Mapping[str, Any], clusters: int | str) -> Plan:
             f"only posefree can distil, and the method is {method}, since {reason}; "
             "leave out --distil, or give --method posefree"
         )
-    if given.get("distil") and not given.get("pretrained"):
-        raise UserError("--distil needs a teacher; leave out --pretrained none")
     # No image is held out, since the model is for these very images.
     settings = {**settings, **({"holdout": 0} if preset["holdout"] else {}), **given}
     settings = {name: value for name, value in settings.items() if name in preset}
@@ -54,13 +55,13 @@ def decide(asked: Mapping[str, Any], clusters: int | str) -> Plan:
         unused = "pretrained", "merge_tokens"
         settings = {k: v for k, v in settings.items() if not k.startswith(unused)}
     # A student of a few minutes is far behind its teacher on photographs.
-    can_distil = "distil" in preset and choice.isolated
+    can_distil = "distil" in preset and choice.isolated and "pretrained_share" not in given
     timed = schedule(config.training.minutes or 0, sample.count, speeds, can_distil, settings)
     # The network suits the minutes asked for, since those that are left depend on a timing.
-    whole = preset_config(method, **{**settings, **timed.settings, "minutes": given["minutes"]})
+    uncut = preset_config(method, **{**settings, **timed.settings, "minutes": given["minutes"]})
     # Beside a pretrained encoder, a wider AETv2 would only make the features larger.
-    suited = whole.flat() if method == "posefree" else preset
-    settings |= {name: suited[name] for name in whole.suited} | timed.settings
+    suited = uncut.flat() if method == "posefree" else preset
+    settings |= {name: suited[name] for name in uncut.suited} | timed.settings
     return Plan(fixed_settings(asked), method, settings, reason, sample, timed.description)
 
 

@@ -187,10 +187,16 @@ class Method(keras.Model):
     def labelled_terms(
         self, images: tf.Tensor, labels: tf.Tensor, draws: Draws, training: bool
     ) -> Tensors:
-        """Takes the place of `terms` in a method that `uses_labels`, which are integers [N].
+        """Takes the place of `terms` in a method that `uses_labels`, which are integers [N]."""
+        raise NotImplementedError
 
-        It does so too in one that has a `target_size`. Its `labels` are then a teacher's features,
-        float32 [N, target_size], with zeros for the images that the teacher has not seen.
+    def taught_terms(
+        self, images: tf.Tensor, targets: tf.Tensor, draws: Draws, training: bool
+    ) -> Tensors:
+        """Takes the place of `terms` in a method that has a `target_size`.
+
+        `targets` are a teacher's features [N, target_size], or zeros where it has not seen an
+        image. The trainers compute them for `posefree` alone; for `fit`, give them as `y`.
         """
         raise NotImplementedError
 
@@ -300,7 +306,7 @@ class Method(keras.Model):
                     f"a model that distils needs a teacher's features [N, {self.target_size}], as "
                     "in fit(images, targets); `train` computes them from its pretrained encoder"
                 )
-            terms = self.labelled_terms(images, tf.cast(labels, tf.float32), draws, training)
+            terms = self.taught_terms(images, tf.cast(labels, tf.float32), draws, training)
         elif not self.uses_labels:
             terms = self.terms(images, draws, training)
         elif labels is None:

@@ -4,6 +4,7 @@ The frozen `--pretrained` encoder sees a sample of the images, once, before the 
 features are the `Targets` that the model learns to predict from every pose of those images.
 """
 
+import dataclasses
 import json
 import logging
 from pathlib import Path
@@ -15,7 +16,6 @@ from sklearn.preprocessing import normalize
 
 from tf_equivariant.core import progress
 from tf_equivariant.core.errors import UserError, counted
-from tf_equivariant.core.settings import Config
 from tf_equivariant.core.standardisation import deviations
 from tf_equivariant.core.storage import read_arrays, write_arrays
 from tf_equivariant.data.dataset import Dataset
@@ -24,6 +24,7 @@ from tf_equivariant.features.neighbours import Index
 from tf_equivariant.features.preprocessing import Space, principal_axes, sample_rows
 from tf_equivariant.recipes.joined import Frozen, pose_damping
 from tf_equivariant.recipes.method import Method
+from tf_equivariant.recipes.posefree import taught_images
 from tf_equivariant.training.building import build_model
 from tf_equivariant.training.joining import POSED_IMAGES, detailed_format, load_encoder, rotated
 from tf_equivariant.training.plan import Targets
@@ -42,33 +43,26 @@ _NEIGHBOUR = 10
 _ISOLATION_POWER = 5
 # The targets' principal axes are fitted to this many images.
 _MAX_FITTED = 10_000
+# The settings that the targets depend on, beside the images.
+_DECIDING = ("distil", "flip", "pretrained", "pretrained_size", "merge_tokens", "holdout")
 
 
-def check_distillation(config: Config, workers: int) -> None:
-    if not config.flat().get("distil"):
-        return
-    if not config.training.pretrained:
-        raise UserError("--distil needs a teacher; give --pretrained facebook/dinov2-small")
-    if workers > 1:
-        raise UserError("--distil trains on one machine; unset TF_CONFIG, and shard only `embed`")
-
-
-def teach(record: Record, images: Dataset, file: Path) -> Targets:
+def teach(record: Record, images: Dataset, file: Path, has_trained: bool) -> Targets:
     """Returns the targets of `--distil` of the images. `file` keeps them for a resumed run."""
-    config = record.config
-    # Until a step is saved, a run may be started again with any other settings.
-    deciding = "distil", "flip", "pretrained", "pretrained_size", "merge_tokens", "holdout"
-    key = json.dumps([record.data_fingerprint, *(config.flat()[name] for name in deciding)])
-    stored = _stored(file)
-    if str(stored.get("key")) != key:
+    config, stored = record.config, _stored(file)
+    # Until a step is saved, a run may be started again with any other settings. After that it keeps
+    # its targets even if `explore` has adopted new images, since new ones would have other axes.
+    key = json.dumps([record.data_fingerprint, *(config.flat()[name] for name in _DECIDING)])
+    index_of = {name: index for index, name in enumerate(images.catalog.ids)}
+    is_usable = has_trained and any(name in index_of for name in stored.get("ids", ()))
+    if not is_usable and str(stored.get("key")) != key:
         model = build_model(config, record.image)
         model.adapt(images.sample(record.image.batch_size).read(slice(None)))
-        sample = choose_sample(model, images, config.flat()["distil"])
-        ids, values = _encode(record, model, sample)
+        ids, values = _encode(record, model, choose_sample(model, images, taught_images(config)))
         stored = {"key": np.array(key), "ids": ids.astype(str), "values": values}
         write_arrays(file, stored)
-    index_of = {name: index for index, name in enumerate(images.catalog.ids)}
-    return Targets.of(images, np.array([index_of[x] for x in stored["ids"]]), stored["values"])
+    indices = np.array([index_of.get(name, -1) for name in stored["ids"]])
+    return Targets.of(images, indices[indices >= 0], stored["values"][indices >= 0])
 
 
 def choose_sample(model: Method, images: Dataset, count: int) -> Dataset:
@@ -83,6 +77,8 @@ def choose_sample(model: Method, images: Dataset, count: int) -> Dataset:
     spec = tf.TensorSpec([None, *pool.format.shape], pool.format.dtype)
     encode = tf.function(model.call, input_signature=[spec], autograph=False)
     space = Space.fit(np.concatenate([*map(encode, pool.sample(2_000).batches())]), _DIMENSIONS)
+    # By cosine, a dominant kind would lie about the origin, and so spread over the whole sphere.
+    space = dataclasses.replace(space, by_cosine=False)
     batches = progress.bar("choosing", pool.batches(), -(-len(pool) // pool.format.batch_size))
     points = np.concatenate([space.project(encode(batch).numpy()) for batch in batches])
     isolation = Index(points).nearest(points, _NEIGHBOUR + 1)[0][:, -1]

@@ -36,7 +36,10 @@ def load_encoder(config: Config) -> Pretrained:
     preset = find_preset(config.method, config.preset)
     if settings.trains_nothing and config.data.image_size != preset.data.image_size:
         size = size or config.data.image_size
-    return load_pretrained(str(settings.pretrained), size)
+    encoder = load_pretrained(str(settings.pretrained), size)
+    if settings.merge_tokens and not encoder.has_tokens:
+        raise UserError(f"{settings.pretrained} is not a transformer; leave out --merge-tokens")
+    return encoder
 
 
 def check_encoder(config: Config) -> None:

@@ -80,7 +80,9 @@ def run_loop(run: Run, after_step: Callable[[dict[str, float]], None]) -> int:
 
     def read(number: int) -> Any:
         shards = np.split(plan.batch(number), workers.replicas)
-        return workers.per_replica(lambda index: plan.examples(run.model, plan.training, shards[index]))
+        return workers.per_replica(
+            lambda index: plan.examples(run.model, plan.training, shards[index])
+        )
 
     first, began = position.step, time.monotonic() - position.seconds
     agreed, timed_from = dataclasses.replace(position), time.monotonic()

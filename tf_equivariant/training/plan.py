@@ -85,7 +85,9 @@ class Plan:
             return images, self.targets.at(dataset.rows[indices])
         if model.target_size:  # A run with no step left to take has asked its teacher nothing.
             return images, np.zeros((len(images), model.target_size), np.float32)
-        return (images, np.asarray(dataset.catalog.labels)[indices]) if model.uses_labels else images
+        return (
+            (images, np.asarray(dataset.catalog.labels)[indices]) if model.uses_labels else images
+        )
 
     def progress(self, position: Position) -> float:
         """Returns the share of the budget that is spent; 1 or more is the end."""

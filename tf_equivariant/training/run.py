@@ -27,6 +27,7 @@ from tf_equivariant.data.loading import Selection, select
 from tf_equivariant.optimizers import make_optimizer
 from tf_equivariant.recipes import find_preset
 from tf_equivariant.recipes.method import Method, Tensors
+from tf_equivariant.recipes.posefree import check_distillation, taught_images
 from tf_equivariant.training.building import (
     build_model,
     model_class,
@@ -38,7 +39,7 @@ from tf_equivariant.training.checkpoints import (
     named_variables,
     save_checkpoint,
 )
-from tf_equivariant.training.distillation import check_distillation, teach
+from tf_equivariant.training.distillation import teach
 from tf_equivariant.training.joining import check_encoder
 from tf_equivariant.training.memory import check_memory
 from tf_equivariant.training.plan import Plan, make_plan
@@ -95,8 +96,9 @@ def open_run(config: Config) -> Iterator[Run]:
             # A folder that cannot be made should fail now, not after hours of training.
             run.export_dir.mkdir(parents=True, exist_ok=True)
             _start(run)
-            if run.model.target_size and run.plan.progress(run.position) < 1:
-                targets = teach(run.record, run.plan.training, run.folder.targets_file)
+            if taught_images(run.config) and run.plan.progress(run.position) < 1:
+                file = run.folder.targets_file
+                targets = teach(run.record, run.plan.training, file, run.position.step > 0)
                 run.plan = dataclasses.replace(run.plan, targets=targets)
         if run.workers.count > 1:
             _follow_the_chief(run)
@@ -108,7 +110,9 @@ def open_run(config: Config) -> Iterator[Run]:
 def _prepare(asked: Config, workers: Workers) -> Run:
     run_dir, export_dir = default_folders(asked)
     folder = RunFolder(run_dir)
-    check_distillation(asked, workers.count)
+    check_distillation(asked)
+    if taught_images(asked) and workers.count > 1:
+        raise UserError("--distil trains on one machine; unset TF_CONFIG, and shard only `embed`")
     if asked.training.pretrained and workers.is_chief:
         check_encoder(asked)
     record, dataset = _resolve(asked, folder, workers)

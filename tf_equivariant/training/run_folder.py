@@ -31,12 +31,15 @@ from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.label_tables import may_have_splits
 from tf_equivariant.data.loading import data_name, source_kind
 from tf_equivariant.recipes import default_config, preset_config
+from tf_equivariant.recipes.posefree import check_distillation
 from tf_equivariant.training.checkpoints import Checkpoint, has_trained, latest_checkpoint
 
 # Settings that may change when a run resumes. They do not affect what is learned, or are checked
 # through the data's fingerprint and the weights' shapes.
 _CHANGEABLE = {"data", "data_dir", "labels", "id_column", "label_column", "strict", "classes"}
 _CHANGEABLE |= {"files", *dataclasses.asdict(RunSettings())}
+# What `--init-from` takes from the other run, since that run may have chosen them for itself.
+_NETWORK_SETTINGS = ("backbone", "detail", "own_background")
 _ADVICE = "give a new --run-dir and --export-dir, with --init-from {} to start from its weights"
 
 
@@ -178,12 +181,13 @@ def origin_run(config: Config, begun: Stored | None) -> Stored | None:
 def resolve_settings(asked: Config, begun: Stored | None, origin: Stored | None) -> Config:
     """Returns the settings to train with.
 
-    Where `asked` has the preset's value, the `origin` run's backbone replaces it, and so does a
+    Where `asked` has the preset's value, the `origin` run's network replaces it, and so does a
     value that the preset had when the run was `begun`.
     """
     inherited = migrations.former_settings(asked, begun.settings) if begun else {}
-    if origin and origin.settings.get("backbone") and asked.flat().get("backbone"):
-        inherited["backbone"] = origin.settings["backbone"]
+    for name in _NETWORK_SETTINGS:
+        if origin and origin.settings.get(name) and asked.flat().get(name) is not None:
+            inherited[name] = origin.settings[name]
     return unless_given(asked, inherited)
 
 
@@ -196,6 +200,7 @@ def unless_given(config: Config, values: Mapping[str, Any]) -> Config:
 
 def check_command(config: Config) -> None:
     """Refuses at once what the run itself would refuse some seconds later."""
+    check_distillation(config)
     data, kind = config.data, source_kind(config.data.data)
     file_splits = data.labels and may_have_splits(Path(data.labels))
     # Other sources read their images as they open, which is too slow to do twice.

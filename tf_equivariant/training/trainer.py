@@ -56,7 +56,7 @@ def restore_run(folder: RunFolder) -> tuple[Record, Method, int]:
 
 
 def with_pretrained(model: Method, record: Record, step: int) -> Method | Frozen:
-    """Returns what a run exports: its model, joined to a `--pretrained` encoder unless distilled."""
+    """Returns what a run exports: its model, joined to any encoder that it did not distil."""
     config, image = record.config, record.image
     if not config.training.pretrained or model.target_size:
         return model

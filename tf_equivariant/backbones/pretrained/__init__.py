@@ -7,7 +7,7 @@ import json
 import logging
 import pkgutil
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
@@ -50,6 +50,8 @@ class Pretrained(Backbone):
         shapes: Those of the weights, by name. Without them, `take_weights` must follow.
         tunable: Whether the weights can be trained.
     """
+
+    has_tokens: ClassVar[bool] = False  # whether it is a transformer, and so can merge them
 
     def __init__(
         self,

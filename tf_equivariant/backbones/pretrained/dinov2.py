@@ -13,6 +13,8 @@ from tf_equivariant.backbones.pretrained.tokens import AllTokens, MergedTokens, 
 class DINOv2(Pretrained):
     """`block1` to `block4` are the patch tokens after each quarter of the layers."""
 
+    has_tokens = True
+
     def configure(self, config: Mapping[str, Any]) -> None:
         self.least_side = self.patch = config["patch_size"]
         self.depth, self.heads = config["num_hidden_layers"], config["num_attention_heads"]

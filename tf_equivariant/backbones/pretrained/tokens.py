@@ -12,6 +12,9 @@ import tensorflow as tf
 # A pixel is background if no channel differs from it by more than this, of 255. A lower value keeps
 # fainter objects, and also more of the noise and of JPEG's ringing.
 _TOLERANCE = 10.0
+# In a faint image the tolerance is at most this share of the greatest contrast, or all of the
+# object might be merged away.
+_FAINT_TOLERANCE = 0.15
 # Cells on each side of the coarse grid. More keep the background's positions better, and cost more.
 _CELLS = 3
 # The attention logit of a slot that only pads an image's tokens to the longest in its batch.
@@ -55,13 +58,13 @@ class MergedTokens(AllTokens):
     """Merges the patches that lie outside `foreground`, which is bool [N, rows, columns].
 
     Images then have different numbers of tokens, so all are packed into one sequence [1, T, D], and
-    only attention pads them. An image's cost and result do not depend on the rest of its batch.
+    only attention pads them. An image's result does not depend on the rest of its batch.
     """
 
     def __init__(self, tokens: tf.Tensor, heads: int, foreground: tf.Tensor) -> None:
         slots = _slots(foreground)
-        members = tf.range(tf.reduce_max(slots) + 1)[:, None] == slots[:, None]
-        members = tf.cast(members, tf.float32)
+        longest = tf.maximum(tf.reduce_max(slots), 0) + 1  # An empty batch has no maximum.
+        members = tf.cast(tf.range(longest)[:, None] == slots[:, None], tf.float32)
         sizes = tf.reduce_sum(members, 2)  # [N, K]: the patches that each slot stands for
         used, sizes = sizes > 0, tf.maximum(sizes, 1.0)
         self._logits = tf.where(used, tf.math.log(sizes), _PADDING_LOGIT)[:, None, None]
@@ -76,9 +79,9 @@ class MergedTokens(AllTokens):
         super().__init__(tf.gather(means, kept)[None], heads)
 
         # One gather both pads the tokens and transposes their heads, and another undoes that.
-        length, head = tf.shape(used)[1], tf.range(heads)
+        head, image, slot = tf.range(heads), kept[:, None] // longest, kept[:, None] % longest
         self._padding = self._places[:, None] * heads + head[:, None]
-        self._packing = ((kept // length)[:, None] * heads + head) * length + (kept % length)[:, None]
+        self._packing = (image * heads + head) * longest + slot
 
     def by_head(self, rows: tf.Tensor) -> tf.Tensor:
         return tf.gather(tf.reshape(rows, [-1, rows.shape[2] // self.heads]), self._padding)
@@ -99,11 +102,13 @@ class MergedTokens(AllTokens):
 
 def find_foreground(images: tf.Tensor, background: np.ndarray) -> tf.Tensor:
     """Returns bool [N, H, W]: which pixels of images [N, H, W, C] differ from `background` [C]."""
-    return tf.reduce_max(tf.abs(tf.cast(images, tf.float32) - background), 3) > _TOLERANCE
+    contrast = tf.reduce_max(tf.abs(tf.cast(images, tf.float32) - background), 3)
+    greatest = tf.reduce_max(contrast, [1, 2], keepdims=True)
+    return contrast > tf.minimum(_FAINT_TOLERANCE * greatest, _TOLERANCE)
 
 
 def on_patches(mask: tf.Tensor, size: tuple[int, int], patch: int) -> tf.Tensor:
-    """Returns bool [N, rows, columns]: the patches that a mask touches, once stretched to `size`."""
+    """Returns bool [N, rows, columns]: the patches that a mask touches, stretched to `size`."""
     rows, columns = (_overlaps(*each, patch) for each in zip(mask.shape[1:], size, strict=True))
     return tf.matmul(rows, tf.cast(mask, tf.float32) @ columns, transpose_a=True) > 0
 

@@ -37,6 +37,8 @@ def _choice_of_model(parser: ArgumentParser) -> None:
     add("--method", choices=METHODS, help="by default chosen from the images")
     text = "train on mirror images too; by default chosen from the images"
     add("--flip", action=BooleanOptionalAction, help=text)
+    text = "subtract each image's own background; by default if the backgrounds' tint varies"
+    add("--own-background", action=BooleanOptionalAction, help=text)
     text = (
         "a frozen encoder whose features are joined to the trained ones: a Hugging Face name, "
         f"a folder, or none for no download [{PRETRAINED}]"
@@ -44,11 +46,11 @@ def _choice_of_model(parser: ArgumentParser) -> None:
     add("--pretrained", type=flags.none_or_text, default=PRETRAINED, metavar="MODEL", help=text)
     text = "that encoder's share of the features' variance; by default chosen from the images"
     add("--pretrained-share", default=SUPPRESS, metavar="SHARE", help=text)
-    text = "it merges the patches of plain background; by default if that saves training time"
+    text = "merge the encoder's patches of plain background; by default if that saves training time"
     add("--merge-tokens", action=BooleanOptionalAction, help=text)
     text = (
-        "it teaches our encoder on this many images, and is not exported; 0 always joins; by "
-        "default it does so if joining would take far longer than --minutes"
+        "learn the encoder's features of this many images, and export without it; 0 always joins; "
+        "by default it distils if joining would take far longer than --minutes"
     )
     add("--distil", metavar="IMAGES", help=text)
     settings_of(TrainingSettings(), ["seed", "pretrained_size"])(parser)

@@ -135,7 +135,8 @@ def cluster_lines(found: dict[str, Any], out: Path) -> list[str]:
     if found["kept"]:
         lines.append(f"Clusters that keep their earlier numbers and names: {len(found['kept'])}")
     if reason := found["count_reason"]:
-        lines.append(f"Made that many since {reason}. For another number, give --clusters K.")
+        lines.append(f"Made {found['clusters']} clusters, since {reason}.")
+        lines.append("For another number, give --clusters K.")
     lines.append(f"Wrote {out / 'clusters.csv'} and {out / 'report.html'}")
     if found["given_labels"]:
         labels = counted(found["given_labels"], "label is", "labels are")

@@ -4,11 +4,14 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any
 
+from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.settings import Config, DataSettings, ModelSettings, option, setting_group
 from tf_equivariant.recipes.recipe import QUICK_TRAINING, Preset, Recipe, quick_budget
 
 # From this budget on, finer views are worth their slower steps.
 _FINE_MINUTES = 10
+# Targets are relative to the mean of those images, so very few say nothing.
+_FEWEST_TAUGHT = 10
 
 
 @setting_group
@@ -45,14 +48,30 @@ class PoseFreeSettings(ModelSettings):
         return {"temperature": "0.1:0.5", "distortion": "0.3:1.5", "shading": "0.0:1.5"}
 
 
+def taught_images(config: Config) -> int:
+    """Returns the most images that a run's teacher sees, which is 0 if it does not distil."""
+    return config.model.distil if isinstance(config.model, PoseFreeSettings) else 0
+
+
+def check_distillation(config: Config) -> None:
+    if not (count := taught_images(config)):
+        return
+    if not config.training.pretrained:
+        raise UserError("--distil needs a teacher, such as --pretrained facebook/dinov2-small")
+    if config.training.trains_nothing:
+        raise UserError("--distil needs a budget above 0; leave it out to export the teacher alone")
+    if count < _FEWEST_TAUGHT:
+        raise UserError(f"--distil takes {_FEWEST_TAUGHT} images or more, and thousands work best")
+
+
 def _finer_if_it_pays(config: Config, given: Collection[str]) -> dict[str, Any]:
     """Gives more detail to a run that has the time, or a teacher, to make use of it."""
-    if config.training.init_from:
+    distils = taught_images(config)
+    if not distils and (config.training.minutes or 0) < _FINE_MINUTES:
         return {}
-    if config.flat()["distil"]:
-        # The teacher tells objects apart by the very size and contrast that augmentation changes.
-        return {"detail": 2, "distortion": 0.4, "shading": 0.4}
-    return {"detail": 2} if (config.training.minutes or 0) >= _FINE_MINUTES else {}
+    network = {} if config.training.init_from else {"detail": 2}
+    # The teacher tells objects apart by the very size and contrast that augmentation changes.
+    return network | ({"distortion": 0.4, "shading": 0.4} if distils else {})
 
 
 _FAST = Preset(

@@ -11,15 +11,18 @@ _MEDIAN_STEPS = 8
 _PADDING_TOLERANCE = 0.75
 
 
-def subtract_own(images: tf.Tensor) -> tf.Tensor:
+def subtract_own(images: tf.Tensor, padded_axes: int) -> tf.Tensor:
     """Subtracts each image's own background from float32 [N, H, W, C], whose padding is 0.
 
     That is the geometric median of the corners, outside the ellipse that fills the unpadded image.
-    A median ignores the neighbours that reach into some corners. The padding stays 0.
+    A median ignores the neighbours that reach into some corners. The padding stays 0. It lies
+    along at most `padded_axes` axes, so zeros along more than that are an image's real background.
     """
     _, height, width, channels = images.shape
     contrast = tf.reduce_max(tf.abs(images), 3)
     rows, columns = (_unpadded(tf.reduce_max(contrast, axis)) for axis in (2, 1))
+    trimmed = 2 - tf.reduce_min(rows, 1, keepdims=True) - tf.reduce_min(columns, 1, keepdims=True)
+    rows, columns = (tf.where(trimmed > padded_axes, 1.0, lines) for lines in (rows, columns))
     inside = rows[:, :, None] * columns[:, None]
     is_corner = _squared_offsets(rows)[:, :, None] + _squared_offsets(columns)[:, None] > 1
     # The samples are symmetric about the middle, so that a rotated image gives the same ones.

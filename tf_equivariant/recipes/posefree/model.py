@@ -141,10 +141,10 @@ class PoseFree(Method):
         return {"contrastive": 1.0, **posed, **taught}
 
     def terms(self, images: tf.Tensor, draws: Draws, training: bool) -> Tensors:
-        return self.labelled_terms(images, None, draws, training)
+        return self.taught_terms(images, None, draws, training)
 
-    def labelled_terms(
-        self, images: tf.Tensor, labels: tf.Tensor | None, draws: Draws, training: bool
+    def taught_terms(
+        self, images: tf.Tensor, targets: tf.Tensor | None, draws: Draws, training: bool
     ) -> Tensors:
         crops = self._crops(images)
         views, frames = self._views(crops, draws)
@@ -156,10 +156,10 @@ class PoseFree(Method):
             logits = tf.split(self._pose_logits(maps), len(views))
             losses = map(pose_loss, logits, (frame.inverse().compose(pose) for frame in frames))
             terms["pose"] = tf.add_n(list(losses)) / len(views)
-        if labels is not None:
+        if targets is not None:
             predicted = tf.add_n(tf.split(self._distilled(maps, training=training), len(views)))
             # A target is a unit vector, or zero, which makes this zero.
-            terms["distillation"] = tf.reduce_sum(labels * (labels - predicted / len(views)), 1)
+            terms["distillation"] = tf.reduce_sum(targets * (targets - predicted / len(views)), 1)
         if self.memory:
             features = _pool_angles(maps["block4"][: tf.shape(images)[0]])
             hashed = images[:, ::3, ::3]
@@ -227,7 +227,11 @@ class PoseFree(Method):
 
     def _foreground(self, images: Any) -> tf.Tensor:
         foreground = tf.cast(images, tf.float32) - self.background
-        return subtract_own(foreground) if self.settings.own_background else foreground
+        if not self.settings.own_background:
+            return foreground
+        # An image fills one axis of its padded frame, unless the set has one scale.
+        padded_axes = 2 if self.image.scale else int(self.image.pad)
+        return subtract_own(foreground, padded_axes)
 
     def _head(self, name: str, width: int, outputs: int) -> keras.Sequential:
         """Returns a perceptron with one hidden layer, which is as wide as its input."""

@@ -74,7 +74,9 @@ class PolarNetwork(keras.layers.Layer):
         ]
         names = ["block1", "block2", "block3", "block4"]
         if detail > 1:
-            stem = keras.layers.Conv2D(widths[0] // 2, detail + 2, detail, name="stem_conv", **options)
+            stem = keras.layers.Conv2D(
+                widths[0] // 2, detail + 2, detail, name="stem_conv", **options
+            )
             self.mixers.append(stem)
             names.append("stem")
         self.norms = [
