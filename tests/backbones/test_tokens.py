@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
+from scipy.stats import zscore
 
 from tests.exports.test_litert import on_device
 from tests.helpers import relative_error, result, run_in_cpp
@@ -48,8 +49,16 @@ def test_merging_equal_tokens_changes_nothing():
     # Without positions the background's tokens are equal, and proportional attention is exact.
     encoder.frozen["positions"].assign(0 * encoder.frozen["positions"])
     whole, found = encoder(blots()), merged(encoder, blots())
+    found["features"] = found["features"][:, :12]
     for name, wanted in whole.items():
         np.testing.assert_allclose(found[name], wanted, atol=1e-4)
+
+
+def test_the_objects_own_tokens_are_pooled_after_the_class_token():
+    found = merged(load_pretrained(write_dinov2(Path("encoder")), (24, 24)), blots())
+    tokens = np.reshape(found["block3"][1, :2, :2], (4, 12))
+    np.testing.assert_allclose(found["features"][1, 12:], zscore(tokens, 1).mean(0), atol=1e-4)
+    assert not found["features"][0, 12:].numpy().any()
 
 
 def test_features_do_not_depend_on_the_batch_and_a_full_frame_is_not_merged():
@@ -57,7 +66,7 @@ def test_features_do_not_depend_on_the_batch_and_a_full_frame_is_not_merged():
     together = merged(encoder, images)["features"]
     alone = [merged(encoder, image[None])["features"][0] for image in images]
     np.testing.assert_allclose(together, alone, atol=1e-4)
-    errors = np.abs(together - encoder(images)["features"]).max(1)
+    errors = np.abs(together[:, :12] - encoder(images)["features"]).max(1)
     assert errors[3] < 1e-4 < errors[1]
 
 

@@ -61,6 +61,14 @@ def test_a_slow_encoder_is_distilled_for_specimens_and_kept_whole_for_photograph
     assert not {"distil", "merge_tokens"} & decided(SCENES).settings.keys()
 
 
+@pytest.mark.parametrize(("count", "channels", "detail"), [(50, 1, 2), (49, 1, 1), (50, 3, 1)])
+def test_a_large_grey_set_gets_the_large_preset(count, channels, detail, monkeypatch):
+    monkeypatch.setattr(steps, "_LARGE_SET", 50)
+    np.savez("set.npz", images=specks(count) // np.uint8([1, 2, 3][:channels]))
+    plan = steps.decide({"data": "set.npz", "minutes": 1.0, "pretrained": None}, "auto")
+    assert (plan.method, plan.settings.get("detail", 1)) == ("posefree", detail)
+
+
 def test_distilling_needs_a_teacher_and_the_pose_free_method():
     np.savez("scenes.npz", images=SCENES)
     np.savez("specks.npz", images=specks(40))

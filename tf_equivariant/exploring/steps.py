@@ -15,6 +15,7 @@ from tf_equivariant.exploring.state import Plan, adopt_images, fixed_settings, s
 from tf_equivariant.exports.manifest import versions
 from tf_equivariant.features.embedding import embed
 from tf_equivariant.recipes import preset_config
+from tf_equivariant.recipes.posefree import LARGE
 from tf_equivariant.training.run_folder import RunFolder
 from tf_equivariant.training.trainer import train
 
@@ -22,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 # The settings of `explore` that only the pose-free method has.
 _POSE_FREE = ("distil", "own_background")
+# From this many images on, the pose-free model takes the settings of its preset `large`.
+_LARGE_SET = 10_000
 
 
 def decide(asked: Mapping[str, Any], clusters: int | str) -> Plan:
@@ -57,6 +60,10 @@ def decide(asked: Mapping[str, Any], clusters: int | str) -> Plan:
     # A student of a few minutes is far behind its teacher on photographs.
     can_distil = "distil" in preset and choice.isolated and "pretrained_share" not in given
     timed = schedule(config.training.minutes or 0, sample.count, speeds, can_distil, settings)
+    # The strong shading of `large` would erase colours, and a student has settings of its own.
+    is_large = sample.count >= _LARGE_SET and sample.image.channels == 1
+    if method == "posefree" and is_large and not timed.settings.get("distil"):
+        settings |= LARGE
     # The network suits the minutes asked for, since those that are left depend on a timing.
     uncut = preset_config(method, **{**settings, **timed.settings, "minutes": given["minutes"]})
     # Beside a pretrained encoder, a wider AETv2 would only make the features larger.

@@ -100,7 +100,7 @@ class Joined(Frozen):
         super().__init__(encoder, image, chunked, merge_tokens)
         self.trained = trained
         blank = tf.zeros((2, *trained.image.shape))
-        widths = encoder(blank)["features"].shape[1], trained(blank).shape[1]
+        widths = self._maps(blank)["features"].shape[1], trained(blank).shape[1]
         self.joining = Joining(*widths, name="joining")
 
     def call(self, images: tf.Tensor) -> tf.Tensor:

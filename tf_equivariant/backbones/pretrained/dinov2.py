@@ -11,7 +11,11 @@ from tf_equivariant.backbones.pretrained.tokens import AllTokens, MergedTokens, 
 
 
 class DINOv2(Pretrained):
-    """`block1` to `block4` are the patch tokens after each quarter of the layers."""
+    """`block1` to `block4` are the patch tokens after each quarter of the layers.
+
+    Given a foreground, the features are twice as wide: the class token, and the mean of the
+    object's own tokens at `block3`, which makes up for what merging costs the class token.
+    """
 
     has_tokens = True
 
@@ -65,16 +69,23 @@ class DINOv2(Pretrained):
         tokens = tf.concat([class_token, patches], 1)
         layout = AllTokens(tokens, self.heads)
         if foreground is not None:
-            layout = MergedTokens(tokens, self.heads, on_patches(foreground, self.size, self.patch))
+            foreground = on_patches(foreground, self.size, self.patch)
+            layout = MergedTokens(tokens, self.heads, foreground)
         tokens = layout.rows
         ends = {-(-quarter * self.depth // 4): f"block{quarter}" for quarter in range(1, 5)}
+        pooled = []
         for number in range(self.depth):
             before, tokens = tokens, self._layer(number, tokens, layout)
             if name := ends.get(number + 1):
                 maps[name] = tf.reshape(layout.patches(tokens), [-1, rows, columns, width])
+            if foreground is not None and number + 1 == -(-3 * self.depth // 4):
+                weights = tf.cast(tf.reshape(foreground, [-1, 1, rows * columns]), tf.float32)
+                total = (weights @ layout.patches(self._layer_norm(tokens)))[:, 0]
+                pooled.append(total / tf.maximum(tf.reduce_sum(weights, 2), 1.0))
         # The class token is computed apart, so that a graph without the maps skips most of a layer.
         token = self._layer(self.depth - 1, before, layout, class_only=True)[:, 0]
-        return {**maps, "features": self._layer_norm(token) * frozen["gain"] + frozen["offset"]}
+        token = self._layer_norm(token) * frozen["gain"] + frozen["offset"]
+        return {**maps, "features": tf.concat([token, *pooled], 1)}
 
     def _layer(
         self, number: int, tokens: tf.Tensor, layout: AllTokens, class_only: bool = False

@@ -1,4 +1,4 @@
-"""The settings and preset of the method for objects with no preferred orientation."""
+"""The settings and presets of the method for objects with no preferred orientation."""
 
 import dataclasses
 from collections.abc import Collection
@@ -83,4 +83,11 @@ _FAST = Preset(
     DataSettings(image_size=(96, 96), fit="pad"),
     for_budget=_finer_if_it_pays,
 )
-POSEFREE = Recipe("posefree", "tf_equivariant.recipes.posefree.model:PoseFree", {"fast": _FAST})
+# Tens of thousands of images hold many more kinds than `fast` keeps apart. A sharper contrast finds
+# them, and needs stronger shading, or it would tell the images apart by their exposure alone.
+LARGE: dict[str, Any] = {"detail": 2, "temperature": 0.12, "content_size": 128, "shading": 1.8}
+POSEFREE = Recipe(
+    "posefree",
+    "tf_equivariant.recipes.posefree.model:PoseFree",
+    {"fast": _FAST, "large": dataclasses.replace(_FAST, model=PoseFreeSettings(**LARGE))},
+)
