@@ -11,6 +11,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -51,9 +52,11 @@ def peer(files: list[Path], arguments: argparse.Namespace) -> Result:
     return found["features"], {**costs, "speed": speed}
 
 
-def joined(files: list[Path], arguments: argparse.Namespace) -> Result:
-    out = arguments.out / "explored"
-    costs = _explore(files[0].parent, out)
+def whole_set(
+    name: str, flags: list[str], files: list[Path], arguments: argparse.Namespace
+) -> Result:
+    out = arguments.out / name
+    costs = _explore(files[0].parent, out, *flags)
     return read_features(out / "features.npz").values[: arguments.sample], costs
 
 
@@ -72,7 +75,7 @@ def distilled(files: list[Path], arguments: argparse.Namespace) -> Result:
 
 def untrained(files: list[Path], arguments: argparse.Namespace) -> Result:
     prepare_tensorflow()
-    return untrained_features(arguments.out / "explored" / "run")[: arguments.sample], {}
+    return untrained_features(arguments.out / "joined" / "run")[: arguments.sample], {}
 
 
 def _explore(data: Path, out: Path, *flags: object) -> dict[str, Any]:
@@ -84,7 +87,8 @@ def _explore(data: Path, out: Path, *flags: object) -> dict[str, Any]:
 # The rows that load TensorFlow into this process come last, or they would raise the others' peaks.
 ROWS: dict[str, Callable[[list[Path], argparse.Namespace], Result]] = {
     "peer": peer,
-    "explore": joined,
+    "explore": partial(whole_set, "explored", []),
+    "joined": partial(whole_set, "joined", ["--distil", "0"]),
     "distilled": distilled,
     "untrained": untrained,
 }

@@ -1,7 +1,7 @@
 """Fits the pretrained encoder's work to the size of the set and the time given. Use `schedule`.
 
-The encoder costs tens of times more for an image than ours does. In order of falling accuracy, it
-can see all of every image, see every image with its background merged, or only teach on a sample.
+The encoder costs tens of times more for an image than ours does. As the set grows, it sees all of
+every image, then every image with its background merged, and then only a sample, to teach ours.
 """
 
 import time
@@ -19,11 +19,10 @@ from tf_equivariant.recipes.joined import Frozen
 from tf_equivariant.training.joining import JOINING_PASSES, detailed_format, load_encoder
 
 # The encoder may work for this many minutes on top of the budget. Training is shortened by any
-# excess, but by no more than this share.
+# excess, but by no more than this share. Past that, the encoder is distilled if it can be.
 _GRACE_MINUTES = 2.5
 _LARGEST_CUT = 0.5
-# If the excess is over this many budgets, the encoder is distilled if it can be. Otherwise training
-# is not cut at all, which would save too little to notice.
+# If the excess is over this many budgets, training is not cut, which would save too little.
 _LONGEST_EXCESS = 2
 # Merging tokens costs a little accuracy, so it must save at least this share of the time.
 _LEAST_SAVING = 0.3
@@ -31,7 +30,7 @@ _LEAST_SAVING = 0.3
 _TEACHING_SHARE = 0.5
 # and on at least this many images, since a student would memorise fewer.
 _FEWEST_TAUGHT = 2_000
-# Distilling costs accuracy, so it is chosen only if the teacher sees at most this share of the set.
+# It sees at most this share of the set, or little would be saved. Smaller sets are always joined.
 _MOST_TAUGHT = 1 / 3
 # The images that are timed. The cost with merged tokens differs between images, and so needs more.
 _TIMED_WHOLE = 8
@@ -87,10 +86,10 @@ def schedule(
     seconds_each = min(speeds.merged, speeds.whole) if merges else speeds.whole
     excess, taught = _excess(count, seconds_each), given.get("distil")
     is_too_slow = excess > _LONGEST_EXCESS * minutes
-    if taught is None and can_distil and is_too_slow and minutes:
+    if taught is None and can_distil and 0 < _LARGEST_CUT * minutes < excess:
         affordable = 60 * max(_TEACHING_SHARE * minutes, _GRACE_MINUTES) / seconds_each
-        taught = int(max(round(affordable, -2), _FEWEST_TAUGHT))
-        taught = taught if taught <= _MOST_TAUGHT * count else None
+        taught = int(min(max(round(affordable, -2), _FEWEST_TAUGHT), _MOST_TAUGHT * count))
+        taught = taught if taught >= _FEWEST_TAUGHT else None
     if not (taught or is_too_slow or excess <= 0):
         minutes = round(minutes - min(excess, _LARGEST_CUT * minutes), 2)
 

@@ -54,7 +54,7 @@ def explore(
         merge_tokens: Whether that encoder merges the patches of plain background; by default it
             does if that saves training time.
         distil: On how many images that encoder teaches ours, in place of being joined to it. 0
-            always joins; by default it distils if joining would take far longer than `minutes`.
+            always joins; by default it distils a large set that joining would take too long for.
         settings: Any other flag of the verb, such as `labels`, `image_size` or `seed`.
 
     Returns:

@@ -50,7 +50,7 @@ def _choice_of_model(parser: ArgumentParser) -> None:
     add("--merge-tokens", action=BooleanOptionalAction, help=text)
     text = (
         "learn the encoder's features of this many images, and export without it; 0 always joins; "
-        "by default it distils if joining would take far longer than --minutes"
+        "by default it distils a large set that joining would take too long for"
     )
     add("--distil", metavar="IMAGES", help=text)
     settings_of(TrainingSettings(), ["seed", "pretrained_size"])(parser)
