@@ -63,7 +63,7 @@ def measure(name: str, column: str, arguments: argparse.Namespace) -> Result:
 def main() -> None:
     parser = Parser("python -m benchmarks.field", description=__doc__)
     parser.add_argument("root", type=Path, help="holds the sets, as CLASS/ folders or .npz files")
-    parser.add_argument("--sets", nargs="+", default=["plankton", "blood", "wafers", "flowers"])
+    parser.add_argument("--sets", nargs="+", default=["plankton", "blood", "wafers"])
     parser.add_argument("--minutes", type=float, default=5, help="the training budget of each set")
     parser.add_argument("--out", type=Path, default=Path("runs/field"))
     arguments = parser.parse_args()

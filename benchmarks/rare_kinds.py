@@ -1,7 +1,7 @@
 """Measures whether the default clustering and `suggest` find rare classes, beside random picks.
 
 `cells` crops BCCD's blood cells so that 3% are white cells, and runs `explore` on them.
-`features` takes what `explore` wrote for any set that `benchmarks.long_tail` has laid out.
+`features` takes the folder that `benchmarks.long_tail` wrote, and uses its `explore` row.
 """
 
 import argparse

@@ -65,6 +65,14 @@ def test_auto_says_how_many_clusters_it_made_and_why():
     assert cluster("f.npz", clusters=4)["count_reason"] is None
 
 
+def test_fine_clusters_persist_as_images_are_added():
+    x = np.random.default_rng(0).normal(size=(1_100, 6))
+    cluster(x[:900], "out")
+    found = cluster(x, "out")
+    assert found["clusters"] == 30 and len(found["kept"]) >= 27
+    assert cluster(x, "out", previous=False)["clusters"] == 33
+
+
 def test_names_that_a_finer_clustering_loses_are_reported(caplog):
     x = np.random.default_rng(0).normal(size=(900, 20))
     first = cluster(x, clusters=2)["cluster"]

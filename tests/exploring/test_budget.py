@@ -38,7 +38,7 @@ def test_the_encoders_work_follows_the_size_of_the_set_and_the_time(minutes, cou
 def test_it_says_which_and_how_long_all_will_take():
     said = schedule(5, 10**6, SPECIMENS, True, {}).description
     assert said.startswith("Distilling: the pretrained encoder will see 10,000 of the 1,000,000")
-    assert "Joining it would take about 4.2 hours" in said and "will take about 50 minutes" in said
+    assert "Joining it would take about 4.2 hours" in said and "will take about 51 minutes" in said
     settings, said = schedule(10, 60_000, Speeds(0.001, 0.15), False, {})
     assert settings == {"minutes": 10} and "in about 2.5 hours; --pretrained-size" in said
     assert schedule(5, 100, Speeds(0.001), True, {}).description.startswith("All of it will")
@@ -75,6 +75,11 @@ def test_distilling_needs_a_teacher_and_the_pose_free_method():
     np.savez("specks.npz", images=specks(40))
     words = ["--distil", 10, "--pretrained"]
     assert "only posefree" in cli("explore", "scenes.npz", *words, write_dinov2(Path("encoder")))[2]
+    assert (
+        "only posefree" in cli("explore", "scenes.npz", "--own-background", "--pretrained=none")[2]
+    )
+    asked = {"data": "scenes.npz", "minutes": 1.0, "pretrained": None, "method": "posefree"}
+    assert steps.decide(asked, "auto").settings["own_background"]
     assert "needs a teacher" in cli("explore", "specks.npz", *words, "none")[2]
     assert "--distil cannot be" in refusal("explore", "specks.npz", "--distil", "some")
     assert not Path("explored").exists()

@@ -88,11 +88,11 @@ def test_a_resumed_run_asks_its_teacher_nothing_and_a_damaged_file_is_made_again
 
 @pytest.mark.slow
 def test_a_run_from_a_distilled_one_takes_its_network():
-    fitted(student(own_background=True))
+    fitted(student())
     later = fitted(
         tiny("posefree", Path("later"), data="set.npz", init_from="run", network_width=8)
     )
-    assert (later.config.model.detail, later.config.model.own_background) == (2, True)
+    assert later.config.model.detail == 2
 
 
 def test_distilling_needs_a_teacher_a_budget_one_machine_and_in_keras_its_targets():

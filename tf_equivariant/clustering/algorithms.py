@@ -72,6 +72,14 @@ def diffusion(points: np.ndarray, count: int, seed: int) -> np.ndarray:
     return found if len(np.unique(found)) == count else k_means(points, count, seed)
 
 
+def refine(points: np.ndarray, start: np.ndarray) -> np.ndarray:
+    """Continues `diffusion` from the clusters `start` [N], which are negative where unknown."""
+    numbers = np.unique(start[start >= 0])
+    space = _smoothed(points, _graph(points, len(numbers)))
+    centres = np.array([space[start == number].mean(0) for number in numbers])
+    return np.unique(KMeans(len(centres), init=centres).fit_predict(space), return_inverse=True)[1]
+
+
 # Each takes points [N, d], a count and a seed, and returns the clusters [N].
 METHODS: dict[str, Callable[[np.ndarray, int, int], np.ndarray]] = {
     "consensus": consensus,

@@ -28,6 +28,10 @@ _ISLAND_NEIGHBOURS = 7
 _LONGEST_EDGE = 1.5
 # The most clusters that islands may add. Bursts of near-duplicates could make thousands.
 _MAX_ISLANDS = 100
+# Earlier clusters are continued while their number is within this factor of the one that is due,
+_COUNT_DRIFT = 1.5
+# and while this share of the images belong to them. New kinds need clusters of their own.
+_LEAST_PLACED = 0.8
 
 
 class Count(NamedTuple):
@@ -58,6 +62,16 @@ def choose_count(points: np.ndarray, seed: int) -> Count:
         f"{count} parts are fine enough to label by"
     )
     return Count(count, reason, scores, is_fine=True)
+
+
+def can_continue(count: Count, before: np.ndarray) -> bool:
+    """Returns whether fine clusters may start from earlier ones [N], negative where unknown.
+
+    Started afresh, k-means would divide a continuum elsewhere, and names would be lost.
+    """
+    earlier = len(np.unique(before[before >= 0]))
+    is_as_fine = count.clusters / _COUNT_DRIFT <= earlier <= count.clusters * _COUNT_DRIFT
+    return count.is_fine and is_as_fine and (before >= 0).mean() >= _LEAST_PLACED
 
 
 def separate_islands(points: np.ndarray, clusters: np.ndarray) -> np.ndarray:

@@ -98,14 +98,20 @@ def cluster(
     upright = upright_model(features, model) if folder else None
 
     count = None if clusters == "auto" else int(clusters)
-    partition, account = find_partition(features, count, method, seed)
-    placement, kept = partition.place(features.values), list[int]()
+    before = None
     if saved and earlier:
         before = earlier_clusters(earlier, saved.with_suffix(".csv"), features)
+    partition, account = find_partition(features, count, method, seed, before)
+    placement, kept = partition.place(features.values), list[int]()
+    if earlier and before is not None:
         partition, numbers, kept = inherit(partition, placement.cluster, before, earlier.names)
         placement = placement._replace(cluster=numbers[placement.cluster])
-    partition = named(partition, placement.cluster, features.catalog)
-    if count is None and earlier and (lost := sorted({*earlier.names} - {*partition.names, ""})):
+    inherited, partition = partition.names, named(partition, placement.cluster, features.catalog)
+    if (
+        count is None
+        and earlier
+        and (lost := sorted({*earlier.names} - {*inherited, *partition.names, ""}))
+    ):
         logger.warning(
             "no cluster is named %s any more, though every label is kept; there were %d clusters, "
             "and --clusters sets the number",

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from tf_equivariant.clustering.algorithms import METHODS, silhouette
-from tf_equivariant.clustering.automatic import Count, choose_count, separate_islands
+from tf_equivariant.clustering.algorithms import METHODS, refine, silhouette
+from tf_equivariant.clustering.automatic import Count, can_continue, choose_count, separate_islands
 from tf_equivariant.core.errors import choose, counted
 from tf_equivariant.data.csv_files import Table, read_table
 from tf_equivariant.data.dataset import Catalog
@@ -41,9 +41,16 @@ _UNPLACED = -1
 
 
 def find_partition(
-    features: Features, clusters: int | None, method: str | None, seed: int
+    features: Features,
+    clusters: int | None,
+    method: str | None,
+    seed: int,
+    before: np.ndarray | None = None,
 ) -> tuple[Partition, dict[str, Any]]:
-    """Returns the partition, and the "method", "count_reason" and "silhouettes" of `cluster`."""
+    """Returns the partition, and the "method", "count_reason" and "silhouettes" of `cluster`.
+
+    `before` is any result of `earlier_clusters`.
+    """
     rows = sample_rows(len(features.values), _MAX_FITTED, seed)
     if features.digests is not None:
         # Copies of an image share one row, since whitening can magnify the rounding between them.
@@ -60,7 +67,12 @@ def find_partition(
     points = space.project(values)
     count = Count(clusters, "", {}) if clusters else choose_count(points[fitted], seed)
     method, reason = method or ("diffusion" if count.is_fine else "consensus"), count.reason
-    found = METHODS[method](points[fitted], count.clusters, seed)
+    if method == "diffusion" and before is not None and can_continue(count, before[rows][fitted]):
+        found = refine(points[fitted], before[rows][fitted])
+        count = count._replace(clusters=found.max() + 1)
+        reason = f"the {count.clusters} earlier clusters are still fine enough to label by"
+    else:
+        found = METHODS[method](points[fitted], count.clusters, seed)
     if not clusters:
         found = separate_islands(points[fitted], found)
     members = found[np.searchsorted(fitted, first)][originals]

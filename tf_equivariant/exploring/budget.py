@@ -16,6 +16,7 @@ from tf_equivariant.core.settings import Config
 from tf_equivariant.data.loading import select
 from tf_equivariant.features.preprocessing import sample_rows
 from tf_equivariant.recipes.joined import Frozen
+from tf_equivariant.training.distillation import CANDIDATES_PER_IMAGE
 from tf_equivariant.training.joining import JOINING_PASSES, detailed_format, load_encoder
 
 # The encoder may work for this many minutes on top of the budget. Training is shortened by any
@@ -97,7 +98,8 @@ def schedule(
     passes = min(taught, count) if taught else _passes(count)
     # A joined export reads the images a second time, at a larger size.
     reads = count + (passes if speeds.whole else 0)
-    others = reads * speeds.reading + count * _OWN_SECONDS + _FIXED_SECONDS
+    encoded = count + min(CANDIDATES_PER_IMAGE * (taught or 0), count)
+    others = reads * speeds.reading + encoded * _OWN_SECONDS + _FIXED_SECONDS
     total = f"All of it will take {_duration(60 * minutes + passes * seconds_each + others)}."
     if not speeds.whole:
         return Schedule(settings, total)

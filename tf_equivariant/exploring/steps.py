@@ -7,7 +7,7 @@ from typing import Any
 
 from tf_equivariant.clustering.cluster import cluster
 from tf_equivariant.core.errors import UserError
-from tf_equivariant.core.settings import Config
+from tf_equivariant.core.settings import Config, flag
 from tf_equivariant.core.storage import read_json
 from tf_equivariant.exploring.budget import Speeds, schedule, time_encoder
 from tf_equivariant.exploring.choice import choose_recipe
@@ -39,12 +39,14 @@ def decide(asked: Mapping[str, Any], clusters: int | str) -> Plan:
     if method in (None, choice.method):
         method, settings, reason = choice.method, choice.settings, choice.reason
     else:
-        settings, reason = {}, "you gave it as --method"
+        # Images that were taken for scenes have no background in common.
+        settings = {} if choice.isolated else {"own_background": True}
+        reason = "you gave it as --method"
     preset = preset_config(method).flat()
-    if given.get("distil") and "distil" not in preset:
+    if lacking := [flag(name) for name in _POSE_FREE if given.get(name) and name not in preset]:
         raise UserError(
-            f"only posefree can distil, and the method is {method}, since {reason}; "
-            "leave out --distil, or give --method posefree"
+            f"only posefree has {lacking[0]}, and the method is {method}, since {reason}; "
+            "leave it out, or give --method posefree"
         )
     # No image is held out, since the model is for these very images.
     settings = {**settings, **({"holdout": 0} if preset["holdout"] else {}), **given}

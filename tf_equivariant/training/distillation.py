@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 from scipy.stats import ortho_group
-from sklearn.preprocessing import normalize
 
 from tf_equivariant.core import progress
 from tf_equivariant.core.errors import UserError, counted
@@ -33,7 +32,7 @@ from tf_equivariant.training.run_folder import Record
 logger = logging.getLogger(__name__)
 
 # The sample is chosen among this many times as many images, each of which the model must encode.
-_CANDIDATES_PER_IMAGE = 3
+CANDIDATES_PER_IMAGE = 3
 # Candidates are compared on this many principal components.
 _DIMENSIONS = 32
 # A candidate's isolation is its distance to this nearest neighbour.
@@ -73,7 +72,7 @@ def choose_sample(model: Method, images: Dataset, count: int) -> Dataset:
     """
     if len(images) <= count:
         return images
-    pool = images.sample(_CANDIDATES_PER_IMAGE * count)
+    pool = images.sample(CANDIDATES_PER_IMAGE * count)
     spec = tf.TensorSpec([None, *pool.format.shape], pool.format.dtype)
     encode = tf.function(model.call, input_signature=[spec], autograph=False)
     space = Space.fit(np.concatenate([*map(encode, pool.sample(2_000).batches())]), _DIMENSIONS)
@@ -112,10 +111,11 @@ def _encode(record: Record, model: Method, sample: Dataset) -> tuple[np.ndarray,
     # An invariant model cannot predict what a pose changes, and would only memorise it.
     rows = sample_rows(len(images), POSED_IMAGES)
     posed = encode(rotated(images.read(rows), model.traits().mirrored)).numpy()
-    deviation = deviations(features)
-    damping = pose_damping((posed - features[rows]) / deviation)
-    features = (features - features.mean(0)) / deviation @ damping
-    axes = principal_axes(features[sample_rows(len(features), _MAX_FITTED)], model.target_size)
+    fitted = features[sample_rows(len(features), _MAX_FITTED)]
+    mean, deviation = fitted.mean(0), deviations(fitted)
+    damping = pose_damping((posed - features[rows]) / deviation) / deviation[:, None]
+    axes = principal_axes((fitted - mean) @ damping, model.target_size)
     # A rotation gives every value a like variance, so that standardising them changes no distance.
     rotation = ortho_group.rvs(model.target_size, random_state=0)[: axes.shape[1]]
-    return images.catalog.ids, normalize(features @ axes @ rotation).astype(np.float32)
+    space = Space(mean, (damping @ axes @ rotation).astype(np.float32), by_cosine=True)
+    return images.catalog.ids, space.project(features)

@@ -38,8 +38,8 @@ from tf_equivariant.training.checkpoints import Checkpoint, has_trained, latest_
 # through the data's fingerprint and the weights' shapes.
 _CHANGEABLE = {"data", "data_dir", "labels", "id_column", "label_column", "strict", "classes"}
 _CHANGEABLE |= {"files", *dataclasses.asdict(RunSettings())}
-# What `--init-from` takes from the other run, since that run may have chosen them for itself.
-_NETWORK_SETTINGS = ("backbone", "detail", "own_background")
+# What `--init-from` takes from the other run, whose weights would not fit otherwise.
+_NETWORK_SETTINGS = ("backbone", "detail")
 _ADVICE = "give a new --run-dir and --export-dir, with --init-from {} to start from its weights"
 
 
