@@ -59,5 +59,5 @@ def _squared_offsets(lines: tf.Tensor) -> tf.Tensor:
 
 
 def _symmetric_samples(side: int) -> np.ndarray:
-    first_half = np.arange(0, side // 2, max(side // _SAMPLES, 1), np.int32)
+    first_half = np.arange(0, side // 2, max(side // _SAMPLES, 1), dtype=np.int32)
     return np.concatenate([first_half, side - 1 - first_half])
