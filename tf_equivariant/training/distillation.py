@@ -7,6 +7,7 @@ features are the `Targets` that the model learns to predict from every pose of t
 import dataclasses
 import json
 import logging
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from tf_equivariant.core.errors import UserError, counted
 from tf_equivariant.core.standardisation import deviations
 from tf_equivariant.core.storage import read_arrays, write_arrays
 from tf_equivariant.data.dataset import Dataset
+from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.loading import select
 from tf_equivariant.features.neighbours import Index
 from tf_equivariant.features.preprocessing import Space, principal_axes, sample_rows
@@ -73,18 +75,26 @@ def choose_sample(model: Method, images: Dataset, count: int) -> Dataset:
     if len(images) <= count:
         return images
     pool = images.sample(CANDIDATES_PER_IMAGE * count)
-    spec = tf.TensorSpec([None, *pool.format.shape], pool.format.dtype)
-    encode = tf.function(model.call, input_signature=[spec], autograph=False)
+    encode = _traced(model, pool.format)
     space = Space.fit(np.concatenate([*map(encode, pool.sample(2_000).batches())]), _DIMENSIONS)
     # By cosine, a dominant kind would lie about the origin, and so spread over the whole sphere.
     space = dataclasses.replace(space, by_cosine=False)
-    batches = progress.bar("choosing", pool.batches(), -(-len(pool) // pool.format.batch_size))
+    batches = _with_progress("choosing", pool)
     points = np.concatenate([space.project(encode(batch).numpy()) for batch in batches])
     isolation = Index(points).nearest(points, _NEIGHBOUR + 1)[0][:, -1]
     # The largest of the log weights plus Gumbel noise are a weighted sample without replacement.
     noise = np.random.default_rng(0).gumbel(size=len(pool))
     priority = _ISOLATION_POWER * np.log(isolation + 1e-6) + noise
     return pool.take(np.sort(np.argsort(-priority)[:count]))
+
+
+def _traced(model: Method | Frozen, image: ImageFormat) -> Callable[[np.ndarray], tf.Tensor]:
+    spec = tf.TensorSpec([None, *image.shape], image.dtype)
+    return tf.function(model.call, input_signature=[spec], autograph=False)
+
+
+def _with_progress(label: str, images: Dataset) -> Iterable[np.ndarray]:
+    return progress.bar(label, images.batches(), -(-len(images) // images.format.batch_size))
 
 
 def _stored(file: Path) -> dict[str, np.ndarray]:
@@ -103,10 +113,8 @@ def _encode(record: Record, model: Method, sample: Dataset) -> tuple[np.ndarray,
     wanted = set(sample.catalog.ids)
     images = source.load(np.flatnonzero([name in wanted for name in source.catalog.ids]), large)
     teacher = Frozen(encoder, large, merge_tokens=config.training.merge_tokens)
-    spec = tf.TensorSpec([None, *large.shape], large.dtype)
-    encode = tf.function(teacher.call, input_signature=[spec], autograph=False)
-    batches = progress.bar("teaching", images.batches(), -(-len(images) // large.batch_size))
-    features = np.concatenate([encode(batch) for batch in batches])
+    encode = _traced(teacher, large)
+    features = np.concatenate([encode(batch) for batch in _with_progress("teaching", images)])
 
     # An invariant model cannot predict what a pose changes, and would only memorise it.
     rows = sample_rows(len(images), POSED_IMAGES)
