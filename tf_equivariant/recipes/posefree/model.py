@@ -28,6 +28,8 @@ from tf_equivariant.recipes.posefree.pose import Templates, pose_loss, read_pose
 
 # The content clusters best, the blocks keep more detail, and the harmonics tell instances apart.
 _FEATURES = ("content", "block3", "block4", "harmonics")
+# Beside a teacher's features, the harmonics add nothing.
+_STUDENT_FEATURES = ("content", "block3", "block4", "distilled")
 # The two views' augmentation strengths. The weak view is matched to templates and neighbours.
 _STRENGTHS = (0.3, 1.0)
 # The intensity of a stain or a band is a measurement, so it gets this fraction of the shading.
@@ -35,7 +37,7 @@ _BAND_SHADING = 1 / 3
 # The principal components of the teacher's features that are distilled. The rest are mostly noise.
 _TARGET_SIZE = 128
 # The predicted features are repeated to this many times a block's width, which gives them weight.
-_DISTILLED_BLOCKS = 2
+_DISTILLED_BLOCKS = 5
 
 
 @keras.saving.register_keras_serializable("tf_equivariant")
@@ -188,7 +190,7 @@ class PoseFree(Method):
 
     def traits(self) -> Traits:
         decoded = Transformations("isometry", {"rotation": 180.0}) if self.templates else None
-        layers = (*_FEATURES, "distilled") if self.target_size else _FEATURES
+        layers = _STUDENT_FEATURES if self.target_size else _FEATURES
         return Traits(layers, decoded, mirrored=self.settings.flip)
 
     def endpoints(self) -> dict[str, Callable[..., Tensors]]:
