@@ -25,8 +25,9 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	npx --yes @biomejs/biome@2.6.12 ci --indent-style=space --line-width=100 --error-on-warnings \
-	  --skip=style/noDescendingSpecificity $(PAGE)/*.js $(PAGE)/*.css
-	npx --yes --package=typescript@7.1.2 tsc --noEmit --strict --checkJs --target es2023 --module es2022 $(PAGE)/main.js
+	  --skip=style/noDescendingSpecificity $(PAGE)/*.js $(PAGE)/*/*.js $(PAGE)/*.css
+	npx --yes --package=typescript@7.1.2 tsc --noEmit --strict --checkJs --target es2023 --module es2022 \
+	  $(PAGE)/offline/main.js $(PAGE)/served/main.js
 
 docs: install
 	$(BIN)/python docs/make_api.py

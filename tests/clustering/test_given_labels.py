@@ -30,7 +30,7 @@ def shown(monkeypatch):
         columns = features.catalog.columns()
         labels.clear()
         labels.update(p for p in zip(columns["id"], columns.get("label", ()), strict=False) if p[1])
-        return "page"
+        return "page", None
 
     monkeypatch.setattr(clusters, "render_report", render)
     return labels

@@ -1,11 +1,13 @@
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 
-from tf_equivariant import UserError
+from tf_equivariant import UserError, embed
 from tf_equivariant.data.csv_files import write_csv
 from tf_equivariant.data.dataset import Catalog
+from tf_equivariant.features import parquet
 from tf_equivariant.features.files import read_feature_table, read_features
 
 VALUES = np.random.default_rng(0).normal(size=(3, 12)).astype(np.float32)
@@ -36,3 +38,19 @@ def test_another_table_is_refused_with_its_line(text, cause):
     Path("f.csv").write_text(text)
     with pytest.raises(UserError, match=cause):
         read_feature_table(Path("f.csv"))
+
+
+def test_parquet_holds_ids_and_a_list_column_in_any_number_of_groups(export, shapes, monkeypatch):
+    monkeypatch.setattr(parquet, "_GROUP_BYTES", 1)
+    wanted = embed(export, shapes)
+    embed(export, shapes, "f.parquet")
+    table = pyarrow.parquet.read_table("f.parquet")
+    assert table.column_names == ["id", "label", "embedding"]
+    assert table["id"].to_pylist() == wanted["ids"].tolist()
+    np.testing.assert_allclose(table["embedding"].to_pylist(), wanted["features"], atol=1e-4)
+    assert read_features("f.parquet").catalog.class_names == ("bar", "disc", "wedge")
+    parquet.write_parquet(Path("f.parquet"), {"id": [*"abc"]}, [VALUES[:1], VALUES[1:]])
+    np.testing.assert_array_equal(read_features("f.parquet").values, VALUES)
+    Path("f.parquet").write_text("id,f0")
+    with pytest.raises(UserError, match="needs a column `embedding`"):
+        read_features("f.parquet")

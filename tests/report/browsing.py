@@ -1,4 +1,4 @@
-"""Drives the report in Chromium."""
+"""Drives the page in Chromium."""
 
 import shutil
 from pathlib import Path
@@ -15,7 +15,7 @@ def chromium():
         pytest.skip("chromium is not on PATH")
     with sync_playwright() as playwright:
         # So that the browser itself looks up no host.
-        rules = "--host-resolver-rules=MAP * ~NOTFOUND"
+        rules = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         yield playwright.chromium.launch(executable_path=program, args=[rules])
 
 

@@ -1,13 +1,16 @@
 """The report, as a person uses it, in Chromium."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from playwright.sync_api import expect
 
 from tests.helpers import blobs, save
 from tests.report.browsing import chromium, label, load, offline_page, press, saved, visit
-from tf_equivariant import classify, cluster, embed
-from tf_equivariant.report import render
+from tf_equivariant import UserError, classify, cluster, embed
+from tf_equivariant.data.label_tables import LabelTable
+from tf_equivariant.report import offline
 
 NAMES = ["<b>x.png", '"><img src=x onerror=alert(1)>.png', "=1+1.png", "a,'b' & 猫.png"]
 NAMES += ["{{ 7 * 7 }}.png", "<!--<script>.png"]
@@ -70,13 +73,7 @@ def test_named_clusters_survive_a_reload_and_teach_classify(page, made):
 
 
 def test_every_member_is_shown_with_its_picture_and_its_name_as_text(page):
-    assert page.locator(".tile").count() < 100
-    seen = set()
-    for top in range(0, 5_000, 450):
-        page.evaluate("top => { document.getElementById('gallery').scrollTop = top }", top)
-        page.evaluate(NEXT_FRAME)
-        seen |= set(page.locator(".tile bdi").all_inner_texts())
-    assert seen == set(IDS[:200])
+    assert set(page.locator(".tile bdi").all_inner_texts()) == set(IDS[:200])
     press(page, "]", "]")
     assert set(page.locator(".tile bdi").all_inner_texts()) == set(IDS[-10:])
     assert [colour_of(each) for each in page.locator("#clusters canvas").all()] == COLOURS
@@ -85,7 +82,7 @@ def test_every_member_is_shown_with_its_picture_and_its_name_as_text(page):
         2:
     ] * 9
     press(page, "n")
-    expect(page.locator("#size")).to_have_text("17 images, 1 selected")
+    expect(page.locator("#size")).to_have_text("17 images, 17 selected")
 
 
 @pytest.mark.slow
@@ -103,7 +100,7 @@ def test_selection_number_keys_and_undo(page):
     assert page.locator(".tile bdi").all_inner_texts()[:6] == [*["odd"] * 4, "usual", "odd"]
     for key, count in ("Control+z", 5), ("Control+z", 4), ("Control+Shift+z", 5):
         press(page, key)
-        expect(page.locator("#progress")).to_have_text(f"{count} labelled")
+        expect(page.locator("#progress")).to_have_text(f"{count} labelled, 4 in bulk")
     label(page, "ODD")
     label(page, "NA")
     assert set(saved(page).values()) == {"odd"}
@@ -114,7 +111,8 @@ def test_suggestions_are_labelled_one_after_another(page):
         page.get_by_role("button", name="Suggested").click()
         label(page, name)
     label(page, "c")
-    assert page.locator(".tile .label").all_inner_texts() == ["a", "b", "c"]
+    assert page.locator(".tile .label").all_inner_texts() == ["b", "c"]
+    assert list(saved(page).values()).count("a") == 1
 
 
 @pytest.mark.slow
@@ -255,12 +253,86 @@ def test_labels_load_as_a_spreadsheet_saves_them(page):
 
 
 def test_a_sample_says_so_and_keeps_the_labels_of_the_rest(page, made, monkeypatch):
-    monkeypatch.setattr(render, "MAX_SHOWN", 100)
+    monkeypatch.setattr(offline, "MAX_SHOWN", 100)
     cluster(made / "f.npz", "out", 3, labels=dict.fromkeys(IDS[:150], "a"))
     visit(page, "out")
     expect(page.locator(".notice:visible")).to_contain_text("a sample of 100")
-    assert len(sizes(page)) == 3 and sum(sizes(page)) == 100
+    assert sizes(page) == SIZES
+    expect(page.locator("#progress")).to_have_text("150 labelled")
     assert saved(page) == dict.fromkeys(IDS[:150], "a")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "rows",
+    [
+        ["id,label", "0.png,1.0", "1.png,1", "2.png, Kröte ", "3.png,n/a", "4.png,'=x"],
+        ["id,class,label", "0.png,a,b", "1.png,c,"],
+        ["id,class,category", "0.png,a,b"],
+        ["id,label,class", "0.png,,a"],
+        ["id,label", "0.png,Straße", "1.png,STRASSE"],
+        ["id,label", "0.png,sp.", "1.png,sp"],
+        ["id\tlabel\tsource", "0.png\ta\tpredicted", "1.png\tb\tgiven"],
+    ],
+)
+def test_a_file_loads_as_the_verbs_read_it_or_is_refused_as_they_refuse_it(page, rows):
+    Path("l.csv").write_text("\n".join(rows), "utf-8")
+    load(page, Path("l.csv").read_bytes())
+    try:
+        wanted, _ = LabelTable(Path("l.csv"), np.array(IDS)).given_labels()
+    except UserError:
+        expect(page.locator("#status")).to_contain_text("was not loaded")
+    else:
+        expect(page.locator("#status")).to_contain_text("Loaded")
+        saved(page)
+        assert LabelTable(Path("labels.csv"), np.array(IDS)).given_labels()[0] == wanted
+
+
+@pytest.mark.slow
+def test_the_map_stays_put_keeps_its_lasso_and_resets(page):
+    def drawing():
+        page.evaluate(NEXT_FRAME)
+        return page.locator("#map").evaluate("map => map.toDataURL()")
+
+    box, first = page.locator("#map").bounding_box(), drawing()
+    page.click("#closer")
+    assert drawing() != first
+    page.click("#whole")
+    assert drawing() == first
+    page.check("#lasso")
+    page.mouse.move(box["x"] + 1, box["y"] + box["height"] - 1)
+    page.mouse.down()
+    for corner in (box["x"], 0), (1_279, 0), (1_279, 719):
+        page.mouse.move(*corner)
+    page.mouse.up()
+    expect(page.locator("#size")).to_have_text("240 images, 240 selected")
+    assert page.locator("#map").bounding_box() == box
+    press(page, "]")
+    page.get_by_role("button", name="Lasso").click()
+    expect(page.locator("#size")).to_have_text("240 images")
+
+
+@pytest.mark.slow
+def test_a_tablet_shows_every_part_selects_several_and_pinches(browser, made):
+    with browser.new_context(viewport={"width": 820, "height": 1_100}, has_touch=True) as context:
+        visit(page := context.new_page(), made / "out")
+        page.locator("#several").tap()
+        for tile in 0, 2:
+            page.locator(".tile").nth(tile).tap()
+        expect(page.locator("#apply")).to_have_text("Label 2 images")
+        for part in "#map", "#image", "#gallery":
+            expect(page.locator(part)).to_be_in_viewport(ratio=0.99)
+        page.locator("#enlarge").tap()
+        box, touch = page.locator("#stage").bounding_box(), context.new_cdp_session(page)
+        x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+        before = page.locator("#stage canvas").bounding_box()
+        for kind, gap in ("touchStart", 30), ("touchMove", 45), ("touchMove", 60):
+            fingers = [{"x": x - gap, "y": y}, {"x": x + gap, "y": y}]
+            touch.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": fingers})
+        page.evaluate(NEXT_FRAME)
+        after = page.locator("#stage canvas").bounding_box()
+        assert after["width"] == pytest.approx(2 * before["width"], rel=0.02)
+        assert after["x"] + after["width"] / 2 == pytest.approx(x, abs=8)
 
 
 def test_a_narrow_screen_needs_no_sideways_scrolling(page):

@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 from tests.helpers import blobs, save
 from tests.report.browsing import chromium, label, load, offline_page, press, saved, visit
 from tf_equivariant import cluster
-from tf_equivariant.report import render
+from tf_equivariant.report import offline
 
 pytestmark = pytest.mark.slow  # Each test clusters several times, and drives a browser.
 
@@ -59,6 +59,11 @@ def select(page, name):
     return page.inner_text("#id")
 
 
+def total(text):
+    """Matches the header's count, whatever it adds about labels given in bulk."""
+    return re.compile(f"^{text}")
+
+
 def counts(labels):
     return {name: list(labels.values()).count(name) for name in labels.values()}
 
@@ -83,11 +88,11 @@ def test_no_label_is_lost_from_a_save_to_more_images(page):
 
 
 def test_no_label_is_lost_above_20_000_images(page):
-    total = 30_000
-    values, ids = blobs(2 * total, 4)[0], np.array([f"train/{n}" for n in range(2 * total)])
+    count = 30_000
+    values, ids = blobs(2 * count, 4)[0], np.array([f"train/{n}" for n in range(2 * count)])
     given = dict.fromkeys(ids[:30].tolist(), "given")
     cluster(
-        {"features": values[:total], "ids": ids[:total]}, "out", 3, method="kmeans", labels=given
+        {"features": values[:count], "ids": ids[:count]}, "out", 3, method="kmeans", labels=given
     )
     visit(page, "out")
     label(page, "saved")
@@ -101,7 +106,7 @@ def test_no_label_is_lost_above_20_000_images(page):
     visit(page, "out")
     shown = page.evaluate("JSON.parse(document.getElementById('data').text).ids")
     assert len(shown) == 20_000 and wanted.keys() - first.keys() - set(shown)
-    expect(page.locator("#progress")).to_have_text(f"{len(wanted):,} labelled")
+    expect(page.locator("#progress")).to_have_text(total(f"{len(wanted):,} labelled"))
     assert saved(page) == wanted
 
 
@@ -136,7 +141,7 @@ def test_labels_wait_for_images_that_were_removed(page):
     label_unlabelled(page, COUNT, "a")
     saved(page)
     visit(page, report(range(40), labels="labels.csv"))
-    expect(page.locator("#progress")).to_have_text("40 labelled")
+    expect(page.locator("#progress")).to_have_text(total("40 labelled"))
     expect(page.locator("#status")).to_contain_text("lacks the images of 20 labels")
     visit(page, report(labels=dict.fromkeys(IDS[:40], "a")))
     assert saved(page) == dict.fromkeys(IDS, "a")
@@ -147,7 +152,7 @@ def test_data_sets_with_the_same_ids_keep_their_own_labels(page, root):
     visit(page, report())
     label_unlabelled(page, 9, "first")
     visit(page, report(root=root, scene=1))
-    expect(page.locator("#progress")).to_have_text("0 labelled")
+    expect(page.locator("#progress")).to_have_text(total("0 labelled"))
     label_unlabelled(page, COUNT, "second")
     visit(page, report())
     assert counts(saved(page)) == {"first": 9}
@@ -224,11 +229,11 @@ def test_two_tabs_keep_each_others_labels_and_their_own_undo(page):
     visit(page, report())
     visit(other := page.context.new_page(), "out")
     label_unlabelled(page, 3, "a")
-    expect(other.locator("#progress")).to_have_text("3 labelled")
+    expect(other.locator("#progress")).to_have_text(total("3 labelled"))
     label_unlabelled(other, 2, "b")
-    expect(page.locator("#progress")).to_have_text("5 labelled")
+    expect(page.locator("#progress")).to_have_text(total("5 labelled"))
     press(page, "Control+z")
-    expect(other.locator("#progress")).to_have_text("2 labelled")
+    expect(other.locator("#progress")).to_have_text(total("2 labelled"))
     # A tab that has missed the other's news must still not write over it.
     page.evaluate("window.onstorage = null")
     label_unlabelled(other, 4, "c")
@@ -287,7 +292,7 @@ def test_loading_tells_what_it_replaces_skips_and_refuses(page):
     load(page, "\n".join(["id,label,confidence,source", *rows]).encode())
     for told in "Loaded 2 labels", "replaced 1 label", "Skipped 1 row", "such as gone.png":
         expect(page.locator("#status")).to_contain_text(told)
-    expect(page.locator("#progress")).to_have_text("3 labelled")
+    expect(page.locator("#progress")).to_have_text(total("3 labelled"))
     choose(page, "Restore mine")
     choose(page, "Discard them")
     assert saved(page) == {"0.png": "mine", "1.png": "mine", "2.png": "a"}
@@ -331,7 +336,7 @@ def test_labels_are_recovered_from_two_keys_of_the_first_format(page):
     visit(page, report(labels=given))
     assert counts(saved(page)) == {"saved": 5, "unsaved": 2, "猫": 1}
     visit(page, report(root="other", scene=1))
-    expect(page.locator("#progress")).to_have_text("0 labelled")
+    expect(page.locator("#progress")).to_have_text(total("0 labelled"))
 
 
 def test_labels_of_the_first_format_are_recovered_after_images_were_added(page):
@@ -346,7 +351,7 @@ def test_labels_of_the_first_format_are_recovered_after_images_were_added(page):
 
 @pytest.mark.parametrize("max_shown", [COUNT, 40])
 def test_a_replaced_page_of_the_first_format_gives_up_its_labels(page, monkeypatch, max_shown):
-    monkeypatch.setattr(render, "MAX_SHOWN", max_shown)
+    monkeypatch.setattr(offline, "MAX_SHOWN", max_shown)
     wanted = replace_with_first_format(page, report(), ["a", "", "b", ""] * (max_shown // 4))
     report(range(10, 100), clusters=4)
     visit(page, report(range(100)[::-1], model=1))
@@ -356,6 +361,6 @@ def test_a_replaced_page_of_the_first_format_gives_up_its_labels(page, monkeypat
 def test_a_replaced_page_of_other_images_only_offers_its_labels(page):
     wanted = replace_with_first_format(page, report(), ["a", ""] * (COUNT // 2))
     visit(page, report(scene=1))
-    expect(page.locator("#progress")).to_have_text("0 labelled")
+    expect(page.locator("#progress")).to_have_text(total("0 labelled"))
     choose(page, "use them")
     assert saved(page) == wanted

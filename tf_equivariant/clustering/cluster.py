@@ -1,5 +1,6 @@
 """The `cluster` verb, which clusters images and writes a report, and `assign`, for new images."""
 
+import dataclasses
 import logging
 import os
 from pathlib import Path
@@ -7,20 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from tf_equivariant.clustering.given_labels import GivenLabels, labels_by_id
+from tf_equivariant.clustering.given_labels import GivenLabels, labels_by_id, with_stored_labels
 from tf_equivariant.clustering.partition import earlier_clusters, find_partition, inherit, named
 from tf_equivariant.core.errors import UserError, check_seed
 from tf_equivariant.core.paths import Guard, PathLike, as_path, real
 from tf_equivariant.core.storage import staged
 from tf_equivariant.data.csv_files import write_csv
+from tf_equivariant.data.metadata import Column, find_batches, read_metadata
 from tf_equivariant.exports.model import Model
 from tf_equivariant.features.cluster_file import Partition, Placement
 from tf_equivariant.features.files import Features, FeatureSource, feature_files, read_features
 from tf_equivariant.features.source_images import Pixels, warn_of_changed_images
 from tf_equivariant.features.tables import Columns, Labels, table_path, write_or_return
 from tf_equivariant.labelling.predict import head_target
+from tf_equivariant.labelling.store import HISTORY_FILE, LABELS_FILE
 from tf_equivariant.report.images import upright_model
-from tf_equivariant.report.render import render_report
+from tf_equivariant.report.offline import render_report
+from tf_equivariant.report.overview import OVERVIEW_FILE, Overview
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +43,7 @@ def cluster(
     labels: Labels | None = None,
     id_column: str | None = None,
     label_column: str | None = None,
+    metadata: PathLike | None = None,
     previous: PathLike | bool = True,
     data: PathLike | None = None,
     model: Model | PathLike | None = None,
@@ -50,16 +55,19 @@ def cluster(
     Args:
         features: A feature file, what `embed` returned, or an array [N, D]. Its own labels, if
             any, are not used.
-        out: A folder for `clusters.csv`, `report.html` and `clusters.npz`.
+        out: A folder for `clusters.csv`, `report.html` and `clusters.npz`, which `label` serves.
         clusters: How many. "auto" finds groups that are well separated, or else makes clusters
             that are fine enough to label by.
         method: "consensus", "diffusion", "kmeans" or "spectral". The default is the first, and
             the second for the fine clusters of "auto".
         labels: As `classify` takes them. They name the clusters and show in the report, and do
             not change the clusters. They add to, or correct, those that `out` remembers in
-            `given-labels.csv`; so do labels that were typed into its `clusters.csv`.
+            `given-labels.csv`; so do labels that were typed into its `clusters.csv`, or given in
+            `label`.
         id_column: The heading of the images' names in a table of labels, if it is not a usual one.
         label_column: The heading of its labels, likewise.
+        metadata: A table of further columns, by image or by source file, for the page to colour,
+            filter and sort by. `out` remembers them.
         previous: The folder of an earlier clustering. Clusters that persist keep their numbers and
             names. True means `out`, and False numbers them from 0 again.
         data: Where the images are, if they have moved since `embed`.
@@ -71,7 +79,8 @@ def cluster(
     Returns:
         "clusters"; "sizes" and "names", by number; "kept", the numbers that persist; "outliers";
         "method"; "count_reason", why "auto" made that many; "silhouettes" by count;
-        "given_labels", how many are remembered; any "export"; and "out", or with no `out` the
+        "given_labels", how many are remembered; "batches", the clusters that are nearly all of one
+        value of the `metadata`; any "export"; and "out", or with no `out` the
         columns "id", "cluster", "confidence", "outlier" and "novelty", and "label" if clusters
         have names.
 
@@ -84,13 +93,16 @@ def cluster(
     check_seed(seed)
     folder = None if out is None else as_path(out, "out")
     label_file = real(labels) if isinstance(labels, str | os.PathLike) else None
-    if folder and label_file == real(folder / "clusters.csv"):
-        # What was typed there is read anyway, and the clusters' names beside it are not labels.
+    has_store = folder is not None and (folder / HISTORY_FILE).is_file()
+    # These are read anyway, and the clusters' names in the first are not labels.
+    own_tables = ["clusters.csv", *[LABELS_FILE] * has_store]
+    if folder and label_file in [real(folder / name) for name in own_tables]:
         labels = id_column = label_column = None
-    given = check_clustering(clusters, folder, Guard(*feature_files(features), labels))
+    given = check_clustering(clusters, folder, Guard(*feature_files(features), labels, metadata))
     saved = _earlier_file(previous, folder)
     earlier = Partition.read(saved) if saved else None
     features = read_features(features, labelled=False)
+    further = _metadata_for(features, metadata, folder, has_store)
     features = given.update(features, labels_by_id(features, labels, id_column, label_column))
     warn_of_changed_images(features, data)
     target = head_target(features, model, export_dir)
@@ -106,6 +118,9 @@ def cluster(
     if earlier and before is not None:
         partition, numbers, kept = inherit(partition, placement.cluster, before, earlier.names)
         placement = placement._replace(cluster=numbers[placement.cluster])
+    if folder and has_store:
+        given.save()
+        features = with_stored_labels(folder, features)
     inherited, partition = partition.names, named(partition, placement.cluster, features.catalog)
     if (
         count is None
@@ -119,20 +134,26 @@ def cluster(
         )
     columns = _columns(features, partition, placement, given)
     summary = {**_summarise(partition, placement), "kept": kept}
-    summary |= {**account, "given_labels": len(given)}
+    batches = find_batches(further, placement.cluster)
+    summary |= {**account, "given_labels": len(given), "batches": batches}
 
     if folder and pixels:
+        about = {name: account[name] for name in ("method", "count_reason")}
+        about["silhouette"] = float(account["silhouettes"][summary["clusters"]])
+        overview = Overview.of(features, placement, partition.names, about, further, data, seed)
         path = folder / "report.html"
-        page = render_report(features, partition, placement, summary, pixels, upright, seed, path)
+        page, sheets = render_report(features, overview, pixels, upright, seed, path)
         # Labels are safe on disk before the files that they came from are replaced.
         given.save()
-        # All three files are complete before any of them replaces an earlier one.
+        # All four files are complete before any of them replaces an earlier one.
         with (
             staged(path) as report,
+            staged(folder / OVERVIEW_FILE) as shown,
             staged(folder / "clusters.npz") as arrays,
             staged(folder / "clusters.csv") as table,
         ):
             report.write_text(page, "utf-8", "backslashreplace", "\n")
+            dataclasses.replace(overview, upright=sheets).save(shown, folder / OVERVIEW_FILE)
             partition.save(arrays)
             write_csv(table, columns)
     if target:
@@ -178,6 +199,7 @@ def check_clustering(clusters: int | str, folder: Path | None, guard: Guard) -> 
             raise UserError(f"--clusters is limited to {_MAX_CLUSTERS}; got {clusters}")
     if folder:
         guard.chosen(folder / "report.html")
+        guard.chosen(folder / OVERVIEW_FILE)
         saved, table = guard.chosen(folder / "clusters.npz"), folder / "clusters.csv"
         # Only the saved names can tell typed labels from the rest of the table's `label` column.
         if saved.is_file():
@@ -185,6 +207,25 @@ def check_clustering(clusters: int | str, folder: Path | None, guard: Guard) -> 
         else:
             guard.chosen(table)
     return GivenLabels(folder)
+
+
+def _metadata_for(
+    features: Features, table: PathLike | None, folder: Path | None, has_store: bool
+) -> list[Column]:
+    """Returns the table's columns, or else the folder's; and refuses a folder of other images."""
+    ids, earlier = features.catalog.ids, None
+    if folder and (folder / OVERVIEW_FILE).is_file() and (has_store or table is None):
+        earlier = Overview.read(folder / OVERVIEW_FILE)
+    if earlier and earlier.shows_other_images(features):
+        if has_store:
+            raise UserError(
+                f"{folder} holds labels of other images with the same names; give a new --out, "
+                f"with its {LABELS_FILE} as --labels if they are right for these too"
+            )
+        earlier = None
+    if table is not None:
+        return read_metadata(as_path(table, "metadata"), ids, features.data_path)
+    return earlier.metadata_for(ids) if earlier else []
 
 
 def _saved_file(path: Path) -> Path:

@@ -1,27 +1,31 @@
 """The labels that a folder of clusters remembers from one clustering to the next.
 
 They come from `--labels`, and from what a person types into `clusters.csv`. They are stored in
-`given-labels.csv`, and never in `labels.csv`, which is the user's own file.
+`given-labels.csv`, and never in `labels.csv`, which is the user's own file until `label` takes it
+over. From then on, `with_stored_labels` passes them on to that application's store.
 """
 
 import dataclasses
 import logging
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from tf_equivariant.clustering.partition import columns_by_heading, read_saved_table
 from tf_equivariant.core import migrations
 from tf_equivariant.core.errors import UserError, counted
 from tf_equivariant.core.paths import Origin, origin_of
-from tf_equivariant.data.csv_files import Table, read_text, write_csv
+from tf_equivariant.data.csv_files import Table, as_written, read_text, write_csv
 from tf_equivariant.data.dataset import Catalog, encode_labels
-from tf_equivariant.data.label_tables import UNKNOWN_MARKS, LabelTable
+from tf_equivariant.data.label_tables import UNKNOWN_MARKS, LabelTable, is_resaved
 from tf_equivariant.features.cluster_file import Partition
 from tf_equivariant.features.files import Features
 from tf_equivariant.features.tables import Labels, with_labels
+from tf_equivariant.labelling.history import LABEL
+from tf_equivariant.labelling.store import LabelStore
 
 logger = logging.getLogger(__name__)
 
@@ -53,8 +57,8 @@ class GivenLabels:
 
     def update(self, features: Features, given: Mapping[str, str]) -> Features:
         """Takes in `given` and what was typed, and returns the features with all their labels."""
-        new = {**{_as_written(name): label for name, label in given.items()}, **self._typed}
-        ids, digests = [*map(_as_written, features.catalog.ids)], _digests(features)
+        new = {**{as_written(name): label for name, label in given.items()}, **self._typed}
+        ids, digests = [*map(as_written, features.catalog.ids)], _digests(features)
         self._check_same_images({k: v for k, v in digests.items() if k not in given})
         self._report_corrections(new)
 
@@ -74,7 +78,7 @@ class GivenLabels:
 
     def typed_label(self, name: str) -> str:
         """Returns the label that an image's row of `clusters.csv` keeps, or "" if there is none."""
-        entry = self._entries.get(_as_written(name))
+        entry = self._entries.get(as_written(name))
         return entry.label if entry and entry.typed else ""
 
     def save(self) -> None:
@@ -119,12 +123,31 @@ def labels_by_id(
     return {catalog.ids[row]: names[row] for row in catalog.labelled()}
 
 
+def remembered_labels(folder: Path, ids: np.ndarray) -> dict[str, str]:
+    """Returns the labels of `given-labels.csv`, by these ids or else by their own."""
+    own = {as_written(name): name for name in ids if not name.isascii()}
+    return {own.get(name, name): entry.label for name, entry in _stored_entries(folder).items()}
+
+
+def with_stored_labels(folder: Path, features: Features) -> Features:
+    """Returns the features with the labels of the folder's `LabelStore`, and updates that."""
+    ids = features.catalog.ids
+    store = LabelStore(folder, ids, features.data_path)
+    with store.locked(remembered_labels(folder, ids)) as history:
+        labels = history.values(LABEL)
+    if store.trouble:
+        logger.warning("%s", store.trouble)
+    return dataclasses.replace(
+        features, catalog=Catalog(ids, *encode_labels([*map(labels.get, ids)]))
+    )
+
+
 def _stored_entries(folder: Path) -> dict[str, _Entry]:
     path, report = folder / GIVEN_LABELS, folder / "report.html"
     if not path.is_file():
         is_older = report.is_file() and origin_of(report) is Origin.UNRECORDED
         labels = migrations.labels_in_report(report) if is_older else {}
-        return {_as_written(name): _Entry(label) for name, label in labels.items()}
+        return {as_written(name): _Entry(label) for name, label in labels.items()}
     if "\n" not in read_text(path).strip():  # The user has deleted every row.
         return {}
     stored = columns_by_heading(read_saved_table(path))
@@ -155,7 +178,7 @@ def _newly_typed(folder: Path, entries: Mapping[str, _Entry]) -> dict[str, str]:
         for name, cluster, label in rows:
             entry = entries.get(name)
             written = entry.label if entry and entry.typed else names.get(cluster.strip(), "")
-            if label and label not in UNKNOWN_MARKS and _as_resaved(label) != _as_resaved(written):
+            if label and label not in UNKNOWN_MARKS and not is_resaved(written, label):
                 typed[name] = label
     return typed
 
@@ -180,18 +203,8 @@ def _label_columns(table: Table) -> list[int]:
     return labels
 
 
-def _as_resaved(label: str) -> str:
-    """Returns one form for what spreadsheets make of a label: 007 becomes 7.0, and true TRUE."""
-    return re.sub(r"^0*(\d+?)([.,]0+)?$", r"\1", label.strip()).casefold()
-
-
-def _as_written(name: str) -> str:
-    """Returns an id as a CSV file holds it, with escapes for any bytes that are not UTF-8."""
-    return name.encode(errors="backslashreplace").decode()
-
-
 def _digests(features: Features) -> dict[str, str]:
     if features.digests is None or not features.fingerprint:
         return {}
     pairs = zip(features.catalog.ids, features.digests.tolist(), strict=True)
-    return {_as_written(name): f"{features.fingerprint}:{digest:016x}" for name, digest in pairs}
+    return {as_written(name): f"{features.fingerprint}:{digest:016x}" for name, digest in pairs}

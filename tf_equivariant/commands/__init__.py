@@ -5,9 +5,10 @@ The verbs are in `verbs/`, which says how to add one. `flags` declares what seve
 """
 
 import argparse
+import json
 from collections.abc import Sequence
 
-from tf_equivariant.commands.console import Parser, console, show
+from tf_equivariant.commands.console import Parser, Service, console, show
 from tf_equivariant.commands.flags import JSON, together
 from tf_equivariant.commands.startup import prepare_tensorflow
 from tf_equivariant.commands.verbs import JOBS, VERBS
@@ -21,8 +22,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         flags = vars(_parser().parse_args(argv))
         run, as_json = flags.pop("run"), flags.pop("json")
         with status_line():
-            result, lines = run(**flags)
-        show(result, lines, as_json)
+            outcome = run(**flags)
+        if isinstance(outcome, Service):
+            # A program that waits for the first line gets all of the result in it.
+            show(None, [json.dumps(outcome.result)] if as_json else outcome.lines, as_json=False)
+            outcome.run()
+        else:
+            result, lines = outcome
+            show(result, lines, as_json)
 
 
 def _parser() -> Parser:

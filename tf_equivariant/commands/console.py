@@ -12,11 +12,11 @@ import signal
 import sqlite3
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from tqdm import tqdm
 
@@ -32,6 +32,14 @@ _CONTROLS = re.compile(r"[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udff
 # The settings that decide how much memory a command needs. Each command has only some.
 _SIZE_SETTINGS = ("batch_size", "image_size", "pretrained_size")
 _running: ContextVar[argparse.ArgumentParser | None] = ContextVar("running", default=None)
+
+
+class Service(NamedTuple):
+    """The outcome of a verb that goes on working once its result has been printed."""
+
+    result: Any
+    lines: list[str]
+    run: Callable[[], None]
 
 
 class Parser(argparse.ArgumentParser):
@@ -99,7 +107,7 @@ def short_path(path: Path) -> str:
 def show(result: Any, lines: list[str], as_json: bool) -> None:
     text = json.dumps(result, indent=2) if as_json else "\n".join(map(_one_line, lines))
     encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 class _Notes(logging.Handler):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
-from tf_equivariant.commands.console import Outcome, Parser, short_path
+from tf_equivariant.commands.console import Outcome, Parser, Service, short_path
 from tf_equivariant.core import migrations
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.settings import Config, DataSettings, flag
@@ -59,7 +59,7 @@ _VALUE_NAMES = {
 
 
 class Verb(NamedTuple):
-    run: Callable[..., Outcome]
+    run: Callable[..., Outcome | Service]
     flags: Sequence[Declaration]
     texts: Mapping[str, Any]  # Any `usage` or `epilog` for its --help.
 
@@ -68,7 +68,7 @@ class Verb(NamedTuple):
         return self.run.__name__.replace("_", "-")
 
 
-def verb(*flags: Declaration, **texts: str) -> Callable[[Callable[..., Outcome]], Verb]:
+def verb(*flags: Declaration, **texts: str) -> Callable[[Callable[..., Outcome | Service]], Verb]:
     """Makes a verb of a function that receives the values of these flags as keywords."""
     return lambda run: Verb(run, flags, texts)
 
@@ -142,6 +142,11 @@ def head_export(head: str) -> Declaration:
 CLUSTER_COUNT = argument("--clusters", "K", "a number, or auto", default="auto")
 FEATURES = argument("features", "FEATURES", FEATURES_HELP, nargs="+")
 JSON = switch("--json", "print the result as JSON")
+METADATA = argument(
+    "--metadata",
+    "TABLE.csv",
+    "your own columns, by image or by file, to colour, filter and sort by",
+)
 MOVED_DATA = argument("--data", "DATA", "where the images are, if they have moved since `embed`")
 OUT_TABLE = argument("--out", "NAME.csv", "the table to write", required=True)
 SEED = argument("--seed", "N", "for random choices", type=int, default=0)

@@ -308,7 +308,7 @@ def labels_in_report(path: Path) -> dict[str, str]:
 
 
 def positional_pages(data: dict[str, Any]) -> list[dict[str, Any]]:
-    """Returns the `LegacyPage`s (see `report/page/data.js`) that a report's data describes.
+    """Returns the `LegacyPage`s (see `report/page/offline/data.js`) that a report's data describes.
 
     A report that stored labels by position is one itself. A later one lists those it replaced.
     """

@@ -35,7 +35,8 @@ PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff")
 _DELIMITERS = ",;\t|"
 # A larger table is assumed to hold labels, which spares reading all of it into memory.
 _MOST_READ_BYTES = 2**24
-_WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers")
+# Tables that are not text, and so are not looked into.
+_BINARY_TABLES = (".xlsx", ".xls", ".ods", ".numbers", ".parquet")
 # The ending of a file's name, as in "a.png".
 _FILE_ENDING = r"\w\.[A-Za-z]\w{1,4}"
 # What programs call the labels in an array file.
@@ -152,7 +153,7 @@ def may_hold_labels(path: Path) -> bool:
     Any column can be given as `--label-column`, so headings are no guide: a table may hold labels
     if one of its rows has anything beside a name.
     """
-    if path.suffix.lower() in _WORKBOOK_SUFFIXES:
+    if path.suffix.lower() in _BINARY_TABLES:
         return True
     if path.suffix.lower() == ".npz":
         try:
@@ -172,15 +173,21 @@ def prepare_replacement(path: Path, replacement: Path) -> None:
     if _entry(path) not in _claimed:
         return
     if path.is_file() and _may_lose_labels(path):
-        names = (path.with_stem(f"{path.stem}.backup-{number}") for number in itertools.count(1))
-        backup = next(name for name in names if not os.path.lexists(name))
-        shutil.copy2(path, backup)
+        backup = back_up(path)
         logger.info("Kept the earlier %s as %s, since it may hold your edits.", path, backup.name)
     if (digest := _digest(replacement)) not in _recorded_digests(path):
         # One short append needs no lock. In a shared folder the record may be another user's,
         # and a file that goes unrecorded is only treated with more care.
         with suppress(PermissionError), path.with_name(RECORD).open("a", encoding="ascii") as file:
             file.write(f"{digest}  {_recorded_name(path)}\n")
+
+
+def back_up(path: Path) -> Path:
+    """Copies a file to the first free name like `NAME.backup-1.csv`, and returns that."""
+    names = (path.with_stem(f"{path.stem}.backup-{number}") for number in itertools.count(1))
+    backup = next(name for name in names if not os.path.lexists(name))
+    shutil.copy2(path, backup)
+    return backup
 
 
 def _is_picture(path: Path) -> bool:

@@ -27,7 +27,14 @@ from tf_equivariant.core.paths import prepare_replacement
 T = TypeVar("T")
 
 # Raising one of these needs a migration from every older version, and a new test fixture.
-FORMAT_VERSIONS = {"run": 2, "export": 2, "feature file": 1, "clustering": 2}
+FORMAT_VERSIONS = {
+    "run": 2,
+    "export": 2,
+    "feature file": 1,
+    "clustering": 2,
+    "overview": 1,
+    "label history": 1,
+}
 _PARTIAL = re.compile(r"\.partial-[0-9a-f]{8}")
 
 

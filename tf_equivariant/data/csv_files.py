@@ -92,6 +92,17 @@ def write_csv(
             writer.writerow([*map(_escaped, row), *more])
 
 
+def csv_line(cells: Iterable[Any]) -> bytes:
+    """Returns one row as `write_csv` writes it."""
+    csv.writer(line := io.StringIO()).writerow(map(_escaped, cells))
+    return line.getvalue().encode(errors="backslashreplace")
+
+
+def as_written(name: str) -> str:
+    """Returns an id as a CSV file holds it, with escapes for any bytes that are not UTF-8."""
+    return name.encode(errors="backslashreplace").decode()
+
+
 def unescaped(cell: str) -> str:
     """Removes the apostrophe that `write_csv` puts before text that looks like a formula."""
     return re.sub(r"^'(?=\s*[=+\-@'])", "", cell)

@@ -51,6 +51,9 @@ class IdIndex:
             for tail in {*tails, *map(_stem, tails)}:
                 self._parts[tail].append(row)
 
+    def is_id(self, name: str) -> bool:
+        return name in self._exact
+
     def match(self, name: str) -> Match:
         if name in self._exact:
             return [self._exact[name]], ""

@@ -1,19 +1,22 @@
 """Reading labels and splits from a table, whose headings say which column is which.
 
-`with_label_file` puts a table's labels in a catalog. `LabelTable` matches its rows to images.
+`with_label_file` puts a table's labels in a catalog. `ImageTable` matches any table's rows to
+images, and `LabelTable` reads its labels too. The labelling page follows `class_key` and
+`clean_label`, so that it saves nothing that the verbs would refuse or read otherwise.
 """
 
 import dataclasses
 import logging
 import re
 import unicodedata
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
 from tf_equivariant.core.errors import UserError, counted
 from tf_equivariant.core.paths import PathLike
-from tf_equivariant.data.csv_files import Table, read_table, read_text
+from tf_equivariant.data.csv_files import Table, as_written, read_table, read_text
 from tf_equivariant.data.dataset import SPLIT_NAMES, Catalog, encode_labels
 from tf_equivariant.data.id_matching import IdIndex, has_image_ending, is_number
 
@@ -21,6 +24,10 @@ logger = logging.getLogger(__name__)
 
 # What R, pandas, Excel and databases write for no value. Not "none", which is a usual class.
 UNKNOWN_MARKS = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "-1"}
+# The `source` of a label that the labelling application gave to several images at once.
+BULK_SOURCES = ("selection", "cluster", "accepted")
+# The last heading of that application's table. R turns any other separator into a dot.
+CHANGE_HEADING = r"change_([0-9a-f]{8,})"
 # Patterns of headings. Label Studio writes "choice", and EcoTaxa "object_annotation_...".
 _ID = r"(?=[a-z])(image|img|photo)?[ _.-]?(file)?[ _.-]?(id|name|path|url)?"
 _LABEL = "labels?|class|category|choice|object_annotation_category"
@@ -34,8 +41,91 @@ _OPENING_LINES = 10
 _OPENING_CHARACTERS = 2_000
 
 
-class LabelTable:
-    """A table whose rows are matched to images.
+class ImageTable:
+    """A table whose rows are matched to images, once its column `id` is set and `match` is called.
+
+    `asked` are headings that the user named, which help to find the row of headings.
+    """
+
+    id: int
+
+    def __init__(self, path: Path, ids: np.ndarray, asked: Iterable[str | None] = ()) -> None:
+        self.names = names = IdIndex(ids)
+        headings = [re.escape(str(each)) for each in asked if each and not str(each).isdecimal()]
+        known = re.compile("|".join([_ID, _LABEL, *headings]), re.I)
+
+        def is_heading(row: list[str]) -> bool:
+            return any(known.fullmatch(cell.strip()) for cell in row)
+
+        def is_data(row: list[str]) -> bool:
+            if any(map(has_image_ending, row)) or (len(row) > 1 and is_number(row[0])):
+                return True
+            if names.is_id(row[0]) and not is_heading(row[:1]):
+                return True
+            # The heading "image" would also match a file called image.png.
+            return not is_heading(row) and names.count_matches(row) > 0
+
+        self.table = read_table(path, is_heading, is_data)
+
+    def headed_ids(self) -> list[int]:
+        """Returns the columns whose headings are usual for images' names."""
+        return self.table.headed("id") + self.table.headed(_ID)
+
+    def match(self, root: PathLike | None) -> None:
+        """Matches the rows. `root` is the folder that the ids are relative to, if it is known."""
+        table = self.table
+        self.matches = self.names.match_all(table.columns[self.id], table.path.parent, root)
+        if not any(rows for rows, _ in self.matches):
+            example = self.names.ids[0]
+            raise self._refusal(f"no row of column {self.id + 1} names an image, like {example!r}")
+
+    def further_columns(self) -> list[int]:
+        """Returns the columns that have content, and are not the names or row numbers."""
+        return self._filled_columns({self.id})
+
+    def by_image(
+        self, values: list[str], verb: str = "is labelled"
+    ) -> tuple[dict[int, str], dict[str, str]]:
+        """Returns the non-empty values by index into `ids`; and by name, those of no image."""
+        table, outer_folders = self.table, set()
+        found: dict[int, str] = {}
+        unmatched: dict[str, str] = {}
+        rows = zip(table.lines, table.cells(self.id), self.matches, values, strict=True)
+        for line, name, (images, outer_folder), value in rows:
+            where = f"{table.path}, line {line}"
+            if not value or not images:
+                unmatched |= {name: value} if value else {}
+                continue
+            if len(images) > 1:
+                both = " or ".join(self.names.ids[image] for image in images[:2])
+                raise UserError(f"{where}: {name!r} could be {both}; give its folder too")
+            outer_folders |= {outer_folder} - {""}
+            if len(outer_folders) > 1:
+                raise UserError(
+                    f"{where}: rows name files in both {' and '.join(sorted(outer_folders))}; "
+                    "keep only this folder's rows, or give the folder that holds both as --data"
+                )
+            for image in self.names.frames.get(images[0], images):
+                if found.setdefault(image, value) != value:
+                    both = f"{found[image]!r} and {value!r}"
+                    raise UserError(f"{where}: {name!r} {verb} {both}; keep only one")
+        return found, unmatched
+
+    def _filled_columns(self, skipped: set[int | None]) -> list[int]:
+        table = self.table
+        if len(table.columns) > 2:
+            # A column with no heading counts the rows only if it comes first.
+            counters = [at for at in table.headed(_ROW_NUMBER) if table.headings[at] or at == 0]
+            skipped = skipped | {at for at in counters if _is_key(table.cells(at))}
+        others = (at for at in range(len(table.columns)) if at not in skipped)
+        return [at for at in others if any(table.cells(at))]
+
+    def _refusal(self, problem: str) -> UserError:
+        return UserError(f"{self.table.path}: {problem}")
+
+
+class LabelTable(ImageTable):
+    """A table of labels.
 
     `id_column` and `label_column` are headings, or positions from 1. `root` is the folder that the
     ids are relative to, if it is known.
@@ -49,28 +139,22 @@ class LabelTable:
         label_column: str | None = None,
         root: PathLike | None = None,
     ) -> None:
-        self.names = names = IdIndex(ids)
-        asked = [re.escape(str(each)) for each in (id_column, label_column) if each]
-        asked = [heading for heading in asked if not heading.isdecimal()]
-        known = re.compile("|".join([_ID, _LABEL, *asked]), re.I)
-
-        def is_heading(row: list[str]) -> bool:
-            return any(known.fullmatch(cell.strip()) for cell in row)
-
-        def is_data(row: list[str]) -> bool:
-            if any(map(has_image_ending, row)) or (len(row) > 1 and is_number(row[0])):
-                return True
-            # The heading "image" would also match a file called image.png.
-            return not is_heading(row) and names.count_matches(row) > 0
-
-        self.table = table = read_table(path, is_heading, is_data)
+        super().__init__(path, ids, (id_column, label_column))
+        table = self.table
         self.label = _chosen(table, label_column) if label_column else _headed_labels(table)
         splits = [at for at in table.headed(_SPLIT) if at != self.label and any(self.splits(at))]
         self.split = splits[0] if splits and len(table.columns) > 2 else None
         self.id = _chosen(table, id_column) if id_column else self._id_column()
-        self.matches = names.match_all(table.columns[self.id], path.parent, root)
-        if not any(rows for rows, _ in self.matches):
-            raise table.refusal(f"no row of column {self.id + 1} names an image, like {ids[0]!r}")
+        self.match(root)
+        self._match_own_rows_exactly()
+
+    def further_columns(self) -> list[int]:
+        return self._filled_columns({self.id, self.label})
+
+    def sources(self) -> list[str]:
+        """Returns how each row says that its label was given, or "" if it does not."""
+        columns = self.table.headed("source")
+        return self.table.cells(columns[0]) if columns else [""] * len(self.table.lines)
 
     def splits(self, column: int) -> list[str]:
         return [SPLIT_NAMES.get(cell.casefold(), "") for cell in self.table.cells(column)]
@@ -97,8 +181,7 @@ class LabelTable:
         path, given = self.table.path, self._without_predictions(self.labels())
         spellings: dict[str, str] = {}
         for line, label in zip(self.table.lines, given, strict=True):
-            folded = unicodedata.normalize("NFKC", label).casefold().rstrip(".\0")
-            if label and (usual := spellings.setdefault(folded, label)) != label:
+            if label and (usual := spellings.setdefault(class_key(label), label)) != label:
                 raise UserError(
                     f"{path}, line {line}: {label!r} is {usual!r} elsewhere; spell a class one way"
                 )
@@ -108,31 +191,15 @@ class LabelTable:
             logger.warning("%s: %s no image here, such as %r", path, rows, next(iter(unmatched)))
         return found, unmatched
 
-    def by_image(self, values: list[str]) -> tuple[dict[int, str], dict[str, str]]:
-        """Returns the non-empty values by index into `ids`; and by name, those of no image."""
-        table, outer_folders = self.table, set()
-        found: dict[int, str] = {}
-        unmatched: dict[str, str] = {}
-        rows = zip(table.lines, table.cells(self.id), self.matches, values, strict=True)
-        for line, name, (images, outer_folder), value in rows:
-            where = f"{table.path}, line {line}"
-            if not value or not images:
-                unmatched |= {name: value} if value else {}
-                continue
-            if len(images) > 1:
-                both = " or ".join(self.names.ids[image] for image in images[:2])
-                raise UserError(f"{where}: {name!r} could be {both}; give its folder too")
-            outer_folders |= {outer_folder} - {""}
-            if len(outer_folders) > 1:
-                raise UserError(
-                    f"{where}: rows name files in both {' and '.join(sorted(outer_folders))}; "
-                    "keep only this folder's rows, or give the folder that holds both as --data"
-                )
-            for image in self.names.frames.get(images[0], images):
-                if found.setdefault(image, value) != value:
-                    both = f"{found[image]!r} and {value!r}"
-                    raise UserError(f"{where}: {name!r} is labelled {both}; keep only one")
-        return found, unmatched
+    def _match_own_rows_exactly(self) -> None:
+        """`label` keeps the labels of absent images, which must not pass to ones with like names."""
+        names = self.table.columns[self.id]
+        for column in self.table.headed(CHANGE_HEADING):
+            own = [at for at, cell in enumerate(self.table.cells(column)) if cell]
+            absent = [at for at in own if not self.names.is_id(names[at])]
+            # If none is an id, the table is of the same images below another folder.
+            for at in absent if len(absent) < len(own) else ():
+                self.matches[at] = [], ""
 
     def _without_predictions(self, labels: list[str]) -> list[str]:
         """Blanks a model's predictions, so that they are not fitted or scored as ground truth."""
@@ -150,20 +217,17 @@ class LabelTable:
             logger.warning("%s has a 'confidence', but all its labels are taken as given", path)
         return labels
 
+    def _refusal(self, problem: str) -> UserError:
+        return self.table.refusal(problem)
+
     def _unassigned(self, *taken: int) -> list[int]:
         """Returns the columns that have content, and are not labels, splits or row numbers."""
-        table, skipped = self.table, {*taken, self.label, self.split, *self.table.headed(_LABEL)}
-        if len(table.columns) > 2:
-            # A column with no heading counts the rows only if it comes first.
-            counters = [at for at in table.headed(_ROW_NUMBER) if table.headings[at] or at == 0]
-            skipped |= {at for at in counters if _is_key(table.cells(at))}
-        others = (at for at in range(len(table.columns)) if at not in skipped)
-        return [at for at in others if any(table.cells(at))]
+        return self._filled_columns({*taken, self.label, self.split, *self.table.headed(_LABEL)})
 
     def _id_column(self) -> int:
         """Returns the column of image names. A number that matches a file is never evidence."""
         table, columns = self.table, self._unassigned()
-        headed = [at for at in table.headed("id") + table.headed(_ID) if at in columns]
+        headed = [at for at in self.headed_ids() if at in columns]
         if any(counts := [self.names.count_matches(table.columns[at]) for at in headed]):
             return headed[counts.index(max(counts))]
         # File names that match nothing are still the names, whatever numbers stand beside them.
@@ -180,6 +244,27 @@ class LabelTable:
         if len(candidates) != 1:
             raise table.refusal("its headings do not say which column names the images")
         return candidates.pop()
+
+
+def class_key(label: str) -> str:
+    """Returns the same text for all spellings of a class. A table may hold only one of them."""
+    return unicodedata.normalize("NFKC", label).casefold().rstrip(".\0")
+
+
+def clean_label(typed: str) -> str:
+    """Returns a typed label as a table gives it back, or "" if it would be read as no label."""
+    label = _normalised(" ".join(typed.replace("\0", "").splitlines()).strip())
+    return "" if label in UNKNOWN_MARKS else as_written(label)
+
+
+def is_resaved(written: str, found: str) -> bool:
+    """Returns whether a cell is unedited, though a spreadsheet makes 007 7.0, and true TRUE."""
+
+    def form(cell: str) -> str:
+        cell = re.sub(r"^0*(\d+?)([.,]0+)?$", r"\1", cell.strip())
+        return cell.lower() if cell.lower() in ("true", "false") else cell
+
+    return written == found or form(written) == form(found)
 
 
 def may_have_splits(path: Path) -> bool:

@@ -11,7 +11,7 @@ from tf_equivariant.core.paths import PathLike, as_path
 from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.data.in_memory import Data, training_settings
 from tf_equivariant.exploring import METHODS, PRETRAINED
-from tf_equivariant.exploring.state import check_request, locked, plan_bytes
+from tf_equivariant.exploring.state import check_metadata, check_request, locked, plan_bytes
 from tf_equivariant.recipes import preset_config
 from tf_equivariant.recipes.posefree import check_distillation
 
@@ -31,6 +31,7 @@ def explore(
     *,
     minutes: float = 5,
     clusters: int | str = "auto",
+    metadata: PathLike | None = None,
     method: str | None = None,
     flip: bool | None = None,
     own_background: bool | None = None,
@@ -46,6 +47,7 @@ def explore(
         out: The folder for `model`, `features.npz`, `clusters.csv` and `report.html`.
         minutes: The training budget.
         clusters: How many to find, or "auto".
+        metadata: A table of further columns, as `cluster` takes it.
         method: "posefree", "aetv2" or "aeae"; by default it is chosen from the images.
         flip: Whether to train on mirror images too; by default chosen from the images.
         own_background: Whether "posefree" subtracts each image's own background; likewise.
@@ -75,13 +77,14 @@ def explore(
     given.pop("split", None)  # Every split is explored.
     given |= {"method": method, "flip": flip, "own_background": own_background}
     given |= {"merge_tokens": merge_tokens, "distil": distil}
-    return run_exploration(given, folder, clusters)
+    return run_exploration(given, folder, clusters, metadata)
 
 
 def run_exploration(
     given: Mapping[str, Any],
     out: Path,
     clusters: int | str,
+    metadata: PathLike | None,
     announce: Callable[[str, dict[str, Any]], dict[str, Any]] = lambda method, settings: {},
 ) -> dict[str, Any]:
     """Explores with the `given` settings, which include "data" and "minutes".
@@ -99,6 +102,8 @@ def run_exploration(
 
     before = plan_bytes(out)
     resumed = check_request(asked, out, clusters)
+    if metadata is not None:
+        check_metadata(asked, as_path(metadata, "metadata"))
     logger.info("Looking at %s.", asked["data"])
     from tf_equivariant.exploring.steps import carry_out, decide
 
@@ -111,6 +116,6 @@ def run_exploration(
         if not resumed:
             logger.info("%s", plan.schedule)
         added = announce(plan.method, trainer_settings)
-        found = carry_out(preset_config(plan.method, **trainer_settings), out, clusters)
+        found = carry_out(preset_config(plan.method, **trainer_settings), out, clusters, metadata)
     chosen = {"recipe": plan.method, "reason": plan.reason, "schedule": plan.schedule}
     return found | chosen | added

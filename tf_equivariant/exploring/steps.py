@@ -7,6 +7,7 @@ from typing import Any
 
 from tf_equivariant.clustering.cluster import cluster
 from tf_equivariant.core.errors import UserError
+from tf_equivariant.core.paths import PathLike
 from tf_equivariant.core.settings import Config, flag
 from tf_equivariant.core.storage import read_json
 from tf_equivariant.exploring.budget import Speeds, schedule, time_encoder
@@ -74,7 +75,9 @@ def decide(asked: Mapping[str, Any], clusters: int | str) -> Plan:
     return Plan(fixed_settings(asked), method, settings, reason, sample, timed.description)
 
 
-def carry_out(config: Config, out: Path, clusters: int | str) -> dict[str, Any]:
+def carry_out(
+    config: Config, out: Path, clusters: int | str, metadata: PathLike | None
+) -> dict[str, Any]:
     """Runs the steps that are still to do. Returns `cluster`'s result, "images" and "export"."""
     run = RunFolder(out / "run")
     summary = run.summary_file
@@ -87,5 +90,7 @@ def carry_out(config: Config, out: Path, clusters: int | str) -> dict[str, Any]:
     embedded = embed(out / "model", out=out / "features.npz", **source)
     logger.info("Clustering, and writing the report.")
     table = {name: source[name] for name in ("labels", "id_column", "label_column")}
-    found = cluster(out / "features.npz", out, clusters, seed=config.training.seed, **table)
+    found = cluster(
+        out / "features.npz", out, clusters, metadata=metadata, seed=config.training.seed, **table
+    )
     return {**found, "images": embedded["images"], "export": str(versions(out / "model")[-1])}

@@ -30,6 +30,7 @@ from tf_equivariant.data.loading import data_settings, select
 from tf_equivariant.exports.model import LocalExport, Model, loaded
 from tf_equivariant.features.cache import open_cache
 from tf_equivariant.features.files import feature_metadata, write_features
+from tf_equivariant.features.parquet import write_parquet
 
 logger = logging.getLogger(__name__)
 
@@ -66,9 +67,10 @@ def embed(
     Args:
         model: A model, or what `load` takes.
         data: Anything that `--data` takes; or an array, a list of paths or a `tf.data.Dataset`.
-        out: `NAME.npz` or `NAME.csv`. The other steps read both, but only the first records the
-            model and the images. If it holds this model's features already, only images that are
-            new or changed are encoded. If a call was stopped, the same call resumes.
+        out: `NAME.npz`; or for other programs `NAME.csv`, or `NAME.parquet` with the columns `id`
+            and `embedding`. The other steps read all three, but only the first records the model
+            and the images. If it holds this model's features already, only images that are new or
+            changed are encoded. If a call was stopped, the same call resumes.
         split: "all", or one split's name.
         labels: A table of file name and label; or a label for each image, if those are in memory.
         id_column: The heading of that table's image names, if it is not a usual one.
@@ -96,8 +98,10 @@ def embed(
         60
     """
     out = None if out is None else as_path(out, "out")
-    if out and out.suffix not in (".npz", ".csv"):
-        raise UserError(f"the feature file's name must end in .npz or .csv, and {out} does not")
+    if out and out.suffix not in (".npz", ".csv", ".parquet"):
+        raise UserError(
+            f"the feature file's name must end in .npz, .csv or .parquet, and {out} does not"
+        )
     if shard == "auto":
         shard, out = _own_shard(out)
         # The tasks would overwrite each other's projector files.
@@ -142,6 +146,8 @@ def embed(
             result = {"features": np.concatenate(list(batches)), **metadata}
         elif out.suffix == ".npz":
             write_features(out, batches, metadata)
+        elif out.suffix == ".parquet":
+            write_parquet(out, dataset.catalog.columns(), batches)
         else:
             headings = [f"f{index}" for index in range(width)]
             rows = itertools.chain.from_iterable(batches)

@@ -1,7 +1,7 @@
 """Reads and writes feature files: plain `.npz` archives, which NumPy opens with no pickles.
 
-Use `read_features`. It also takes arrays, the CSV that `embed` writes, and several files as one:
-the shards of a set, or sets that were embedded separately.
+Use `read_features`. It also takes arrays, the tables that `embed` writes, and several files as
+one: the shards of a set, or sets that were embedded separately.
 """
 
 import csv
@@ -34,6 +34,7 @@ from tf_equivariant.data.dataset import (
 )
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.exports.model import Model
+from tf_equivariant.features.parquet import read_parquet
 from tf_equivariant.features.provenance import Relocation, file_states
 from tf_equivariant.features.rows import Rows, StoredRows, chunks, concatenated
 
@@ -105,6 +106,8 @@ def read_features(features: FeatureSource, labelled: bool = True) -> Features:
 def _read_file(file: Path, leave_features: bool) -> dict[str, Any]:
     if file.suffix.lower() == ".csv":
         return read_feature_table(file)
+    if file.suffix.lower() == ".parquet":
+        return {_KEYS.get(name, name): array for name, array in read_parquet(file).items()}
     if leave_features and (stored := StoredRows.open(file)):
         return {"features": stored, **read_arrays(file, without=["features"])}
     return read_arrays(file)
@@ -196,18 +199,6 @@ def feature_metadata(
 ) -> dict[str, Any]:
     """Returns all that the feature file `out` holds beside the features and their digests."""
     catalog = dataset.catalog
-    # The paths are absolute, so that reports find the images from any working folder.
-    paths = {"data": data.data, "data_dir": data.data_dir}
-    paths = {k: str(real(v)) if v and Path(v).exists() else v for k, v in paths.items()}
-    source = {
-        # A label file may have defined the split, and is not kept.
-        "data": {**paths, "split": "all" if data.labels else data.split},
-        "image": dataclasses.asdict(dataset.format),
-        "model": model.location and str(real(model.location)),
-        "shard": shard,
-        # Tells a reader whether the file has moved since, and so where to look for the others.
-        "file": out and str(real(out.parent) / out.name),
-    }
     states = file_states(data.data, catalog.ids, out) if Path(data.data).exists() else None
     metadata = {
         "ids": catalog.ids,
@@ -216,10 +207,33 @@ def feature_metadata(
         "class_names": np.array(catalog.class_names, object) if catalog.class_names else None,
         "format_version": FORMAT_VERSIONS["feature file"],
         "fingerprint": model.manifest.fingerprint,
-        "source": json.dumps(source),
+        "source": source_json(data, dataset.format, out, model.location, shard),
         "file_states": states,
     }
     return {key: value for key, value in metadata.items() if value is not None}
+
+
+def source_json(
+    data: DataSettings,
+    image: ImageFormat,
+    out: Path | None,
+    model: Path | None = None,
+    shard: tuple[int, int] | None = None,
+) -> str:
+    """Returns the `source` of the feature file `out`, which says where its images and model are."""
+    # The paths are absolute, so that reports find the images from any working folder.
+    paths = {"data": data.data, "data_dir": data.data_dir}
+    paths = {k: str(real(v)) if v and Path(v).exists() else v for k, v in paths.items()}
+    source = {
+        # A label file may have defined the split, and is not kept.
+        "data": {**paths, "split": "all" if data.labels else data.split},
+        "image": dataclasses.asdict(image),
+        "model": model and str(real(model)),
+        "shard": shard,
+        # Tells a reader whether the file has moved since, and so where to look for the others.
+        "file": out and str(real(out.parent) / out.name),
+    }
+    return json.dumps(source)
 
 
 def write_features(path: Path, batches: Iterable[np.ndarray], metadata: Mapping[str, Any]) -> None:

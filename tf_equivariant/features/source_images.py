@@ -27,6 +27,7 @@ from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.data.dataset import Source
 from tf_equivariant.data.folder import ImageFolder
 from tf_equivariant.data.format import ImageFormat
+from tf_equivariant.data.frames import Frame, array_frame
 from tf_equivariant.data.images import read_intensities
 from tf_equivariant.data.io.writing import write_picture
 from tf_equivariant.data.loading import load_dataset, open_embedded, source_kind
@@ -40,6 +41,8 @@ T = TypeVar("T")
 Reader = Callable[[str], np.ndarray | None]
 
 THUMBNAIL_SIDE = 96  # pixels
+# How images are read for features from another program, which do not say.
+ANY_PICTURE = ImageFormat(0, 0, 3, frames="first")
 _BLANK = np.full((THUMBNAIL_SIDE, THUMBNAIL_SIDE, 3), 255, np.uint8)
 _LINE_HEIGHT = 12  # pixels of a caption
 # Images that are handed to the threads at a time, which bounds the results that wait in memory.
@@ -55,7 +58,7 @@ class Pixels:
 
     def __init__(self, features: Features, data: PathLike | None = None) -> None:
         self.ids = features.catalog.ids
-        self.format = features.image or ImageFormat(0, 0, 3, frames="first")
+        self.format = features.image or ANY_PICTURE
         self.folder: Path | None = None
         self.source: Source | None = None  # None for TFDS, which is read through the cache
         self._reader: Reader | None = None
@@ -77,7 +80,7 @@ class Pixels:
         source = open_embedded(dataclasses.replace(settings, **reading), image.bands, self.ids)
         self.source = source
         self.folder = source.root if isinstance(source, ImageFolder) else None
-        rows = _rows_by_id(source.catalog.ids)
+        rows = self._rows = _rows_by_id(source.catalog.ids)
         return lambda name: next(
             (frame.intensities(image) for frame in source.specimens(rows[name], 1)), None
         )
@@ -86,6 +89,16 @@ class Pixels:
         """Returns an image's intensities [H, W, C], in 0–255, or None if it is not found."""
         with suppress(UserError, KeyError):
             return self._reader(self.ids[row]) if self._reader else None
+        return None
+
+    def frame(self, row: int) -> Frame | None:
+        """Returns an image as it is stored, or None if it is not found."""
+        if not self.source:
+            return (
+                None if (image := self.intensities(row)) is None else array_frame(composite(image))
+            )
+        with suppress(UserError, KeyError):
+            return next(self.source.specimens(self._rows[self.ids[row]], 1), None)
         return None
 
     def each(

@@ -4,6 +4,7 @@ The classifier is in `ensemble`. Its cross-validated accuracy holds for the unla
 if the labelled ones are like a random sample, so the labels are first tested for selection bias.
 """
 
+import os
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -26,6 +27,7 @@ from tf_equivariant.features.rows import Rows
 from tf_equivariant.features.source_images import warn_of_changed_images
 from tf_equivariant.features.tables import Labels
 from tf_equivariant.labelling.ensemble import Classifier, fit_classifier
+from tf_equivariant.labelling.label_file import count_in_bulk
 from tf_equivariant.labelling.predict import head_target
 
 # Fewer unlabelled images than this cannot show how they differ from the labelled ones.
@@ -45,6 +47,8 @@ _MAX_CORRELATION = 0.3
 _MAX_SHARE_GAP = 0.15
 # The difference between the mean confidence in labelled images, held out, and in the others.
 _MAX_CONFIDENCE_GAP = 0.05
+# The share of the labels that may have been given in bulk.
+_MAX_BULK = 0.2
 # Each gap must also pass this many standard errors, so that random labels are seldom rejected.
 _STANDARD_ERRORS = 3
 
@@ -110,7 +114,7 @@ def classify(
 
     correct = classifier.held_out.argmax(1) == classifier.given
     clusters = _saved_clusters(Path(files[0]), features, known) if files else None
-    bias = _selection_bias(
+    bias = _given_in_bulk(labels, len(known)) or _selection_bias(
         classifier, features.values, known, classes[unknown], confidence[unknown], clusters
     )
     low, high = stats.binomtest(int(correct.sum()), len(correct)).proportion_ci(method="wilson")
@@ -150,6 +154,13 @@ def _recalls(names: np.ndarray, given: np.ndarray, correct: np.ndarray) -> dict[
         str(name): float(hits / count) if count > 1 else None
         for name, hits, count in zip(names, right, counts, strict=True)
     }
+
+
+def _given_in_bulk(labels: Labels | None, count: int) -> str | None:
+    """Returns why cross-validation misleads, if a table from `label` has many labels in bulk."""
+    if isinstance(labels, str | os.PathLike) and count_in_bulk(Path(labels)) > _MAX_BULK * count:
+        return "many labels were given in bulk, so their mistakes count as right"
+    return None
 
 
 def _selection_bias(

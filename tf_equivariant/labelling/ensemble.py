@@ -21,7 +21,7 @@ from tf_equivariant.labelling.logistic import LinearMap, LogisticProblem
 # The images that give the standardisation and the predicted class shares.
 _SAMPLE_SIZE = 20_000
 # Least-squares scores lie near 0 and 1, and this factor makes them about as large as logits.
-_LEAST_SQUARES_WEIGHT = 8.0
+LEAST_SQUARES_WEIGHT = 8.0
 # Imbalance is one minus the normalised entropy of the predicted classes. Thirty random labels of
 # a balanced set give about 0.1, and a set that is nine tenths one class gives 0.4 or more.
 _BALANCED = 0.15
@@ -77,12 +77,12 @@ def fit_classifier(values: Rows, rows: np.ndarray, labels: np.ndarray) -> Classi
     kernel, kernel_held_out = fit_least_squares(features, labelled, classes, prior)
 
     linear_weight = max(evidence, min(labels_per_class / _ENOUGH_LABELS_PER_CLASS, 1) ** 2)
-    held_out = linear_weight * problem.out_of_fold(linear) + _LEAST_SQUARES_WEIGHT * kernel_held_out
-    scale = _inverse_temperature(held_out, classes)
+    held_out = linear_weight * problem.out_of_fold(linear) + LEAST_SQUARES_WEIGHT * kernel_held_out
+    scale = inverse_temperature(held_out, classes)
     factor = np.float32(scale * linear_weight)
     logits = Logits(
         LinearMap(linear.mean, factor * linear.weights, factor * linear.bias),
-        kernel.then(scale * _LEAST_SQUARES_WEIGHT * np.eye(len(names)), np.zeros(len(names))),
+        kernel.then(scale * LEAST_SQUARES_WEIGHT * np.eye(len(names)), np.zeros(len(names))),
     )
     return Classifier(logits, names, classes, special.softmax(scale * held_out, 1))
 
@@ -97,8 +97,8 @@ def leave_one_out_probabilities(values: Rows, rows: np.ndarray, classes: np.ndar
     features = nystroem_features(values, counts.mean())
     scores = fit_least_squares(features, values[rows], classes, prior)[1]
     # Ridge regression shrinks towards the prior, so only the departure from it is scaled up.
-    evidence = _LEAST_SQUARES_WEIGHT * (scores - prior)
-    scale = _inverse_temperature(evidence, classes, np.log(prior))
+    evidence = LEAST_SQUARES_WEIGHT * (scores - prior)
+    scale = inverse_temperature(evidence, classes, np.log(prior))
     return special.softmax(scale * evidence + np.log(prior), 1)
 
 
@@ -114,7 +114,7 @@ def _class_prior(set_shares: np.ndarray, label_shares: np.ndarray) -> tuple[floa
     return evidence, evidence * corrected + (1 - evidence) * uniform
 
 
-def _inverse_temperature(
+def inverse_temperature(
     logits: np.ndarray, classes: np.ndarray, offset: np.ndarray | float = 0
 ) -> float:
     """Returns the factor that calibrates held-out logits [n, K] (temperature scaling).

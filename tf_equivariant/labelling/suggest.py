@@ -9,7 +9,6 @@ likely class. The objective is submodular, so the lazy greedy algorithm (Minoux,
 from typing import Any
 
 import numpy as np
-from sklearn.metrics.pairwise import rbf_kernel
 
 from tf_equivariant.core.errors import UserError, check_seed
 from tf_equivariant.core.paths import Guard, PathLike
@@ -19,6 +18,7 @@ from tf_equivariant.features.preprocessing import Space, sample_rows
 from tf_equivariant.features.source_images import warn_of_changed_images
 from tf_equivariant.features.tables import Labels, table_path, with_labels, write_or_return
 from tf_equivariant.labelling.ensemble import fit_classifier
+from tf_equivariant.labelling.laprls import gaussian_kernel
 
 # The candidates are a sample of this many images, since their similarities take quadratic memory.
 _POOL_SIZE = 6_000
@@ -84,23 +84,34 @@ def rows_to_label(features: Features, count: int, seed: int) -> np.ndarray:
     pool = np.setdiff1d(np.arange(len(values)), known)
     if not len(pool := pool[sample_rows(len(pool), _POOL_SIZE, seed)]):
         return pool
-    space = Space.fit(values, _DIMENSIONS, seed)
+    space, probabilities = Space.fit(values, _DIMENSIONS, seed), None
+    if labels is not None and len(np.unique(labels[known])) > 1:
+        probabilities = fit_classifier(values, known, labels[known]).probabilities(values[pool])
     points = space.project(values[pool])
-    similarity = rbf_kernel(points, gamma=_GAMMA)
-    weights, coverage = 1 / similarity.sum(1), np.zeros(len(pool), np.float32)
-    if labels is not None and len(known):
-        distances = Index(space.project(values[known])).nearest(points, 1)[0][:, 0]
-        coverage = np.exp(-_GAMMA * np.square(distances))
-        if len(np.unique(labels[known])) > 1:
-            probabilities = fit_classifier(values, known, labels[known]).probabilities(values[pool])
-            second, first = np.sort(probabilities, 1)[:, -2:].T
-            # Dividing by each class's share stops a common class from taking every suggestion.
-            rarity = probabilities @ (1 / probabilities.mean(0).clip(1 / len(pool)))
-            weights *= (_UNCERTAINTY_FLOOR + 1 - (first - second)) * rarity
+    labelled = space.project(values[known]) if len(known) else points[:0]
+    return pool[most_useful(points, labelled, probabilities, count)]
+
+
+def most_useful(
+    points: np.ndarray, labelled: np.ndarray, probabilities: np.ndarray | None, count: int
+) -> np.ndarray:
+    """Returns the indices of up to `count` of the candidate points [n, d], the most useful first.
+
+    `labelled` are points [m, d] too. `probabilities` [n, K] are a classifier's, if there is one.
+    """
+    similarity = gaussian_kernel(points, points, _GAMMA)
+    weights, coverage = 1 / similarity.sum(1), np.zeros(len(points), np.float32)
+    if len(labelled) and len(points):
+        coverage = np.exp(-_GAMMA * np.square(Index(labelled).nearest(points, 1)[0][:, 0]))
+    if probabilities is not None:
+        second, first = np.sort(probabilities, 1)[:, -2:].T
+        # Dividing by each class's share stops a common class from taking every suggestion.
+        rarity = probabilities @ (1 / probabilities.mean(0).clip(1 / len(points)))
+        weights *= (_UNCERTAINTY_FLOOR + 1 - (first - second)) * rarity
 
     gains = np.array([(row - coverage).clip(0) @ weights for row in similarity])
     chosen = []
-    for _ in range(min(count, len(pool))):
+    for _ in range(min(count, len(points))):
         # A gain can only fall, so one that is still the best when brought up to date is the best.
         while True:
             best = gains.argmax()
@@ -109,4 +120,4 @@ def rows_to_label(features: Features, count: int, seed: int) -> np.ndarray:
                 break
         chosen.append(best)
         coverage, gains[best] = np.maximum(coverage, similarity[best]), -1
-    return pool[chosen]
+    return np.array(chosen, int)

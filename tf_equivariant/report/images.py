@@ -29,6 +29,8 @@ from tf_equivariant.exports.model import Model, loaded
 from tf_equivariant.features.files import Features
 from tf_equivariant.features.source_images import THUMBNAIL_SIDE, Pixels, thumbnail
 
+# The side of a thumbnail in pixels, unless the set is too large for the report to hold that.
+LARGE_SIDE = 192
 # Thumbnails along each side of a sheet. Larger sheets mean fewer for the browser to decode.
 _ACROSS = 16
 # The most pixels in all the sheets together. A browser holds four bytes for each.
@@ -70,7 +72,7 @@ def make_sheets(
     )
     # Small images are doubled, since JPEG would blur their pixels.
     side = min(
-        THUMBNAIL_SIDE, 2 * original_side + _JPEG_BLOCK - 1, int((_MAX_PIXELS / len(rows)) ** 0.5)
+        LARGE_SIDE, 2 * original_side + _JPEG_BLOCK - 1, int((_MAX_PIXELS / len(rows)) ** 0.5)
     )
     side -= side % _JPEG_BLOCK
 
@@ -127,7 +129,7 @@ def storage_key(*parts: Any) -> str:
 
 
 def id_checksums(ids: np.ndarray) -> np.ndarray:
-    """Returns a checksum [N] of each id, as `idChecksum` in `page/identity.js` computes it."""
+    """Returns a checksum [N] of each id, as `page/offline/identity.js` computes it."""
     normalised = (unicodedata.normalize("NFC", name).strip() for name in ids)
     crcs = [zlib.crc32(name.encode("utf-16-le", "surrogatepass")) for name in normalised]
     return (np.array(crcs, np.uint32) * _MIXER).astype("<u4")

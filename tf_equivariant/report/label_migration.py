@@ -1,4 +1,4 @@
-"""Helps `page/legacy.js` to recover labels that a browser holds in the report's first format.
+"""Helps `page/offline/legacy.js` to recover labels that a browser holds in the first format.
 
 That format holds a label for each position in the page, and no ids. Its key is a hash of the data's
 path, the ids shown and the labels given. So its labels can be read only by knowing those ids.
@@ -38,7 +38,7 @@ def legacy_data(
     folder: Path | None,
     previous: Path | None,
 ) -> dict[str, Any]:
-    """Returns `Legacy` of `page/data.js`, for a new `page` that has its "ids" and "sheets".
+    """Returns `Legacy` of `page/offline/data.js`, for a new `page` that has its "ids" and "sheets".
 
     `folder` is where the ids' files are, if they have any. `previous` is the page that the new one
     replaces, which need not exist.

@@ -7,7 +7,7 @@ is quick, it calls the package's lazy public names, or does its own imports.
 
 from tf_equivariant.commands.verbs.exploring import explore, inspect
 from tf_equivariant.commands.verbs.features import assign, cluster, duplicates, embed, search
-from tf_equivariant.commands.verbs.labelling import audit, classify, predict, sort, suggest
+from tf_equivariant.commands.verbs.labelling import audit, classify, label, predict, sort, suggest
 from tf_equivariant.commands.verbs.models import (
     equivariance,
     evaluate,
@@ -21,7 +21,7 @@ JOBS = {
     "Explore a set of images": [explore, inspect],
     "Compute and search features": [embed, search, duplicates],
     "Cluster": [cluster, assign],
-    "Label": [suggest, classify, audit, predict, sort],
+    "Label": [label, suggest, classify, audit, predict, sort],
     "Register images": [align, register, upright],
     "Evaluate a model": [evaluate, probe, equivariance],
     "Export and serve": [export, serving_config],

@@ -11,7 +11,7 @@ from tf_equivariant.commands import flags
 from tf_equivariant.commands.console import Outcome
 from tf_equivariant.commands.flags import argument, as_flags, module_command, settings_of, verb
 from tf_equivariant.commands.train import exit_if_interrupted
-from tf_equivariant.commands.verbs.features import cluster_lines
+from tf_equivariant.commands.verbs.features import cluster_lines, label_line
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.paths import Guard, check_picture_name
 from tf_equivariant.core.settings import TrainingSettings
@@ -61,26 +61,27 @@ def _choice_of_model(parser: ArgumentParser) -> None:
     argument("--out", "DIR", "for the results", type=Path, default="explored"),
     argument("--minutes", "MINUTES", "the training budget", type=flags.none_or_text, default="5"),
     flags.CLUSTER_COUNT,
+    flags.METADATA,
     flags.together(_choice_of_model, title="the model"),
     flags.together(
         settings_of(flags.EVERY_SPLIT, _READING - {"split"}), title="reading the images"
     ),
     usage="%(prog)s DATA [options]",
 )
-def explore(out: Path, clusters: str, **settings: Any) -> Outcome:
+def explore(out: Path, clusters: str, metadata: str | None, **settings: Any) -> Outcome:
     """Choose a method, train, embed and cluster, all in one command."""
     from tf_equivariant.exploring.explore import run_exploration
 
     def announce(method: str, trainer_settings: dict[str, Any]) -> dict[str, Any]:
-        commands = _equivalent_commands(method, trainer_settings, out, clusters)
+        commands = _equivalent_commands(method, trainer_settings, out, clusters, metadata)
         logger.info("To choose another, give --method. To run the steps one by one:")
         for command in commands:
             logger.info("  %s", command)
         return {"commands": commands}
 
     with _messages_for_explore(), exit_if_interrupted():
-        found = run_exploration(settings, out, clusters, announce)
-    return found, [f"Model: {found['export']}", *cluster_lines(found, out)]
+        found = run_exploration(settings, out, clusters, metadata, announce)
+    return found, [f"Model: {found['export']}", *cluster_lines(found, out), label_line(out)]
 
 
 def _every_methods_settings(parser: ArgumentParser) -> None:
@@ -120,7 +121,7 @@ def inspect(method: str, preset: str, out: Path | None, **settings: Any) -> Outc
 
 
 def _equivalent_commands(
-    method: str, settings: Mapping[str, Any], out: Path, clusters: str
+    method: str, settings: Mapping[str, Any], out: Path, clusters: str, metadata: str | None
 ) -> list[str]:
     from tf_equivariant.exploring.state import SOURCE_SETTINGS
 
@@ -130,6 +131,7 @@ def _equivalent_commands(
     features = out / "features.npz"
     embed = ["embed", out / "model", *given(*SOURCE_SETTINGS), "--out", features]
     cluster = ["cluster", features, "--clusters", clusters, *given("seed", *flags.LABEL_SETTINGS)]
+    cluster += ["--metadata", metadata] if metadata else []
     return [
         module_command(f"trainers.{method}", *as_flags(settings)),
         module_command("tf_equivariant", *embed),

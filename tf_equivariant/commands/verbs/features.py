@@ -1,5 +1,6 @@
 """The verbs that compute features, and that search, deduplicate and cluster them."""
 
+import shlex
 from argparse import ArgumentParser
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ _MOST_LISTED = 20
 
 @verb(
     flags.model_and_data("split", *flags.LABEL_SETTINGS),
-    argument("--out", "FILE", "the features, as NAME.npz or NAME.csv", required=True),
+    argument("--out", "FILE", "the features, as NAME.npz, NAME.csv or NAME.parquet", required=True),
     argument("--projector", "DIR", "also write files for TensorBoard's projector"),
     argument(
         "--shard",
@@ -107,6 +108,7 @@ def _numbering(parser: ArgumentParser) -> None:
     flags.CLUSTER_COUNT,
     argument("--method", "METHOD", "consensus, diffusion, kmeans or spectral; by default chosen"),
     flags.label_table(", which names the clusters and is shown in the report"),
+    flags.METADATA,
     _numbering,
     flags.MOVED_DATA,
     flags.head_export("the clusters"),
@@ -116,7 +118,7 @@ def cluster(**given: Any) -> Outcome:
     """Cluster images, and write a table and an HTML report."""
     found = tf_equivariant.cluster(**given)
     lines = cluster_lines(found, given["out"])
-    return found, [*lines, *head_export_lines(found)]
+    return found, [*lines, *head_export_lines(found), label_line(given["out"])]
 
 
 @verb(
@@ -137,11 +139,21 @@ def cluster_lines(found: dict[str, Any], out: Path) -> list[str]:
     if reason := found["count_reason"]:
         lines.append(f"Made {found['clusters']} clusters, since {reason}.")
         lines.append("For another number, give --clusters K.")
+    if batches := found["batches"]:
+        example = "cluster {cluster}, of which {share:.0%} has the {column} {value}"
+        lines.append(
+            f"Clusters that may be one batch, and not one kind: {len(batches)}, such as "
+            + example.format_map(batches[0])
+        )
     lines.append(f"Wrote {out / 'clusters.csv'} and {out / 'report.html'}")
     if found["given_labels"]:
         labels = counted(found["given_labels"], "label is", "labels are")
         lines.append(f"{labels} kept in {out / 'given-labels.csv'}")
     return lines
+
+
+def label_line(out: Path) -> str:
+    return f"To look at the clusters and label them: tf-equivariant label {shlex.quote(str(out))}"
 
 
 def _size_lines(found: dict[str, Any]) -> list[str]:

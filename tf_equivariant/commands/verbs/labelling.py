@@ -1,10 +1,11 @@
 """The verbs that label a set of images from a few labelled examples."""
 
+from pathlib import Path
 from typing import Any
 
 import tf_equivariant
 from tf_equivariant.commands import flags
-from tf_equivariant.commands.console import Outcome, head_export_lines, skipped_note
+from tf_equivariant.commands.console import Outcome, Service, head_export_lines, skipped_note
 from tf_equivariant.commands.flags import argument, switch, verb
 from tf_equivariant.core.errors import counted
 
@@ -15,6 +16,27 @@ _FEATURES_AND_TABLES = flags.together(
     flags.OUT_TABLE,
     flags.label_table("; by default the labels in the feature file"),
 )
+
+
+@verb(
+    argument("folder", "DIR", "a folder that `explore` or `cluster` wrote", type=Path),
+    argument("--port", "N", "the port on this machine; by default a free one", type=int),
+    switch("--no-browser", "only print the address, as for an SSH tunnel"),
+    flags.METADATA,
+    flags.MOVED_DATA,
+    argument("--features", "FEATURES", "only for an earlier release's folder: those it clustered"),
+)
+def label(folder: Path, port: int | None, no_browser: bool, **given: Any) -> Service:
+    """Label images in the browser, with a classifier that learns as you go."""
+    from tf_equivariant.application.launch import Application
+
+    application = Application(folder, port, **given)
+    lines = [
+        f"Labelling at {application.url}",
+        f"Labels are saved as you go, in {application.labels}. Ctrl-C stops.",
+    ]
+    found = {"url": application.url, "port": application.port, "labels": str(application.labels)}
+    return Service(found, lines, lambda: application.run(open_browser=not no_browser))
 
 
 @verb(

@@ -1,54 +1,61 @@
 // What `render.py` put in the page. A row is an index into `ids`.
 
 /**
- * @typedef {object} Data
- * @property {number} made When the page was made, in milliseconds since 1970.
- * @property {string} clustersKey Where the browser keeps merges and splits.
- * @property {string[]} ids
- * @property {string[]} signatures Each row's checksums; see `images.py`.
- * @property {string} notShown The checksums of the ids outside the sample, in base 64.
- * @property {number[]} clusters
- * @property {number[]} confidence
- * @property {number[]} order Every row, the most typical of its cluster first.
- * @property {number[]} outliers Rows, the most unusual first.
- * @property {number[]} suggested Rows to label next.
- * @property {number[][]} neighbours Each row's neighbours, nearest first.
- * @property {[number, number][]} places Each row's position on the map, from 0 to 1.
- * @property {string[]} labels The label that each row was given, or "".
- * @property {[string, string][]} elsewhere Ids and labels of images that are not shown.
- * @property {Record<number, string>} names The names that clusters have inherited.
- * @property {number} unused The lowest cluster number that was never given.
- * @property {string[]} reserved Texts that the verbs read as no label.
- * @property {{side: number, across: number, plain: string[], upright: string[]}} sheets
- * @property {Legacy} legacy
+ * @typedef {object} Column One of the user's own, from `--metadata`.
+ * @property {string} name
+ * @property {"number" | "date" | "text"} kind
+ * @property {string[]} values The distinct ones, in increasing order.
+ * @property {number[]} codes Each row's index into `values`, or −1.
  */
 
 /**
- * @typedef {object} Legacy What is known of pages that stored labels by position.
- * @property {string | null} source The data's path.
- * @property {LegacyPage[]} pages The page that was in the output folder, if any.
- * @property {LegacyPage[]} guesses Samples that such a page may have shown.
- * @property {number[]} oldestFirst Rows in the order that their files arrived, if known.
+ * @typedef {object} Batch A cluster that is nearly all of one value of a column.
+ * @property {number} cluster
+ * @property {string} column
+ * @property {string} value
+ * @property {number} share That value's share of the cluster.
+ * @property {number} elsewhere Its share of the other images.
  */
 
-/** @typedef {{key: string, ids: string[], given: [string, string][], sameImages: boolean}} LegacyPage */
+/**
+ * @typedef {object} Data
+ * @property {string[]} ids
+ * @property {number[]} clusters
+ * @property {number[]} sizes By cluster, its images in the whole set, which a report may sample.
+ * @property {number[]} confidence
+ * @property {number[]} novelty Above 1, the image is an outlier.
+ * @property {number[]} order Every row, the most typical of its cluster first.
+ * @property {[number, number][]} places Each row's position on the map, from 0 to 1.
+ * @property {Record<number, string>} names The names that clusters have inherited.
+ * @property {number} unused The lowest cluster number that was never given.
+ * @property {string[]} reserved Texts that the verbs read as no label.
+ * @property {Column[]} columns
+ * @property {Batch[]} batches
+ * @property {{side: number, across: number, plain: string[], upright: string[]}} sheets
+ */
 
 /** @type {Data} */
 export const data = JSON.parse(document.getElementById("data")?.textContent ?? "");
 
-/** The labels that the report was given, by id. */
-export const givenLabels = new Map([
-  ...data.ids.flatMap((id, row) =>
-    data.labels[row] ? [/** @type {const} */ ([id, data.labels[row]])] : [],
-  ),
-  ...data.elsewhere,
-]);
+export const isSample = data.sizes.reduce((sum, size) => sum + size) > data.ids.length;
 
-// biome-ignore format: a table
-const COLOURS = [
-  "#4e79a7", "#f28e2b", "#59a14f", "#e15759", "#b07aa1", "#17becf", "#d4b000", "#ff7fb0",
-  "#9c755f", "#7f5fd6", "#86bc25", "#d1399b", "#499894", "#8ab8e8", "#c2571a", "#8c8c8c",
-];
+/** @param {string} text In base 64. */
+export function bytesOf(text) {
+  const letters = atob(text);
+  return new Uint8Array(letters.length).map((_, at) => letters.charCodeAt(at));
+}
 
-/** @param {number} cluster */
-export const colourOf = (cluster) => COLOURS[cluster % COLOURS.length];
+/**
+ * Returns a function that computes its result again only when one of its inputs is another object.
+ * @template T
+ * @param {() => unknown[]} inputs @param {() => T} compute
+ */
+export function remembered(inputs, compute) {
+  /** @type {{from: unknown[], result: T} | undefined} */
+  let last;
+  return () => {
+    const from = inputs();
+    if (!last?.from.every((each, at) => each === from[at])) last = { from, result: compute() };
+    return last.result;
+  };
+}

@@ -35,6 +35,34 @@ export function say(text) {
   byId("status", HTMLElement).textContent = text;
 }
 
+/** @param {number} count */
+export const figure = (count) => count.toLocaleString("en");
+
 /** @param {number} count @param {string} noun */
-export const counted = (count, noun) =>
-  `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+export const counted = (count, noun) => `${figure(count)} ${noun}${count === 1 ? "" : "s"}`;
+
+/** @param {number} share */
+export const percent = (share) => `${Math.round(100 * share)}%`;
+
+/** Writes only a text that differs, so that a click on it is not lost. */
+export function write(/** @type {Node} */ node, /** @type {string} */ text) {
+  if (node.textContent !== text) node.textContent = text;
+}
+
+/**
+ * Returns a function that gives `parent` a child for each key, and returns the children.
+ * A key keeps its element, so pictures do not flicker, and a click in progress is not lost.
+ * @template {HTMLElement} T
+ * @param {HTMLElement} parent @param {(key: string) => T} create
+ */
+export function keyedChildren(parent, create) {
+  /** @type {Map<string, T>} */
+  let made = new Map();
+  return (/** @type {string[]} */ keys) => {
+    made = new Map(keys.map((key) => [key, made.get(key) ?? create(key)]));
+    const children = [...made.values()];
+    const isSame = children.every((child, at) => parent.children[at] === child);
+    if (!isSame || parent.children.length > children.length) parent.replaceChildren(...children);
+    return children;
+  };
+}

@@ -1,82 +1,123 @@
-// The grid of images. Only the visible lines are made (virtual scrolling), so it may be any size.
+// One page of the open group's images, and how they are selected.
 
-import { colourOf, data } from "./data.js";
-import { byId, make } from "./dom.js";
-import { pictureOf } from "./pictures.js";
-import { painters, refresh, view } from "./view.js";
-import { work } from "./work.js";
+import { colourOfCluster } from "./colours.js";
+import { data } from "./data.js";
+import { byId, figure, keyedChildren, make, percent, write } from "./dom.js";
+import { pictureKey, pictureOf } from "./pictures.js";
+import { targetRows } from "./target.js";
+import { isOpen, PAGE_SIZE, pageOf, painters, refresh, select, view } from "./view.js";
+import { isInBulk, predictionOf, work } from "./work.js";
 
-const MIN_TILE_WIDTH = 92; // pixels
-const CAPTION_HEIGHT = 28; // pixels
 export const gallery = byId("gallery", HTMLElement);
-const tiles = byId("tiles", HTMLElement);
-let [anchor, lastCursor, lastKeys] = [-1, -1, ""];
-
-function grid() {
-  const columns = Math.max(1, Math.floor(tiles.clientWidth / MIN_TILE_WIDTH));
-  const width = Math.floor(tiles.clientWidth / columns);
-  return { columns, width, height: width + CAPTION_HEIGHT };
-}
+const severalBox = byId("several", HTMLInputElement);
+let [anchor, lastCursor, lastPage] = [-1, -1, ""];
 
 /**
  * Moves the cursor by whole tiles and lines.
  * @param {number} right @param {number} down @param {boolean} extend
  */
 export function moveCursor(right, down, extend = false) {
+  const style = getComputedStyle(gallery);
+  const columns = view.enlarged ? 1 : style.gridTemplateColumns.split(" ").length;
   const at = view.rows.indexOf(view.cursor);
-  const next = at < 0 ? 0 : at + right + down * grid().columns;
+  const next = at < 0 ? view.page * PAGE_SIZE : at + right + down * columns;
   const row = view.rows[Math.max(0, Math.min(next, view.rows.length - 1))];
   if (row !== undefined) choose(row, extend, false);
 }
 
+/** Selects this page's images; or if those are selected, every page's. */
+export function selectAll() {
+  const rows = pageOf().every((row) => view.selection.has(row)) ? view.rows : pageOf();
+  select(rows, pageOf().includes(view.cursor) ? view.cursor : pageOf()[0]);
+}
+
+/** Selects this page's images down to the cursor. */
+export const selectToCursor = () =>
+  select(pageOf().slice(0, pageOf().indexOf(view.cursor) + 1), view.cursor);
+
+/** Turns the page, and drops the selection, which would be out of sight. @param {number} step */
+export function turnPage(step) {
+  const page = view.page + step;
+  if (page < 0 || page * PAGE_SIZE >= view.rows.length) return;
+  view.page = page;
+  select([]);
+}
+
 /** @param {number} row @param {boolean} extend @param {boolean} add */
 function choose(row, extend, add) {
-  const ends = [view.rows.indexOf(anchor), view.rows.indexOf(row)];
-  if (!add) view.selection.clear();
-  if (extend && ends[0] >= 0) {
-    const between = view.rows.slice(Math.min(...ends), Math.max(...ends) + 1);
-    for (const each of between) view.selection.add(each);
+  const selection = new Set(add ? view.selection : []);
+  if (extend) {
+    // With nothing selected, a range starts at the top of the page.
+    const start = view.selection.has(anchor) ? anchor : ([...view.selection][0] ?? pageOf()[0]);
+    const ends = [view.rows.indexOf(start), view.rows.indexOf(row)];
+    for (const each of view.rows.slice(Math.min(...ends), Math.max(...ends) + 1)) {
+      selection.add(each);
+    }
+    anchor = start;
   } else {
-    if (!view.selection.delete(row)) view.selection.add(row);
+    if (!selection.delete(row)) selection.add(row);
     anchor = row;
   }
-  view.cursor = row;
-  refresh();
+  // The image panel shows the cursor's image, so that must be one that a label would go to.
+  const cursor = selection.has(row) ? row : (pageOf().findLast((x) => selection.has(x)) ?? -1);
+  select([...selection], cursor);
 }
+
+/** @param {number} row */
+function captionOf(row) {
+  const [label, fit] = [work.labels[row], work.fit];
+  if (label && fit && isOpen("mistakes")) return `${label}, or ${fit.classes[fit.predicted[row]]}?`;
+  if (!label && fit && isOpen("predicted")) {
+    const other = predictionOf(row) === view.shown[0].name ? "" : `${predictionOf(row)}? `;
+    return other + percent(fit.confidence[row]);
+  }
+  return label || data.ids[row].slice(data.ids[row].lastIndexOf("/") + 1);
+}
+
+const showTiles = keyedChildren(gallery, (key) => {
+  const row = Number.parseInt(key, 10);
+  const properties = { id: `tile-${row}`, className: "tile", role: "option", title: data.ids[row] };
+  const tile = make("div", properties, pictureOf(row), make("bdi"));
+  tile.onclick = ({ shiftKey, ctrlKey, metaKey }) =>
+    choose(row, shiftKey, ctrlKey || metaKey || severalBox.checked);
+  tile.ondblclick = () => {
+    if (severalBox.checked) return;
+    view.enlarged = true;
+    select([row]);
+  };
+  return tile;
+});
 
 function paintGallery() {
-  const { columns, height } = grid();
-  tiles.style.height = `${Math.ceil(view.rows.length / columns) * height}px`;
-  if (view.keys.join() !== lastKeys) gallery.scrollTop = 0;
-  const line = Math.floor(view.rows.indexOf(view.cursor) / columns);
-  if (view.cursor !== lastCursor && line >= 0) {
-    const lowest = (line + 1) * height - gallery.clientHeight;
-    gallery.scrollTop = Math.min(Math.max(gallery.scrollTop, lowest), line * height);
-  }
-  [lastCursor, lastKeys] = [view.cursor, view.keys.join()];
-  gallery.setAttribute("aria-activedescendant", line < 0 ? "" : `tile-${view.cursor}`);
-  paintTiles();
-}
-
-function paintTiles() {
-  const { columns, width, height } = grid();
-  const first = Math.floor(gallery.scrollTop / height) * columns;
-  const count = (Math.ceil(gallery.clientHeight / height) + 1) * columns;
-  const made = view.rows.slice(first, first + count).map((row, offset) => {
-    const [at, label] = [first + offset, work.labels[row]];
-    const text = label || data.ids[row].split("/").pop();
-    const caption = make("bdi", { textContent: text, className: label ? "label" : "" });
-    const tile = make("div", { id: `tile-${row}`, className: "tile" }, pictureOf(row), caption);
-    Object.assign(tile, { role: "option", title: data.ids[row] });
+  const [rows, targets] = [pageOf(), new Set(view.selection.size ? [] : targetRows())];
+  gallery.hidden = view.enlarged;
+  for (const [at, tile] of showTiles(rows.map(pictureKey)).entries()) {
+    const [row, caption] = [rows[at], /** @type {HTMLElement} */ (tile.lastChild)];
+    write(caption, captionOf(row));
+    caption.className = work.labels[row] ? `label${isInBulk(row) ? " bulk" : ""}` : "";
     tile.ariaSelected = String(view.selection.has(row));
-    tile.style.cssText = `width: ${width}px; --colour: ${colourOf(work.clusters[row])};
-      translate: ${(at % columns) * width}px ${Math.floor(at / columns) * height}px`;
-    tile.onclick = (event) => choose(row, event.shiftKey, event.ctrlKey || event.metaKey);
-    return tile;
-  });
-  tiles.replaceChildren(...made);
+    tile.classList.toggle("target", targets.has(row));
+    tile.style.setProperty("--colour", colourOfCluster(work.clusters[row]));
+  }
+  const page = `${view.keys} ${view.page}`;
+  if (page !== lastPage || (view.cursor < 0 && isOpen("predicted") && view.awaitsFit)) {
+    gallery.scrollTop = 0;
+  }
+  const current = view.enlarged ? null : document.getElementById(`tile-${view.cursor}`);
+  if (view.cursor !== lastCursor) current?.scrollIntoView({ block: "nearest" });
+  [lastCursor, lastPage] = [current ? view.cursor : -1, page];
+  gallery.setAttribute("aria-activedescendant", current?.id ?? "");
+
+  const first = view.page * PAGE_SIZE;
+  byId("pager", HTMLElement).hidden = view.rows.length <= PAGE_SIZE;
+  write(byId("range", HTMLElement), `${figure(first + 1)}–${figure(first + rows.length)}`);
+  byId("previous", HTMLButtonElement).disabled = !first;
+  byId("next", HTMLButtonElement).disabled = first + PAGE_SIZE >= view.rows.length;
 }
 
+const tileSize = byId("tileSize", HTMLInputElement);
+tileSize.oninput = () => {
+  gallery.style.setProperty("--tile", `${tileSize.value}px`);
+  refresh();
+};
 painters.push(paintGallery);
-gallery.onscroll = paintTiles;
-new ResizeObserver(paintGallery).observe(gallery);

@@ -1,123 +1,123 @@
-// The list of groups, the bar above the images, and the chosen image with its neighbours.
+// The bars above the images, and the panel about the chosen image and its neighbours.
 
-import { colourOf, data } from "./data.js";
-import { byId, counted, make } from "./dom.js";
-import { inDataSet } from "./identity.js";
-import { averageOf, hasUpright, pictureOf } from "./pictures.js";
-import { store } from "./store.js";
-import { painters, reveal, show, view } from "./view.js";
-import { canRedo, canUndo, work } from "./work.js";
+import { wholeCluster } from "./actions.js";
+import { colourOfCluster } from "./colours.js";
+import { data, remembered } from "./data.js";
+import { byId, counted, figure, keyedChildren, make, percent, write } from "./dom.js";
+import { batchOf } from "./navigation.js";
+import { pictureKey, pictureOf } from "./pictures.js";
+import { describeTarget } from "./target.js";
+import { nameBox } from "./typing.js";
+import { isOpen, pageOf, painters, reveal, view } from "./view.js";
+import { backend, isInBulk, labelCounts, predictionOf, work } from "./work.js";
 
-/** @typedef {import("./view.js").Group} Group */
+/** How a label was given, by its source. @type {Record<string, string>} */
+const GIVEN = {
+  single: "given to this image",
+  checked: "confirmed",
+  selection: "given in bulk, to a selection",
+  cluster: "given in bulk, to its cluster",
+  accepted: "accepted in bulk",
+  file: "from a file",
+};
+/** The cursor's neighbours, once they are known. */
+let nearby = { row: -1, rows: /** @type {number[]} */ ([]) };
 
-/** A cache of average images, by their members. @type {Map<string, HTMLCanvasElement>} */
-let averages = new Map();
-let lastShown = "";
-
-/** Returns the open cluster, if there is just one and nothing in it is selected. */
-export function wholeCluster() {
-  const [first, ...others] = view.shown;
-  return first.cluster === undefined || others.length || view.selection.size ? null : first;
-}
-
-/** @param {Group} group @param {Node[]} start */
-function entry({ key, title, rows, cluster }, ...start) {
-  const labelled = rows.filter((row) => work.labels[row]).length;
-  const size = rows.length.toLocaleString("en");
-  const name = make("bdi", { textContent: title });
-  const button = make("button", { title }, ...start, name, make("small", { textContent: size }));
-  button.ariaPressed = String(view.keys.includes(key));
-  button.dataset.key = key;
-  if (cluster !== undefined) {
-    button.style.cssText = `--colour: ${colourOf(cluster)}; --done: ${labelled / rows.length}`;
-  }
-  button.onclick = (event) => {
-    const add = cluster !== undefined && (event.ctrlKey || event.metaKey || event.shiftKey);
-    const kept = add ? view.keys.filter((each) => each.startsWith("cluster ")) : [];
-    // Suggestions are unlike each other, so they are labelled one at a time.
-    const first = key === "suggested" ? rows.filter((row) => !work.labels[row]).slice(0, 1) : [];
-    show(kept.includes(key) ? kept.filter((each) => each !== key) : [...kept, key], first);
-    byId("gallery", HTMLElement).focus({ preventScroll: true });
-  };
-  return button;
-}
-
-function paintGroups() {
-  const older = averages;
-  averages = new Map();
-  const clusters = view.clusters.map((group) => {
-    const number = make("b", { textContent: String(group.cluster) });
-    if (!hasUpright) return entry(group, number, pictureOf(group.rows[0]));
-    const members = group.rows.join();
-    const average = older.get(members) ?? averageOf(group.rows);
-    averages.set(members, average);
-    return entry(group, number, average);
-  });
-  const labels = view.labels.map((group) => {
-    const digit = store.numberKeys.indexOf(group.title) + 1;
-    return entry(group, ...(digit ? [make("kbd", { textContent: String(digit) })] : []));
-  });
-  byId("clusters", HTMLElement).replaceChildren(...clusters);
-  byId("labels", HTMLElement).replaceChildren(...labels);
-  byId("queues", HTMLElement).replaceChildren(...view.queues.map((group) => entry(group)));
-  const options = view.labels.map(({ title }) => make("option", { value: title }));
-  byId("known", HTMLElement).replaceChildren(...options);
-  if (lastShown && lastShown !== view.keys.join()) {
-    document.querySelector("nav [aria-pressed=true]")?.scrollIntoView({ block: "nearest" });
-  }
-  lastShown = view.keys.join();
-}
+const countInBulk = remembered(
+  () => [work.sources],
+  () => data.order.filter(isInBulk).length,
+);
 
 function paintBars() {
   const selected = view.selection.size;
-  const labelled =
-    work.labels.filter(Boolean).length + work.elsewhere.filter(([id]) => inDataSet(id)).length;
-  const chosen = selected ? `, ${selected.toLocaleString("en")} selected` : "";
-  const several = view.shown.length > 1;
-  const [{ cluster, name }] = view.shown;
-  const namingAll = several ? "Label all" : "Name all";
-  const withoutSelection = cluster !== undefined ? namingAll : name ? "Rename" : "Label";
+  const labelled = [...labelCounts().values()].reduce((sum, count) => sum + count, 0);
+  const inBulk = countInBulk();
+  const total = view.shown.reduce((sum, group) => sum + group.size, 0);
+  const listed = total > view.rows.length ? `${figure(view.rows.length)} of ` : "";
+  const isPageSelected = pageOf().every((row) => view.selection.has(row));
+  const hasMorePages = view.rows.length > pageOf().length;
+  const [apply, target] = describeTarget(nameBox.value);
+  const batch = view.keys.length === 1 ? batchOf(view.shown[0].cluster ?? -1) : undefined;
   const texts = {
-    progress: `${labelled.toLocaleString("en")} labelled`,
+    progress: `${figure(labelled)} labelled${inBulk ? `, ${figure(inBulk)} in bulk` : ""}`,
     title: view.shown.map((group) => group.title).join(" + "),
-    size: counted(view.rows.length, "image") + chosen,
-    apply: selected ? `Label ${counted(selected, "image")}` : withoutSelection,
+    size: `${listed}${counted(Math.max(total, view.rows.length), "image")}${selected ? `, ${figure(selected)} selected` : ""}`,
+    apply: apply || "Label",
+    target,
+    unlabel: isOpen("predicted") ? "Reject" : "Unlabel",
     split: selected ? "Split off" : "Split in two",
+    selectAll: isPageSelected && hasMorePages ? `All ${figure(view.rows.length)}` : "Page",
+    batch: batch
+      ? `This may be one batch, and not one kind: ${percent(batch.share)} of it has the ${batch.column} ${batch.value}, against ${percent(batch.elsewhere)} of the other images.`
+      : "",
   };
-  for (const [id, text] of Object.entries(texts)) byId(id, HTMLElement).textContent = text;
+  for (const [id, text] of Object.entries(texts)) write(byId(id, HTMLElement), text);
+  const hasLabels = [...view.selection].some((row) => work.labels[row]);
   const enabled = {
-    undo: canUndo(),
-    redo: canRedo(),
-    save: labelled > 0 || work.elsewhere.length > 0,
-    merge: several,
+    undo: backend.steps().past > 0,
+    redo: backend.steps().future > 0,
+    merge: view.keys.length > 1,
     split: selected > 0 || wholeCluster() !== null,
-    unlabel: [...view.selection].some((row) => work.labels[row]),
+    unlabel: isOpen("predicted") ? selected > 0 : hasLabels,
+    selectAll: view.rows.length > 0,
+    selectToCursor: view.cursor >= 0,
+    selectNone: selected > 0,
   };
   for (const [id, on] of Object.entries(enabled)) byId(id, HTMLButtonElement).disabled = !on;
+  // A disabled button would stop Enter from submitting, and so from saying why nothing happens.
+  byId("apply", HTMLElement).ariaDisabled = String(!apply);
+  byId("update", HTMLElement).hidden = !view.isOutdated;
   byId("upright", HTMLInputElement).checked = view.upright;
   byId("hideLabelled", HTMLInputElement).checked = view.hideLabelled;
 }
 
-function paintImage() {
-  const row = view.cursor;
-  byId("image", HTMLElement).hidden = row < 0;
-  if (row < 0) return;
-  const facts = [
-    work.labels[row] || "No label",
-    `cluster ${work.clusters[row]}`,
-    ...(work.clusters[row] === data.clusters[row] ? [`confidence ${data.confidence[row]}`] : []),
-    ...(data.outliers.includes(row) ? ["outlier"] : []),
+/** @param {number} row */
+function factsOf(row) {
+  const [label, prediction] = [work.labels[row], predictionOf(row)];
+  const guess =
+    prediction && `, predicted ${prediction} (${percent(work.fit?.confidence[row] ?? 0)})`;
+  const isInPlace = work.clusters[row] === data.clusters[row];
+  return [
+    label ? `${label} (${GIVEN[work.sources[row]] ?? GIVEN.file})` : `No label${guess}`,
+    `cluster ${work.clusters[row]}${isInPlace ? `, confidence ${data.confidence[row]}` : ""}`,
+    `novelty ${data.novelty[row]}${data.novelty[row] > 1 ? ", an outlier" : ""}`,
+    ...data.columns.flatMap(({ name, values, codes }) =>
+      codes[row] < 0 ? [] : [`${name} ${values[codes[row]]}`],
+    ),
   ];
-  byId("picture", HTMLElement).replaceChildren(pictureOf(row));
-  byId("id", HTMLElement).textContent = data.ids[row];
-  byId("facts", HTMLElement).textContent = facts.join(" · ");
-  const neighbours = data.neighbours[row].map((other) => {
-    const title = `${data.ids[other]}\n${work.labels[other]}`.trim();
-    const button = make("button", { title, onclick: () => reveal(other) }, pictureOf(other));
-    button.style.cssText = `--colour: ${colourOf(work.clusters[other])}`;
-    return button;
-  });
-  byId("neighbours", HTMLElement).replaceChildren(...neighbours);
 }
 
-painters.push(paintGroups, paintBars, paintImage);
+const showPicture = keyedChildren(byId("picture", HTMLElement), (key) =>
+  pictureOf(Number.parseInt(key, 10)),
+);
+
+const showNeighbours = keyedChildren(byId("neighbours", HTMLElement), (key) => {
+  const row = Number.parseInt(key, 10);
+  return make("button", { onclick: () => reveal(row) }, pictureOf(row));
+});
+
+function paintImage() {
+  const row = view.cursor;
+  // The panel keeps its room while it is empty, so that the map does not jump.
+  byId("image", HTMLElement).classList.toggle("empty", row < 0);
+  if (row < 0) return;
+  showPicture([pictureKey(row)]);
+  write(byId("id", HTMLElement), data.ids[row]);
+  write(byId("facts", HTMLElement), factsOf(row).join(" · "));
+  if (nearby.row !== row) {
+    nearby = { row, rows: [] };
+    backend.neighbours(row).then((rows) => {
+      if (nearby.row !== row) return;
+      nearby = { row, rows };
+      if (view.cursor === row) paintImage();
+    });
+  }
+  for (const [at, button] of showNeighbours(nearby.rows.map(pictureKey)).entries()) {
+    const other = nearby.rows[at];
+    button.title = `${data.ids[other]}\n${work.labels[other]}`.trim();
+    button.style.setProperty("--colour", colourOfCluster(work.clusters[other]));
+  }
+}
+
+nameBox.oninput = paintBars;
+painters.push(paintBars, paintImage);

@@ -1,119 +1,127 @@
 // The view's state: which groups are open, and what is selected. None of it is saved or undone.
+//
+// The list of images changes only when the user does something. News from another tab, a file or
+// the classifier repaints it, and offers the newer list. So a label goes to what was on show.
 
 import { data } from "./data.js";
-import { store } from "./store.js";
-import { work } from "./work.js";
+import { everyGroup } from "./groups.js";
+import { backend, work } from "./work.js";
 
-/**
- * @typedef {object} Group
- * @property {string} key
- * @property {string} title
- * @property {number[]} rows
- * @property {number} [cluster]
- * @property {string} [name] The label that most of its rows have.
- */
+/** @typedef {import("./groups.js").Group} Group */
+
+export const PAGE_SIZE = 200;
 
 export const view = {
   /** The keys of the open groups. Several clusters can be open at once. */
-  keys: /** @type {string[]} */ ([]),
-  /** The images inside a lasso, or an image's neighbours. */
-  found: /** @type {Group} */ ({ key: "found", title: "", rows: [] }),
+  keys: [`cluster ${data.sizes.findIndex(Boolean)}`],
+  shown: /** @type {Group[]} */ ([]),
+  /** Their images, as they were last listed. */
+  rows: /** @type {number[]} */ ([]),
+  page: 0,
   selection: /** @type {Set<number>} */ (new Set()),
   /** The row that was last chosen, or −1. */
   cursor: -1,
   upright: false,
   hideLabelled: false,
-  // `refresh` works out the rest.
-  clusters: /** @type {Group[]} */ ([]),
-  labels: /** @type {Group[]} */ ([]),
-  queues: /** @type {Group[]} */ ([]),
-  shown: /** @type {Group[]} */ ([]),
-  rows: /** @type {number[]} */ ([]),
+  /** Whether the selected image is shown at full size, in place of the gallery. */
+  enlarged: false,
+  /** Whether listing the images again would change this page. */
+  isOutdated: false,
+  /** Whether the list was made while newer predictions were on their way. */
+  awaitsFit: false,
+};
+
+/** The search, the filter and the order. `filters.js` sets both. */
+export const sieve = {
+  apply: (/** @type {number[]} */ rows) => rows,
+  clear: () => {},
 };
 
 /** @type {(() => void)[]} */
 export const painters = [];
 
-/** Draws everything again, after any change. */
+/** @param {number[]} rows */
+export const pageOf = (rows = view.rows) =>
+  rows.slice(view.page * PAGE_SIZE, (view.page + 1) * PAGE_SIZE);
+
+/** @param {string} kind */
+export const isOpen = (kind) => view.keys[0].split(" ")[0] === kind;
+
+/** Draws everything again, with the same images. */
 export function refresh() {
-  view.clusters = [...rowsBy(work.clusters)]
-    .sort(([a], [b]) => a - b)
-    .map(([cluster, rows]) => {
-      const { name, likely } = commonLabel(rows);
-      const title = name ?? data.names[cluster] ?? (likely ? `${likely}?` : `Cluster ${cluster}`);
-      return { key: `cluster ${cluster}`, title, rows, cluster, name };
-    });
-  const byLabel = rowsBy(work.labels);
-  const names = new Set([...store.numberKeys, ...[...byLabel.keys()].sort()]);
-  view.labels = [...names].flatMap((name) => {
-    const rows = byLabel.get(name);
-    return name && rows ? [{ key: `label ${name}`, title: name, rows, name }] : [];
-  });
-  view.queues = [
-    { key: "suggested", title: "Suggested", rows: data.suggested },
-    { key: "outliers", title: "Outliers", rows: data.outliers },
-    { key: "unlabelled", title: "Unlabelled", rows: byLabel.get("") ?? [] },
-  ];
-  const groups = [...view.clusters, ...view.labels, ...view.queues, view.found];
-  view.shown = groups.filter((group) => view.keys.includes(group.key));
-  if (!view.shown.length) view.shown = view.clusters.slice(0, 1);
-  view.keys = view.shown.map((group) => group.key);
-  view.rows = view.shown
-    .flatMap((group) => group.rows)
-    .filter((row) => !(view.hideLabelled && work.labels[row]));
-  // Hidden images are deselected, so that no edit can reach them.
-  view.selection = new Set(view.rows.filter((row) => view.selection.has(row)));
+  const groups = everyGroup();
+  view.shown = view.shown.map((group) => groups.get(group.key) ?? group);
+  view.enlarged &&= view.selection.size === 1;
   for (const paint of painters) paint();
 }
 
-/** @param {string[]} keys @param {number[]} selected */
-export function show(keys, selected = []) {
-  view.keys = keys;
-  view.selection = new Set(selected);
-  view.cursor = selected[0] ?? -1;
+/** Lists the open groups' images again. @param {number[]} pinned Rows that must be among them. */
+export function relist(pinned = []) {
+  const groups = everyGroup();
+  view.shown = view.keys.flatMap((key) => groups.get(key) ?? []);
+  // If a cluster opened instead, the next word that was typed would name it.
+  if (!view.shown.length) view.shown = [...groups.values()].slice(0, 1);
+  view.keys = view.shown.map((group) => group.key);
+  const rows = listing();
+  const listed = new Set(pinned.length || view.selection.size ? rows : []);
+  const missing = pinned.filter((row) => !listed.has(row));
+  view.rows = [...missing, ...rows];
+  // Hidden images are deselected, so that no edit can reach them.
+  view.selection = new Set([...missing, ...[...view.selection].filter((row) => listed.has(row))]);
+  if (!view.selection.has(view.cursor)) view.cursor = [...view.selection][0] ?? -1;
+  const at = view.cursor < 0 ? view.page * PAGE_SIZE : view.rows.indexOf(view.cursor);
+  view.page = Math.floor(Math.max(0, Math.min(at, view.rows.length - 1)) / PAGE_SIZE);
+  view.isOutdated = false;
+  view.awaitsFit = backend.isFitting?.() ?? false;
   refresh();
 }
 
-/** @param {string} title @param {number[]} rows @param {number[]} selected */
-export function showFound(title, rows, selected = []) {
-  view.found = { key: "found", title, rows };
-  show(["found"], selected);
+/** Opens groups, and selects these rows in them. @param {string[]} keys @param {number[]} selected */
+export function show(keys, selected = []) {
+  if (keys.join() !== view.keys.join()) Object.assign(view, { rows: [], page: 0 });
+  Object.assign(view, { keys, selection: new Set(selected), cursor: selected[0] ?? -1 });
+  relist(selected);
 }
 
-/** Shows an image in its cluster, and selects it. @param {number} row */
+/** Selects rows of the present list, and turns to the cursor's page. @param {number[]} rows */
+export function select(rows, cursor = rows[0] ?? -1) {
+  Object.assign(view, { selection: new Set(rows), cursor });
+  if (cursor >= 0) view.page = Math.floor(view.rows.indexOf(cursor) / PAGE_SIZE);
+  refresh();
+}
+
+/** Selects an image where it is listed, or else in its cluster. @param {number} row */
 export function reveal(row) {
-  // A hidden image cannot be selected, and the next label would go to its whole cluster.
-  if (work.labels[row]) view.hideLabelled = false;
+  if (view.rows.includes(row)) return select([row]);
+  sieve.clear();
+  view.hideLabelled &&= !work.labels[row];
   show([`cluster ${work.clusters[row]}`], [row]);
 }
 
-/**
- * @template T
- * @param {T[]} values One for each row.
- */
-function rowsBy(values) {
-  /** @type {Map<T, number[]>} */
-  const groups = new Map();
-  for (const row of data.order) {
-    const rows = groups.get(values[row]);
-    if (rows) rows.push(row);
-    else groups.set(values[row], [row]);
-  }
-  return groups;
+/** Shows news that the user did not cause. */
+export function showNews() {
+  const isAwaited = view.awaitsFit && !backend.isFitting?.();
+  const followsFit = ["predicted", "suggested", "mistakes"].some(isOpen);
+  const isIdle = !view.selection.size && followsFit;
+  if (isIdle && (isAwaited || !view.rows.length)) return relist();
+  view.awaitsFit &&= !isAwaited;
+  const groups = everyGroup();
+  view.shown = view.shown.map((group) => groups.get(group.key) ?? group);
+  // Suggestions are listed again after each label anyway.
+  const isInQueue = isOpen("suggested") && view.cursor >= 0;
+  view.isOutdated = !isInQueue && pageOf(listing()).join() !== pageOf().join();
+  refresh();
 }
 
-/**
- * Returns the label that most rows have as `name`, and that of most labelled ones as `likely`.
- * @param {number[]} rows
- */
-function commonLabel(rows) {
-  const given = rows.map((row) => work.labels[row]).filter(Boolean);
-  /** @type {Map<string, number>} */
-  const counts = new Map();
-  for (const label of given) counts.set(label, (counts.get(label) ?? 0) + 1);
-  const [label, count] = [...counts].sort((a, b) => b[1] - a[1])[0] ?? ["", 0];
-  return {
-    name: 2 * count > rows.length ? label : undefined,
-    likely: 2 * count > given.length && count >= 3 ? label : undefined,
-  };
+function listing() {
+  let rows = view.shown.flatMap((group) => group.rows());
+  if (isOpen("suggested")) {
+    // Those that have been passed stay where they are, with their labels.
+    const passed = view.rows.filter(
+      (row, at) => work.labels[row] || at <= view.rows.indexOf(view.cursor),
+    );
+    rows = [...new Set([...passed, ...rows])];
+  }
+  const hides = view.hideLabelled && !isOpen("label") && !isOpen("mistakes");
+  return sieve.apply(hides ? rows.filter((row) => !work.labels[row]) : rows);
 }

@@ -1,16 +1,15 @@
 // Recognises this report's images by their checksums. `images.py` computes them.
 
-import { data, givenLabels } from "./data.js";
+import { bytesOf } from "../data.js";
+import { givenLabels, report } from "./data.js";
 
 /** A data set's labels are stored with this many signatures, by which later reports recognise it. */
 const WITNESSES = 64;
 const CRC32_POLYNOMIAL = 0xedb88320;
 const MIXER = 0x9e3779b1;
 
-export const rowOfId = new Map(data.ids.map((id, row) => [id, row]));
-const notShown = new Set(
-  new Uint32Array(Uint8Array.from(atob(data.notShown), (letter) => letter.charCodeAt(0)).buffer),
-);
+export const rowOfId = new Map(report.ids.map((id, row) => [id, row]));
+const notShown = new Set(new Uint32Array(bytesOf(report.notShown).buffer));
 
 /** Returns an id as a table spells it. @param {string} id */
 export const plainId = (id) => id.normalize("NFC").trim();
@@ -20,10 +19,10 @@ export const inDataSet = (id) =>
   rowOfId.has(id) || givenLabels.has(id) || notShown.has(idChecksum(id));
 
 /** Returns "" for an image that is not shown. @param {string} id */
-export const signatureOf = (id) => data.signatures[rowOfId.get(id) ?? -1] ?? "";
+export const signatureOf = (id) => report.signatures[rowOfId.get(id) ?? -1] ?? "";
 
 /** The shown ids that `render.py` is most likely to put in a later sample too. */
-export const witnessIds = data.ids
+export const witnessIds = report.ids
   .map((id) => ({ id, checksum: idChecksum(id) }))
   .sort((a, b) => b.checksum - a.checksum)
   .slice(0, WITNESSES)

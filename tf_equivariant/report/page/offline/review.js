@@ -1,13 +1,13 @@
 // Tells the user of labels that need a look, and offers the choices. It changes nothing by itself.
 
-import { data, givenLabels } from "./data.js";
-import { byId, counted, make, say } from "./dom.js";
+import { byId, counted, make, say } from "../dom.js";
+import { downloadTable } from "../table.js";
+import { painters, relist } from "../view.js";
+import { change, editAll, labelOf, notInPage, storedSteps } from "./changes.js";
+import { givenLabels, report } from "./data.js";
 import { inDataSet } from "./identity.js";
 import { unconfirmed } from "./legacy.js";
 import { decisions, store, storeText, writeRecord } from "./store.js";
-import { downloadTable } from "./table.js";
-import { painters, refresh } from "./view.js";
-import { canUndo, change, editAll, labelOf, work } from "./work.js";
 
 /** @typedef {import("./store.js").Decision} Decision */
 /** @typedef {{text: string, lines: string[], choices: Record<string, () => void>}} Topic */
@@ -29,7 +29,8 @@ const relabel = (some, choose) =>
 /** @returns {Topic} */
 function overruled() {
   const some = [...decisions.values()].filter(({ replaced }) => replaced);
-  const accepted = () => new Map(some.map(({ id, label, saved }) => [id, { label, saved }]));
+  const accepted = () =>
+    new Map(some.map(({ id, label, source, saved }) => [id, { label, source, saved }]));
   return {
     text: `A label file changed or removed ${counted(some.length, "label")} that you had here.`,
     lines: some.map((each) => `${each.id}: ${quoted(each.replaced)} became ${quoted(each.label)}`),
@@ -44,7 +45,7 @@ function overruled() {
 function fromEarlierReports() {
   const given = (/** @type {Decision} */ { id }) => givenLabels.get(id) ?? "";
   const some = [...decisions.values()].filter(
-    (each) => each.time < data.made && each.label !== given(each) && inDataSet(each.id),
+    (each) => each.time < report.made && each.label !== given(each) && inDataSet(each.id),
   );
   return {
     text: `This browser restored your work on ${counted(some.length, "image")}, which the report was not given.`,
@@ -55,7 +56,7 @@ function fromEarlierReports() {
 
 /** @returns {Topic} */
 function ofAbsentImages() {
-  const pairs = work.elsewhere.filter(([id]) => !inDataSet(id));
+  const pairs = notInPage().filter(([id]) => !inDataSet(id));
   const ids = pairs.map(([id]) => id);
   return {
     text: `This set lacks the images of ${counted(pairs.length, "label")}. Those are kept, and saved with the rest.`,
@@ -108,13 +109,13 @@ const topics = () =>
     ...fillingStorage(),
   ].filter(({ lines }) => lines.length);
 
-export function openReview() {
+function openReview() {
   const sections = topics().map(({ text, lines, choices }) => {
     const buttons = Object.entries(choices).map(([textContent, choose]) => {
       const onclick = () => {
         choose();
         say("");
-        refresh();
+        relist();
         openReview();
       };
       return make("button", { textContent, onclick });
@@ -148,8 +149,9 @@ function paintNotices() {
   byId("unkept", HTMLElement).hidden = !store.failed;
 }
 
+byId("review", HTMLElement).onclick = openReview;
 painters.push(paintNotices);
 window.onbeforeunload = (event) => {
   const unsaved = [...decisions.values()].some(({ saved }) => !saved);
-  if (store.failed && canUndo() && unsaved) event.preventDefault();
+  if (store.failed && storedSteps().past && unsaved) event.preventDefault();
 };

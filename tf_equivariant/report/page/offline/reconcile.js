@@ -4,7 +4,7 @@
 // that the browser never saw was typed into the file, and a label that is missing from a file
 // that was saved with it was deleted there.
 
-import { data, givenLabels } from "./data.js";
+import { givenLabels, report } from "./data.js";
 import { inDataSet } from "./identity.js";
 import { decisions } from "./store.js";
 
@@ -12,7 +12,7 @@ import { decisions } from "./store.js";
 
 /** Lets the given labels overrule older decisions; returns whether any decision changed. */
 export function reconcile() {
-  const older = [...decisions.values()].filter(({ time }) => time < data.made);
+  const older = [...decisions.values()].filter(({ time }) => time < report.made);
   const present = older.filter(({ id }) => inDataSet(id));
   const lastSave = saveBehindGivenLabels(present);
   let changed = false;
@@ -22,7 +22,7 @@ export function reconcile() {
     // A file cannot express a removal, so the output folder goes on giving the removed label.
     const editedSinceSave = label !== "" && saved > 0 && saved <= lastSave;
     if (given === label || !(editedSinceSave || givenIsNoOlder(decision))) continue;
-    const history = { time: data.made, earlier: [...earlier, label], byCluster: false };
+    const history = { time: report.made, earlier: [...earlier, label], source: "file" };
     decisions.set(id, { ...decision, ...history, label: given, replaced: label });
     changed = true;
   }
@@ -49,7 +49,7 @@ function saveBehindGivenLabels(candidates) {
   const saves = new Map();
   for (const decision of candidates) {
     const { label, saved } = decision;
-    if (!label || !saved || saved >= data.made) continue;
+    if (!label || !saved || saved >= report.made) continue;
     if (!saves.has(saved)) saves.set(saved, []);
     saves.get(saved)?.push(decision);
   }

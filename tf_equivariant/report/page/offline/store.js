@@ -13,7 +13,7 @@ import { isSameImage, signatureOf, witnessIds } from "./identity.js";
  * @property {number} time When it was decided, in milliseconds since 1970.
  * @property {number} saved When it was first known to be in a label file, or 0.
  * @property {string[]} earlier Labels that it supersedes, which older files may hold.
- * @property {boolean} byCluster Whether it came from naming a whole cluster.
+ * @property {string} source How it was given, as in `work.sources`.
  * @property {string} replaced A label that a file overruled, until the user has reviewed that.
  */
 
