@@ -8,7 +8,7 @@ demo: install
 	$(BIN)/python -m trainers.aetv2 --minutes 0.75 --run-dir runs/demo/run
 	$(BIN)/tf-equivariant embed exported_models/aetv2-fast-digits --data digits --out runs/demo/features.npz
 	$(BIN)/tf-equivariant cluster runs/demo/features.npz --clusters 10 --out runs/demo
-	@echo "Open runs/demo/report.html in a browser."
+	@echo "Open runs/demo/report.html in a browser, or run: $(BIN)/tf-equivariant label runs/demo"
 
 quick: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not slow"

@@ -60,7 +60,10 @@ def write_set(folder: Path, count: int) -> tuple[np.ndarray, np.ndarray]:
     centres = random.standard_normal((CLASSES, WIDTH), np.float32)
     features = centres[classes] + 2 * random.standard_normal((count, WIDTH), np.float32)
     write_arrays(folder / "features.npz", {"features": features, "ids": ids})
-    columns = {"plate": [name[:9] for name in ids], "depth": random.integers(500, size=count)}
+    columns: dict[str, Any] = {
+        "plate": [name[:9] for name in ids],
+        "depth": random.integers(500, size=count),
+    }
     write_csv(folder / "metadata.csv", {"id": ids, **columns})
     places = "--data", folder / "images", "--metadata", folder / "metadata.csv"
     run_module(

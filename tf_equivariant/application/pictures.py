@@ -11,7 +11,6 @@ import numpy as np
 from PIL import Image
 from pydantic import BaseModel, FiniteFloat, NonNegativeInt
 
-from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.hardware import THREADS
 from tf_equivariant.core.paths import PathLike
 from tf_equivariant.core.pictures import composite

@@ -21,7 +21,7 @@ from tf_equivariant.data.loading import source_kind
 from tf_equivariant.data.metadata import read_metadata
 from tf_equivariant.features.cluster_file import Partition
 from tf_equivariant.features.files import read_features
-from tf_equivariant.features.provenance import file_stamp
+from tf_equivariant.features.provenance import NO_STAMP, file_stamp
 from tf_equivariant.labelling.history import LABEL, History, grouped
 from tf_equivariant.labelling.store import LabelStore
 from tf_equivariant.report.offline import NEIGHBOURS
@@ -74,6 +74,7 @@ class Project:
     ) -> None:
         self._folder, self._metadata, self._data = folder, metadata, data
         self._file, self._reopening = folder / OVERVIEW_FILE, threading.Lock()
+        self._stamp = NO_STAMP
         if data is not None:
             source_kind(str(data))
         if not self._file.is_file():
@@ -158,7 +159,7 @@ def _write_overview(folder: Path, features: PathLike | None, data: PathLike | No
     """Gives a folder of clusters from an earlier release the file that the page is made from."""
     if not (folder / "clusters.npz").is_file():
         raise UserError(f"{folder} holds no clusters; give the --out of `explore` or `cluster`")
-    if features is None and not (features := folder / "features.npz").is_file():
+    if features is None and not (folder / "features.npz").is_file():
         raise UserError(
             f"{folder} has no {OVERVIEW_FILE}, as an earlier release wrote it; give --features "
             "once, with the feature file that was clustered"
@@ -167,7 +168,7 @@ def _write_overview(folder: Path, features: PathLike | None, data: PathLike | No
         Guard().chosen(folder / OVERVIEW_FILE),
         Partition.read(folder / "clusters.npz"),
     )
-    found = read_features(features, labelled=False)
+    found = read_features(features or folder / "features.npz", labelled=False)
     partition.require_same_model(found)
     placement = partition.place(found.values)
     Overview.of(found, placement, partition.names, {}, [], data, seed=0).save(path, path)

@@ -192,7 +192,7 @@ class LabelTable(ImageTable):
         return found, unmatched
 
     def _match_own_rows_exactly(self) -> None:
-        """`label` keeps the labels of absent images, which must not pass to ones with like names."""
+        """`label` keeps the labels of absent images, which must not pass to those of like names."""
         names = self.table.columns[self.id]
         for column in self.table.headed(CHANGE_HEADING):
             own = [at for at, cell in enumerate(self.table.cells(column)) if cell]

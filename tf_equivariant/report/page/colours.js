@@ -79,7 +79,7 @@ function byNovelty() {
 const colourings = () => [
   ["Cluster", () => ({ of: (row) => ofIndex(work.clusters[row]), legend: [] })],
   ["Label", () => byClass((row) => work.labels[row])],
-  ["Label or prediction", () => byClass((row) => work.labels[row] || predictionOf(row))],
+  ["Prediction", () => byClass((row) => work.labels[row] || predictionOf(row))],
   ["Novelty", byNovelty],
   ...data.columns.map(
     (column) => /** @type {[string, () => Colouring]} */ ([column.name, () => byColumn(column)]),
@@ -89,7 +89,15 @@ const colourings = () => [
 export const isColouredByCluster = () => colourMenu.selectedIndex === 0;
 
 export const colouring = remembered(
-  () => [colourMenu.selectedIndex, work.labels, work.numberKeys, work.fit],
+  () => {
+    const chosen = colourMenu.selectedIndex;
+    return [
+      chosen,
+      work.clusters,
+      [1, 2].includes(chosen) && work.labels,
+      chosen === 2 && work.fit,
+    ];
+  },
   () => colourings()[colourMenu.selectedIndex][1](),
 );
 

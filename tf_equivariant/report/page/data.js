@@ -42,7 +42,9 @@ export const isSample = data.sizes.reduce((sum, size) => sum + size) > data.ids.
 /** @param {string} text In base 64. */
 export function bytesOf(text) {
   const letters = atob(text);
-  return new Uint8Array(letters.length).map((_, at) => letters.charCodeAt(at));
+  const bytes = new Uint8Array(letters.length);
+  for (let at = 0; at < bytes.length; at++) bytes[at] = letters.charCodeAt(at);
+  return bytes;
 }
 
 /**

@@ -35,8 +35,7 @@ export function say(text) {
   byId("status", HTMLElement).textContent = text;
 }
 
-/** @param {number} count */
-export const figure = (count) => count.toLocaleString("en");
+export const figure = new Intl.NumberFormat("en").format;
 
 /** @param {number} count @param {string} noun */
 export const counted = (count, noun) => `${figure(count)} ${noun}${count === 1 ? "" : "s"}`;

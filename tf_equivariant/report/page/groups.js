@@ -85,7 +85,19 @@ export function labelGroups() {
 
 const predictedCounts = remembered(
   () => [work.fit, work.labels, work.rejected],
-  () => tally(data.order.map(predictionOf)),
+  () => {
+    // Counting by number is several times as quick as calling `predictionOf` for every row.
+    const { classes = [], predicted = [] } = work.fit ?? {};
+    const counts = new Int32Array(classes.length);
+    for (let row = 0; row < predicted.length; row++) {
+      if (predicted[row] >= 0 && !work.labels[row]) counts[predicted[row]]++;
+    }
+    const barred = (/** @type {string} */ name, /** @type {number} */ at) =>
+      [...(work.rejected.get(name) ?? [])].filter(
+        (row) => predicted[row] === at && !work.labels[row],
+      );
+    return new Map(classes.map((name, at) => [name, counts[at] - barred(name, at).length]));
+  },
 );
 
 /** Returns a class's predicted members, the surest first. @param {string} name @returns {Group} */

@@ -23,6 +23,7 @@ const MAX_ZOOM = 200;
 const DIMMED = 90;
 /** With more clusters than this, only the open ones are numbered. */
 const MAX_NUMBERED = 60;
+const DARK = "(prefers-color-scheme: dark)";
 const map = byId("map", HTMLCanvasElement);
 const lassoMode = byId("lasso", HTMLInputElement);
 const camera = { zoom: 1, x: 0.5, y: 0.5 };
@@ -47,8 +48,16 @@ function projection(margin = 0) {
   return { xOf, yOf, inSight };
 }
 
-/** Zooms about a point, given in pixels from the canvas's middle. @param {number} factor */
-export function zoomMap(factor, right = 0, down = 0) {
+/** Zooms about the selected image if it is in sight, or else the middle. @param {number} factor */
+export function zoomMap(factor) {
+  const [{ xOf, yOf, inSight }, row] = [projection(), view.cursor];
+  if (row >= 0 && inSight(row)) zoomAbout(factor, [xOf(row), yOf(row)]);
+  else zoomAbout(factor, [map.clientWidth / 2, map.clientHeight / 2]);
+}
+
+/** @param {number} factor @param {Point} point */
+function zoomAbout(factor, [x, y]) {
+  const [right, down] = [x - map.clientWidth / 2, y - map.clientHeight / 2];
   const before = span();
   camera.zoom = Math.min(Math.max(camera.zoom * factor, 1), MAX_ZOOM);
   camera.x += right * (1 / before - 1 / span());
@@ -79,12 +88,11 @@ function paintMap() {
   const [pen, style] = [penOf(map), getComputedStyle(map)];
   map.width = Math.max(map.clientWidth * devicePixelRatio, 1);
   map.height = Math.max(map.clientHeight * devicePixelRatio, 1);
-  const { xOf, yOf, inSight } = projection(THUMBNAIL / 2);
-  const seen = data.order.filter(inSight);
-  paintDots(pen, seen);
+  const { xOf, yOf } = projection();
+  paintDots(pen);
   pen.scale(devicePixelRatio, devicePixelRatio);
   const isClose = hasPictures() && camera.zoom >= THUMBNAIL_ZOOM;
-  pictured = isClose ? paintThumbnails(pen, seen, style) : [];
+  pictured = isClose ? paintThumbnails(pen, backdrop().seen, style) : [];
   if (!isClose && isColouredByCluster()) paintNumbers(pen, style);
 
   Object.assign(pen, { strokeStyle: style.color, lineWidth: 2 });
@@ -94,36 +102,52 @@ function paintMap() {
   if (loop.length) pen.stroke(outline(loop));
 }
 
+/** The rows in sight, and a picture of them as dimmed dots. Most repaints leave it as it is. */
+const backdrop = remembered(
+  () => [camera.zoom, camera.x, camera.y, map.width, map.height, colouring()],
+  () => {
+    const seen = data.order.filter(projection(THUMBNAIL / 2).inSight);
+    const picture = new ImageData(map.width, map.height);
+    const dot = Math.min(Math.max(150 / Math.sqrt(seen.length), 1), 6);
+    plotDots(picture, seen, dot, DIMMED);
+    return { seen, picture, dot };
+  },
+);
+
+/** @param {CanvasRenderingContext2D} pen */
+function paintDots(pen) {
+  const { seen, dot, picture: dimmed } = backdrop();
+  const picture = new ImageData(dimmed.data.slice(), dimmed.width);
+  const [selected, isDark] = [[...view.selection], matchMedia(DARK).matches];
+  plotDots(picture, view.rows, view.rows.length > seen.length / 2 ? dot : dot + 1.5, 255);
+  plotDots(picture, selected, dot + 3, 255, isDark ? 0xffffff : 0);
+  plotDots(picture, selected, dot + 1, 255);
+  pen.putImageData(picture, 0, 0);
+}
+
 /**
  * Sets the pixels themselves, since a call for each dot would take too long on a large set.
- * @param {CanvasRenderingContext2D} pen @param {number[]} seen
+ * @param {ImageData} picture @param {number[]} rows @param {number} side
+ * @param {number} opacity @param {number} [colour] By default each row's own.
  */
-function paintDots(pen, seen) {
-  const [{ width, height }, { xOf, yOf }, colourOf] = [map, projection(), colouring().of];
-  const picture = pen.createImageData(width, height);
-  const pixels = new Uint32Array(picture.data.buffer);
-  /** @type {(rows: Iterable<number>, side: number, opacity: number, colour?: number) => void} */
-  const plot = (rows, side, opacity, colour) => {
-    const size = Math.max(Math.round(side * devicePixelRatio), 1);
-    for (const row of rows) {
-      const left = Math.round(xOf(row) * devicePixelRatio - size / 2);
-      const top = Math.round(yOf(row) * devicePixelRatio - size / 2);
-      if (left < 0 || top < 0 || left + size > width || top + size > height) continue;
-      const rgb = colour ?? colourOf(row);
-      // The bytes are red, green, blue and opacity, and every browser is little-endian.
-      const value = (opacity << 24) | ((rgb & 255) << 16) | (rgb & 0xff00) | (rgb >> 16);
-      for (let y = top; y < top + size; y++) {
-        for (let x = left; x < left + size; x++) pixels[y * width + x] = value;
-      }
+function plotDots({ data: bytes, width, height }, rows, side, opacity, colour) {
+  const [pixels, ratio, colourOf] = [
+    new Uint32Array(bytes.buffer),
+    devicePixelRatio,
+    colouring().of,
+  ];
+  const [size, { xOf, yOf }] = [Math.max(Math.round(side * ratio), 1), projection()];
+  for (const row of rows) {
+    const left = Math.round(xOf(row) * ratio - size / 2);
+    const top = Math.round(yOf(row) * ratio - size / 2);
+    if (left < 0 || top < 0 || left + size > width || top + size > height) continue;
+    const rgb = colour ?? colourOf(row);
+    // The bytes are red, green, blue and opacity, and every browser is little-endian.
+    const value = (opacity << 24) | ((rgb & 255) << 16) | (rgb & 0xff00) | (rgb >> 16);
+    for (let y = top; y < top + size; y++) {
+      for (let x = left; x < left + size; x++) pixels[y * width + x] = value;
     }
-  };
-  const dot = Math.min(Math.max(150 / Math.sqrt(seen.length), 1), 6);
-  plot(seen, dot, DIMMED);
-  plot(view.rows, view.rows.length > seen.length / 2 ? dot : dot + 1.5, 255);
-  const isDark = matchMedia("(prefers-color-scheme: dark)").matches;
-  plot(view.selection, dot + 3, 255, isDark ? 0xffffff : 0);
-  plot(view.selection, dot + 1, 255);
-  pen.putImageData(picture, 0, 0);
+  }
 }
 
 /**
@@ -222,7 +246,7 @@ watchGestures(map, {
     camera.y -= down / span();
     paintSoon();
   },
-  zoom: (factor, [x, y]) => zoomMap(factor, x - map.clientWidth / 2, y - map.clientHeight / 2),
+  zoom: zoomAbout,
   tap: chooseOnMap,
   traces: (event) => event.shiftKey || lassoMode.checked,
   trace(path, isDone) {
@@ -233,4 +257,4 @@ watchGestures(map, {
 });
 painters.push(followCursor);
 new ResizeObserver(paintSoon).observe(map);
-matchMedia("(prefers-color-scheme: dark)").onchange = paintSoon;
+matchMedia(DARK).onchange = paintSoon;

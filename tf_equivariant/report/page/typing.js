@@ -48,7 +48,9 @@ export const continuesName = ({ key, timeStamp }) =>
 
 /** @param {KeyboardEvent} event */
 const continuesWord = (event) =>
-  (isLetter(event) || continuesName(event)) && recent.letters !== "" && event.timeStamp - recent.time < MAX_PAUSE;
+  (isLetter(event) || continuesName(event)) &&
+  recent.letters !== "" &&
+  event.timeStamp - recent.time < MAX_PAUSE;
 
 document.addEventListener("pointerdown", () => {
   recent.letters = "";

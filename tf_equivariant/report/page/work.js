@@ -67,7 +67,7 @@ export const isInBulk = (row) => BULK_SOURCES.includes(work.sources[row]);
 /** The images of each label, in the whole set. */
 export const labelCounts = remembered(
   () => [work.labels, work.unseen],
-  () => tally([...work.labels, ...work.unseen]),
+  () => tally(work.labels.concat(work.unseen)),
 );
 
 /** Returns the class that an unlabelled image is predicted to have, or "". @param {number} row */

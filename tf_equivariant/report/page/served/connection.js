@@ -38,7 +38,7 @@ const ownKeys = new Set();
 /** Why the last exchange failed, or "". */
 let failure = "";
 let [fitVersion, lastSent] = ["", 0];
-let wake = () => {};
+let [isExchanging, nextExchange] = [false, 0];
 
 export const listeners = {
   /** Hears of a change that the server has refused for good. */
@@ -49,7 +49,9 @@ export const isFitting = () => outbox.length > 0 || fitVersion !== saved.version
 
 /** @param {number} bytes */
 const randomHex = (bytes) =>
-  Array.from(crypto.getRandomValues(new Uint8Array(bytes)), (x) => (x + 256).toString(16).slice(1)).join("");
+  Array.from(crypto.getRandomValues(new Uint8Array(bytes)), (x) =>
+    (x + 256).toString(16).slice(1),
+  ).join("");
 const TAB_KEY = randomHex(3);
 /** The server tells this tab's changes from others' by how their keys start. */
 export const newKey = () => TAB_KEY + randomHex(5);
@@ -64,9 +66,10 @@ export function send(request, shown = {}) {
   ownKeys.add(parcel.key);
   lastSent = Math.max(Date.now(), lastSent + 1);
   withStorage((storage) => storage.setItem(`${OUTBOX}${lastSent} ${parcel.key}`, parcel.body));
+  // The request goes first, so that the server works while the page is drawn.
+  connect();
   showOutbox();
   say(failure && `That ${parcel.undoes ? "undo" : "change"} waits for the server.`);
-  wake();
 }
 
 /**
@@ -79,19 +82,15 @@ export function undoneKeys(changes) {
   return undone;
 }
 
-/** Makes the first exchange, and then keeps the page and the server in step. */
+/** Makes an exchange now, unless one is under way, and then keeps the page and the server in step. */
 export async function connect() {
+  if (isExchanging) return;
+  isExchanging = true;
+  clearTimeout(nextExchange);
   await exchange();
-  (async () => {
-    for (;;) {
-      const pause = failure || !isFitting() ? SLOW_POLL : QUICK_POLL;
-      await new Promise((resolve) => {
-        wake = () => resolve(null);
-        setTimeout(resolve, outbox.length && !failure ? 0 : pause);
-      });
-      await exchange();
-    }
-  })();
+  isExchanging = false;
+  const pause = failure || !isFitting() ? SLOW_POLL : QUICK_POLL;
+  nextExchange = setTimeout(connect, outbox.length && !failure ? 0 : pause);
 }
 
 /** Sends the first change in the outbox, or asks for news. One is under way at a time. */
@@ -105,8 +104,8 @@ async function exchange() {
     if (failure) link.recoveries++;
     const hasRecovered = failure !== "";
     failure = "";
-    take(answer.state, parcel, hasRecovered);
     if (parcel) say(answer.outcome);
+    take(answer.state, parcel, hasRecovered);
   } catch (error) {
     if (error instanceof Refusal && parcel && [400, 413, 500].includes(error.status)) {
       discard(parcel);
@@ -160,7 +159,10 @@ function showOutbox() {
   const numberKeys = outbox.findLast((parcel) => parcel.numberKeys)?.numberKeys;
   const undone = undoneKeys(outbox);
   const standing = outbox.filter(({ key }) => !undone.has(key));
-  foresee(standing.flatMap(({ action }) => action ?? []), numberKeys);
+  foresee(
+    standing.flatMap(({ action }) => action ?? []),
+    numberKeys,
+  );
   paintSaving();
 }
 

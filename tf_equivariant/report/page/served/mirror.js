@@ -57,7 +57,7 @@ export function takeNews({ isWhole, version, edits, numberKeys, changes }) {
  * @param {import("../work.js").Action[]} actions @param {string[]} numberKeys
  */
 export function foresee(actions, numberKeys = saved.numberKeys) {
-  const { labels, sources, clusters, rejected } = saved;
+  const [{ labels, sources, clusters, rejected }, before] = [saved, { ...work }];
   Object.assign(work, { labels: labels.slice(), sources: sources.slice(), clusters, rejected });
   for (const action of actions) {
     if (action.kind === "label") {
@@ -73,6 +73,10 @@ export function foresee(actions, numberKeys = saved.numberKeys) {
       work.clusters = work.clusters.slice();
       for (const row of action.rows) work.clusters[row] = action.cluster;
     }
+  }
+  // When the server only confirms what was foreseen, all that is `remembered` still holds.
+  for (const name of /** @type {const} */ (["labels", "sources"])) {
+    if (work[name].every((text, row) => text === before[name][row])) work[name] = before[name];
   }
   work.numberKeys = assignKeys(numberKeys);
 }
