@@ -24,6 +24,7 @@ from benchmarks.tables import markdown
 from tf_equivariant.commands.console import Parser, console
 from tf_equivariant.core.storage import write_arrays
 from tf_equivariant.data.csv_files import write_csv
+from tf_equivariant.data.dataset import Catalog
 from tf_equivariant.labelling.store import LabelStore
 
 CLASSES, WIDTH, FILES_PER_FOLDER, LABELS_TIMED = 100, 256, 1_000, 20
@@ -117,7 +118,7 @@ def main() -> None:
             labels = [f"class {number}" for number in classes[:labelled]]
             write_csv(folder / "out" / "labels.csv", {"id": ids[:labelled], "label": labels})
             # The table is taken in at the first start, which is not one that is timed.
-            with LabelStore(folder / "out", ids.astype(object), None).locked():
+            with LabelStore(folder / "out", Catalog(ids.astype(object)), None).locked():
                 pass
             lines.append([f"{labelled:,}", *measure(browser.new_page(), folder / "out")])
     headings = ["Labels", "The server starts, s", "The page is usable, s", "A label is saved, ms"]

@@ -23,7 +23,12 @@ _DEVIATION = np.array([0.229, 0.224, 0.225], np.float32)
 
 
 def read(file: Path) -> np.ndarray:
-    image = Image.open(file).convert("RGB").resize((_SIDE, _SIDE), Image.Resampling.BICUBIC)
+    return normalised(
+        Image.open(file).convert("RGB").resize((_SIDE, _SIDE), Image.Resampling.BICUBIC)
+    )
+
+
+def normalised(image: Image.Image) -> np.ndarray:
     return (np.asarray(image, np.float32) / 255 - _MEAN) / _DEVIATION
 
 

@@ -16,6 +16,8 @@ from .features.embedding import embed as embed
 from .features.search import SearchIndex as SearchIndex
 from .labelling.audit import audit as audit
 from .labelling.classify import classify as classify
+from .labelling.coco import coco as coco
+from .labelling.count import count as count
 from .labelling.predict import predict as predict
 from .labelling.sort import sort as sort
 from .labelling.suggest import suggest as suggest

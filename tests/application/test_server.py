@@ -122,7 +122,7 @@ def test_bulk_labels_spare_those_that_the_page_had_not_heard_of(client):
     client.label(IDS[:1], "mine", "single")
     client.label(IDS[:3], "first", "cluster")
     assert (
-        "1 more, which keep theirs" in client.label(IDS[2:4], "MINE.", "accepted").json["outcome"]
+        "Left 2.png as another tab" in client.label(IDS[2:4], "MINE.", "accepted").json["outcome"]
     )
     client.label(IDS[:5], "second", "cluster", replaces=["first"])
     assert [*map(on_disk().get, IDS[:5])] == ["mine", "second", "second", "mine", "second"]
@@ -134,6 +134,15 @@ def test_a_change_that_has_waited_does_not_overrule_a_later_one_from_elsewhere(c
     client.label(IDS[1:2], "first", "single", key="aaaaaa01", seen=seen)
     client.label(IDS[:2], "second", key="aaaaaa02", seen=seen)
     assert on_disk() == {IDS[0]: "later", IDS[1]: "second"}
+
+
+def test_an_older_report_adds_its_own_labels_and_undoes_no_later_work(client):
+    client.label(IDS[:3], "old")
+    client.post("rename", old="old", label="new")
+    table = b"id,label\n0.png,old\n1.png,theirs\n5.png,theirs"
+    found = client.post("load", name="l.csv", content=base64.b64encode(table).decode())
+    assert "changed here are skipped: 1" in found.json["outcome"]
+    assert on_disk() == {IDS[0]: "new", IDS[1]: "theirs", IDS[2]: "new", IDS[5]: "theirs"}
 
 
 def test_bad_requests_change_nothing(client):
@@ -182,10 +191,17 @@ def test_labels_do_not_pass_to_other_images_with_the_same_names(export, shapes):
         cluster(embed(export, "photos"), "out", 3)
 
 
-def test_classify_gives_no_accuracy_for_labels_given_in_bulk(client):
+def test_classify_keeps_labels_given_in_bulk_and_scores_nothing_by_them(client):
     for kind in range(3):
         client.label([*np.array(IDS)[kind == KINDS][::2]], str(kind), "accepted")
-    assert "in bulk" in classify("f.npz", labels="out/labels.csv")["no_accuracy_because"]
+    client.label(IDS[:2], "0", "single")
+    found = classify("f.npz", labels="out/labels.csv")
+    assert "in bulk" in found["no_accuracy_because"] and found["given"] == {
+        "0": 116,
+        "1": 15,
+        "2": 5,
+    }
+    assert found["recall"] == {"0": 1, "1": None, "2": None}
 
 
 def test_an_earlier_releases_folders_open_with_their_labels():

@@ -11,6 +11,8 @@ from tests.tiny_pretrained import write_dinov2
 from tf_equivariant import export_litert, load, load_keras
 from tf_equivariant.backbones import load_pretrained
 from tf_equivariant.backbones.pretrained.tokens import MergedTokens, find_foreground, on_patches
+from tf_equivariant.data.format import ImageFormat
+from tf_equivariant.recipes.joined import Frozen
 
 PAPER = np.float32([200])
 
@@ -52,6 +54,14 @@ def test_merging_equal_tokens_changes_nothing():
     found["features"] = found["features"][:, :12]
     for name, wanted in whole.items():
         np.testing.assert_allclose(found[name], wanted, atol=1e-4)
+
+
+def test_a_tile_has_the_mean_of_all_its_patches_after_the_class_token():
+    encoder, images = load_pretrained(str(write_dinov2(Path("e")))), blots()
+    image = ImageFormat(*images.shape[1:], regions="tiles", tiles=24)
+    found, whole = (Frozen(encoder, x)(images) for x in (image, ImageFormat(*image.shape)))
+    patches = zscore(encoder(images)["block3"], axis=3).mean((1, 2))
+    np.testing.assert_allclose(found, np.hstack([whole, patches]), atol=1e-3)
 
 
 def test_the_objects_own_tokens_are_pooled_after_the_class_token():

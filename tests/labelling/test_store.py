@@ -10,6 +10,7 @@ import pytest
 
 from tests.helpers import read_csv
 from tf_equivariant import UserError
+from tf_equivariant.data.dataset import Catalog
 from tf_equivariant.data.label_tables import LabelTable, clean_label
 from tf_equivariant.labelling import store as stores
 from tf_equivariant.labelling.history import LABEL, Edit, new_key
@@ -30,7 +31,7 @@ def store():
 
 
 def opened():
-    return LabelStore(Path(), IDS, None)
+    return LabelStore(Path(), Catalog(IDS), None)
 
 
 def give(store, label, *rows, source="single"):

@@ -72,16 +72,15 @@ class Label(_OnImages):
         asked = self._ids()
         ids = [name for name in asked if self._may_replace(store.history, name)]
         edits = [Edit(LABEL, label, self.source if label else "", ids)]
-        images, replacing = counted(len(ids), "image"), store.outcome(edits).replacing()
+        images, replacing = _named(ids), store.outcome(edits).replacing()
         text = {
             "accepted": f"Accepted {images} as “{label}”",
             "checked": f"Confirmed {images} as “{label}”",
         }.get(self.source, f"Labelled {images} “{label}”" if label else f"Unlabelled {images}")
-        kept = len(asked) - len(ids)
-        others = f" Another tab or a file had labelled {kept:,} more, which keep theirs." * (
-            kept > 0
-        )
-        self._commit(store, f"{text}{replacing}.{others}", edits)
+        sentences = [f"{text}{replacing}."] if ids else []
+        if kept := sorted(set(asked).difference(ids)):
+            sentences.append(f"Left {_named(kept)} as another tab or a file had just labelled.")
+        self._commit(store, " ".join(sentences), edits)
 
     def _may_replace(self, history: History, name: str) -> bool:
         label, source, number, _ = history.entry(LABEL, name)
@@ -106,7 +105,7 @@ class Reject(_OnImages):
 
     def perform(self, store: LabelStore) -> None:
         label, ids = store.spelling(_cleaned(self.label)), self._ids()
-        text = f"Rejected {counted(len(ids), 'image')} as “{label}”."
+        text = f"Rejected {_named(ids)} as “{label}”."
         self._commit(store, text, [Edit(REJECTED + label, "1", "", ids)])
 
 
@@ -198,6 +197,10 @@ def parse(body: bytes) -> Action:
     except ValueError as error:
         raise Refused("the request is not JSON") from error
     return _ANY.validate_python(content)
+
+
+def _named(ids: list[str]) -> str:
+    return ids[0] if len(ids) == 1 else counted(len(ids), "image")
 
 
 def _cleaned(typed: str) -> str:

@@ -4,17 +4,22 @@ import functools
 import io
 import logging
 import threading
+from collections.abc import Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from PIL import Image
 from pydantic import BaseModel, FiniteFloat, NonNegativeInt
 
+from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.hardware import THREADS
 from tf_equivariant.core.paths import PathLike
 from tf_equivariant.core.pictures import composite
 from tf_equivariant.data.frames import Frame
+from tf_equivariant.data.regions.drawing import surroundings
+from tf_equivariant.data.regions.source import RegionFolder
 from tf_equivariant.features.files import Features
 from tf_equivariant.features.source_images import Pixels, thumbnail
 from tf_equivariant.report.images import LARGE_SIDE
@@ -41,7 +46,8 @@ class Contrast(BaseModel):
 class Pictures:
     """Each method returns None for an image that is not found. `data` is as for `Pixels`."""
 
-    def __init__(self, images: Features, data: PathLike | None) -> None:
+    def __init__(self, images: Features, row_of: Mapping[str, int], data: PathLike | None) -> None:
+        self._row_of = row_of
         self._opened = Future[Pixels]()
         # Only files can be read side by side, and each one takes the memory of a whole image.
         self._readers = threading.Semaphore(1)
@@ -63,8 +69,41 @@ class Pictures:
 
     def original(self, row: int, contrast: Contrast) -> bytes | None:
         """Returns a PNG file of every pixel."""
-        if not (frame := self._frame(row)):
+        frame = self._frame(row)
+        return self._shown(frame, contrast) if frame else None
+
+    def frame(self, row: int, contrast: Contrast) -> bytes | None:
+        """Returns a PNG file of a region's frame, or of the part of a large one around it."""
+        if not (found := self._region(row)):
             return None
+        with self._readers, suppress(UserError):
+            return self._shown(
+                found[0].canvas(found[1]).crop(surroundings(*found).window), contrast
+            )
+        return None
+
+    def regions_around(self, row: int) -> dict[str, Any] | None:
+        """Returns `Surroundings` of `page/served/frames.js`."""
+        if not (found := self._region(row)):
+            return None
+        source, (window, shown) = found[0], surroundings(*found)
+        # The large come first, so that the small lie on top and can be clicked.
+        ordered = shown[np.argsort(-source.regions.boxes[shown, 2:].prod(1), kind="stable")]
+        is_same = (surroundings(source, shown[0]).window == window).all()
+        return {
+            "size": window[2:].tolist(),
+            "anchor": self._row_of[source.catalog.ids[shown[0]]] if is_same else row,
+            "rows": [self._row_of[name] for name in source.catalog.ids[ordered]],
+            "boxes": (source.regions.boxes[ordered] - [*window[:2], 0, 0]).tolist(),
+        }
+
+    def _region(self, row: int) -> tuple[RegionFolder, int] | None:
+        """Returns the source, and the row there of an image that is a region."""
+        pixels = self._opened.result()
+        source, found = pixels.source, pixels.source_row(row)
+        return (source, found) if isinstance(source, RegionFolder) and found is not None else None
+
+    def _shown(self, frame: Frame, contrast: Contrast) -> bytes:
         if contrast == Contrast():
             shown = frame.intensities(self._opened.result().format)
         else:

@@ -46,11 +46,11 @@ class Edition:
 
         page = shared_data(overview, np.arange(len(self.ids)))
         page["sheets"] = overview.upright or {"side": 0, "across": 0, "plain": [], "upright": []}
-        page["edition"] = self.key
+        page["edition"], page["hasFrames"] = self.key, bool(overview.images.catalog.regions)
         # The browser files unsaved changes under this, since another folder may take the port.
         page["project"] = _digest(os.fsencode(real(store.path.parent)) + store.history.key.encode())
         self.page = gzip.compress(render_page(overview, page, served=True).encode(), 1)
-        self.pictures = Pictures(overview.images, data)
+        self.pictures = Pictures(overview.images, self.row_of, data)
         self.predictions = Predictions(self.points, self.row_of, store)
 
     def neighbours(self, row: int) -> list[int]:
@@ -124,7 +124,7 @@ class Project:
         if self._metadata is not None:
             columns = read_metadata(as_path(self._metadata, "metadata"), ids, root)
             overview = dataclasses.replace(overview, metadata=columns)
-        store = LabelStore(self._folder, ids, root and str(root))
+        store = LabelStore(self._folder, overview.images.catalog, root and str(root))
         with store.locked(remembered_labels(self._folder, ids)):
             pass
         self.edition, self.store, self._stamp = Edition(overview, store, self._data), store, stamp

@@ -107,6 +107,16 @@ def make_app(project: Project, gate: Gate) -> Flask:
     def facts(row: int) -> dict[str, Any]:
         return edition_of(row).pictures.facts(row) or abort(404)
 
+    @app.get("/frames/<int:row>")
+    def frame(row: int) -> Response:
+        contrast = Contrast.model_validate(request.args.to_dict())
+        picture = edition_of(row).pictures.frame(row, contrast) or abort(404)
+        return Response(picture, mimetype="image/png", headers=_CACHED)
+
+    @app.get("/frames/<int:row>/regions")
+    def regions(row: int) -> dict[str, Any]:
+        return edition_of(row).pictures.regions_around(row) or abort(404)
+
     @app.errorhandler(HTTPException)
     @app.errorhandler(UserError)
     @app.errorhandler(ValidationError)

@@ -8,13 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from tf_equivariant.clustering.given_labels import GivenLabels, labels_by_id, with_stored_labels
+from tf_equivariant.clustering.given_labels import (
+    GivenLabels,
+    check_same_regions,
+    labels_by_id,
+    with_stored_labels,
+)
 from tf_equivariant.clustering.partition import earlier_clusters, find_partition, inherit, named
 from tf_equivariant.core.errors import UserError, check_seed
 from tf_equivariant.core.paths import Guard, PathLike, as_path, real
 from tf_equivariant.core.storage import staged
 from tf_equivariant.data.csv_files import write_csv
 from tf_equivariant.data.metadata import Column, find_batches, read_metadata
+from tf_equivariant.data.regions.tables import write_frame_list
 from tf_equivariant.exports.model import Model
 from tf_equivariant.features.cluster_file import Partition, Placement
 from tf_equivariant.features.files import Features, FeatureSource, feature_files, read_features
@@ -132,7 +138,7 @@ def cluster(
             "and --clusters sets the number",
             *(", ".join(map(repr, lost[:_MOST_NAMED])), len(np.unique(earlier.clusters))),
         )
-    columns = _columns(features, partition, placement, given)
+    columns = _columns(features, partition, placement, given) | features.catalog.region_columns()
     summary = {**_summarise(partition, placement), "kept": kept}
     batches = find_batches(further, placement.cluster)
     summary |= {**account, "given_labels": len(given), "batches": batches}
@@ -156,6 +162,7 @@ def cluster(
             dataclasses.replace(overview, upright=sheets).save(shown, folder / OVERVIEW_FILE)
             partition.save(arrays)
             write_csv(table, columns)
+        write_frame_list(folder / "clusters.csv", features.catalog)
     if target:
         from tf_equivariant.labelling.heads import export_clusters
 
@@ -185,7 +192,7 @@ def assign(
     warn_of_changed_images(features)
     placement = partition.place(features.values)
     columns = _columns(features, partition, placement, GivenLabels(None))
-    return _summarise(partition, placement) | write_or_return(columns, out)
+    return _summarise(partition, placement) | write_or_return(columns, out, features.catalog)
 
 
 def check_clustering(clusters: int | str, folder: Path | None, guard: Guard) -> GivenLabels:
@@ -214,8 +221,14 @@ def _metadata_for(
 ) -> list[Column]:
     """Returns the table's columns, or else the folder's; and refuses a folder of other images."""
     ids, earlier = features.catalog.ids, None
-    if folder and (folder / OVERVIEW_FILE).is_file() and (has_store or table is None):
+    if (
+        folder
+        and (folder / OVERVIEW_FILE).is_file()
+        and (has_store or table is None or features.catalog.regions)
+    ):
         earlier = Overview.read(folder / OVERVIEW_FILE)
+    if folder and earlier:
+        check_same_regions(folder, earlier.moved_regions(features.catalog))
     if earlier and earlier.shows_other_images(features):
         if has_store:
             raise UserError(

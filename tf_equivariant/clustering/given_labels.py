@@ -8,7 +8,7 @@ over. From then on, `with_stored_labels` passes them on to that application's st
 import dataclasses
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,20 +19,21 @@ from tf_equivariant.core import migrations
 from tf_equivariant.core.errors import UserError, counted
 from tf_equivariant.core.paths import Origin, origin_of
 from tf_equivariant.data.csv_files import Table, as_written, read_text, write_csv
-from tf_equivariant.data.dataset import Catalog, encode_labels
+from tf_equivariant.data.dataset import Catalog
 from tf_equivariant.data.label_tables import UNKNOWN_MARKS, LabelTable, is_resaved
+from tf_equivariant.data.regions.boxes import REGION_HEADINGS
 from tf_equivariant.features.cluster_file import Partition
 from tf_equivariant.features.files import Features
 from tf_equivariant.features.tables import Labels, with_labels
-from tf_equivariant.labelling.history import LABEL
-from tf_equivariant.labelling.store import LabelStore
+from tf_equivariant.labelling.history import LABEL, History
+from tf_equivariant.labelling.store import HISTORY_FILE, LabelStore
 
 logger = logging.getLogger(__name__)
 
 GIVEN_LABELS = "given-labels.csv"
 _STORED_HEADINGS = ("id", "label", "typed", "digest")
 # The columns of `clusters.csv` that every clustering computes again.
-_COMPUTED_HEADINGS = ("id", "cluster", "confidence", "outlier", "novelty")
+_COMPUTED_HEADINGS = ("id", "cluster", "confidence", "outlier", "novelty", *REGION_HEADINGS)
 
 
 class _Entry(NamedTuple):
@@ -72,9 +73,7 @@ class GivenLabels:
                 digests.get(name, entry.digest),
             )
         labels = [self._entries[name].label if name in self._entries else None for name in ids]
-        return dataclasses.replace(
-            features, catalog=Catalog(features.catalog.ids, *encode_labels(labels))
-        )
+        return dataclasses.replace(features, catalog=features.catalog.with_labels(labels))
 
     def typed_label(self, name: str) -> str:
         """Returns the label that an image's row of `clusters.csv` keeps, or "" if there is none."""
@@ -115,7 +114,10 @@ def labels_by_id(
     if isinstance(labels, str | os.PathLike):
         ids = features.catalog.ids
         table = LabelTable(Path(labels), ids, id_column, label_column, features.data_path)
+        table.follow_boxes(features.catalog)
         present, absent = table.given_labels()
+        # A region that is gone must not leave its label to the one that now has its number.
+        absent = {name: absent[name] for name in absent.keys() - set(ids)}
         return absent | {ids[row]: label for row, label in present.items()}
     unlabelled = dataclasses.replace(features, catalog=Catalog(features.catalog.ids))
     catalog = with_labels(unlabelled, labels, id_column, label_column).catalog
@@ -129,16 +131,31 @@ def remembered_labels(folder: Path, ids: np.ndarray) -> dict[str, str]:
     return {own.get(name, name): entry.label for name, entry in _stored_entries(folder).items()}
 
 
+def check_same_regions(folder: Path, moved: Collection[str]) -> None:
+    """Refuses to go on if any of these ids, which now stand for other regions, has a label."""
+    if not moved:
+        return
+    history = History(folder / HISTORY_FILE)
+    if history.path.is_file():
+        history.catch_up()
+    labelled = _stored_entries(folder).keys() | history.values(LABEL).keys()
+    if lost := sorted(labelled.intersection(moved)):
+        raise UserError(
+            f"{counted(len(lost), 'labelled region')} of {folder} would change, such as {lost[0]}; "
+            "give a new --out, and the labels as --labels, which follows them by their boxes"
+        )
+
+
 def with_stored_labels(folder: Path, features: Features) -> Features:
     """Returns the features with the labels of the folder's `LabelStore`, and updates that."""
     ids = features.catalog.ids
-    store = LabelStore(folder, ids, features.data_path)
+    store = LabelStore(folder, features.catalog, features.data_path)
     with store.locked(remembered_labels(folder, ids)) as history:
         labels = history.values(LABEL)
     if store.trouble:
         logger.warning("%s", store.trouble)
     return dataclasses.replace(
-        features, catalog=Catalog(ids, *encode_labels([*map(labels.get, ids)]))
+        features, catalog=features.catalog.with_labels([*map(labels.get, ids)])
     )
 
 

@@ -30,9 +30,11 @@ TABLE_COLUMNS = ("id_column", "label_column")
 LABEL_SETTINGS = ("labels", *TABLE_COLUMNS)
 # The settings that still apply once a model has fixed the size and channels of its images.
 READING_SETTINGS = ("data_dir", "intensity_range", "frames", "strict", "keep_masks", "files")
+REGION_SETTINGS = ("objects", "tiles", "box_margin", "hide_neighbours")
 # The settings that a trainer's --help lists. --help-all adds the others.
 COMMON_SETTINGS = {
     *("data", "labels", "image_size", "channels", "intensity_range", "fit", "frames"),
+    *("objects", "tiles"),
     *("epochs", "steps", "minutes", "batch_size", "seed", "learning_rate"),
     *("init_from", "pretrained", "backbone", "flip", "code_size", "run_dir", "export_dir"),
 }
@@ -53,6 +55,8 @@ _VALUE_NAMES = {
     "labels": "TABLE.csv",
     "l2": "WEIGHT",
     "no_data": "VALUE",
+    "objects": "PATH",
+    "tiles": "SIDE",
     "pretrained": "MODEL",
     "pretrained_size": "SIDE",
 }
@@ -119,9 +123,9 @@ def settings_of(
 
 
 def model_and_data(*settings: str, model_help: str = MODEL_HELP) -> Declaration:
-    """Declares MODEL, `--data`, the `READING_SETTINGS` and these other `settings`."""
+    """Declares MODEL, `--data`, the settings for reading it, and these other `settings`."""
     data = argument("--data", "DATA", DATA_HELP, required=True)
-    reading = settings_of(EVERY_SPLIT, [*settings, *READING_SETTINGS])
+    reading = settings_of(EVERY_SPLIT, [*settings, *READING_SETTINGS, *REGION_SETTINGS])
     model = argument("model", "MODEL", model_help)
     return together(model, together(data, reading, title="reading the images"))
 

@@ -113,7 +113,7 @@ def _closing_lines(config: Config, summary: dict[str, Any]) -> list[str]:
             f"Mean corner error: {metrics['corner_error_px']:.1f} px; untrained model: "
             f"{metrics['corner_error_px_untrained']:.1f} px"
         )
-    names = "data", "data_dir", *flags.LABEL_SETTINGS
+    names = "data", "data_dir", "objects", *flags.LABEL_SETTINGS
     data = as_flags({name: value for name in names if (value := getattr(config.data, name))})
     then = ["evaluate", "knn"] if summary["scored_on"] else ["cluster", "--out", "clusters"]
     # Left to itself in a worker's shell, `embed` would take that worker's shard.

@@ -124,8 +124,22 @@ class DataSettings:
     files: str | None = option(
         None, 'read only some files of the --data folder: a JSON file of {"files": [NAME, ...]}'
     )
+    objects: str | None = option(
+        None,
+        "work on objects: a COCO or CSV file; a folder of VOC XML, YOLO text or masks; auto to "
+        "find them; or whole if each file is one",
+    )
+    tiles: int | None = option(None, "work on square tiles of this side, in pixels", ge=8, le=8_192)
+    box_margin: float | None = option(
+        None, "context around an object, as a share of its longer side; by default 0.1", ge=0, le=5
+    )
+    hide_neighbours: bool | None = option(
+        None, "paint other objects out of each crop, by the masks"
+    )
 
     def __post_init__(self) -> None:
+        if self.objects and self.tiles:
+            raise ValueError("give --objects or --tiles, not both")
         if self.intensity_range and self.intensity_range[0] >= self.intensity_range[1]:
             raise ValueError("--intensity-range takes black first, then a higher white")
         if self.keep_size and self.fit not in (None, "pad"):

@@ -79,15 +79,15 @@ def write_csv(
 ) -> None:
     """Writes values by heading, atomically; and then `wide`: more headings, and rows of numbers."""
     # Without a byte-order mark Excel garbles other scripts; ASCII needs none.
-    is_ascii = all(str(cell).isascii() for column in columns.values() for cell in column)
-    encoding = "utf-8" if is_ascii else "utf-8-sig"
     headings, rest = wide or ((), itertools.repeat(()))
+    texts = itertools.chain(columns, headings, *columns.values())
+    encoding = "utf-8" if all(str(cell).isascii() for cell in texts) else "utf-8-sig"
     with (
         staged(path) as partial,
         partial.open("w", encoding=encoding, errors="backslashreplace", newline="") as file,
     ):
         writer = csv.writer(file)
-        writer.writerow([*columns, *headings])
+        writer.writerow(map(_escaped, [*columns, *headings]))
         for row, more in zip(zip(*columns.values(), strict=True), rest, strict=False):
             writer.writerow([*map(_escaped, row), *more])
 

@@ -19,6 +19,7 @@ from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.frames import Form, Frame
+from tf_equivariant.data.regions.boxes import Regions
 
 Label = int | str | None
 
@@ -41,6 +42,7 @@ class Catalog:
     labels: np.ndarray | None = None  # int64 [N]; UNLABELLED where unknown
     class_names: tuple[str, ...] = ()  # empty if the labels are plain numbers
     splits: np.ndarray | None = None  # str [N]
+    regions: Regions | None = None  # if the images are parts of larger ones
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -51,7 +53,17 @@ class Catalog:
             ids=self.ids[indices],
             labels=None if self.labels is None else self.labels[indices],
             splits=None if self.splits is None else self.splits[indices],
+            regions=self.regions and self.regions.take(indices),
         )
+
+    def with_labels(self, values: Sequence[Label]) -> Self:
+        """Returns it with these labels in place of its own. None is no label."""
+        labels, names = encode_labels(values)
+        return dataclasses.replace(self, labels=labels, class_names=names)
+
+    def region_columns(self) -> dict[str, np.ndarray]:
+        """Returns the further columns of a table about these images, if they are regions."""
+        return self.regions.columns(self.ids) if self.regions else {}
 
     def labelled(self) -> np.ndarray:
         """Returns the indices of the rows that have a label."""
@@ -63,13 +75,13 @@ class Catalog:
         return self.class_names[label] if self.class_names else str(label)
 
     def columns(self) -> dict[str, Any]:
-        """Returns the text columns of a table of these images."""
+        """Returns the columns of a table of these images."""
         columns: dict[str, Any] = {"id": self.ids}
         if self.labels is not None:
             columns["label"] = [self.class_name(label) for label in self.labels]
         if self.splits is not None:
             columns["split"] = self.splits
-        return columns
+        return columns | self.region_columns()
 
     def in_split(self, split: str) -> np.ndarray:
         """Returns the indices of a split's rows. Data that has no splits is all "train"."""
@@ -91,6 +103,7 @@ class Survey:
     unusable: dict[str, str] = dataclasses.field(default_factory=dict)  # For each id, the reason.
     examples: dict[str, str] = dataclasses.field(default_factory=dict)  # For each note, one id.
     masks: dict[str, str] = dataclasses.field(default_factory=dict)  # For each mask, its image.
+    notes: list[str] = dataclasses.field(default_factory=list)  # On the set as a whole.
 
     def count(self, name: str, form: Form, times: int = 1) -> None:
         self.forms[form] += times

@@ -100,7 +100,7 @@ class ImageFolder(Source):
         def key(index: int) -> str:
             # A TIFF file can mark pixels as missing, and they are stored as the background.
             may_be_filled = not files[index].lower().endswith(_WITHOUT_NO_DATA)
-            return f"{self._version(rows[index])} {image_format.background * may_be_filled}"
+            return f"{self.version(rows[index])} {image_format.background * may_be_filled}"
 
         def records(indices: np.ndarray) -> Iterator[Record]:
             stacks = np.where(numbers[indices] == _WHOLE, None, files[indices])
@@ -129,7 +129,7 @@ class ImageFolder(Source):
         rows = rows[np.unique(self.files[rows], return_index=True)[1]]
         cache = ImageCache(f"colour in {self.root}", ImageFormat(0, 0, 3, frames=self.frames))
         catalog, records = self.catalog.take(rows), functools.partial(_in_threads, look)
-        _, answers = cache.dataset(catalog, lambda index: self._version(rows[index]), records)
+        _, answers = cache.dataset(catalog, lambda index: self.version(rows[index]), records)
         return bool(answers.any())
 
     def _colour_record(self, path: Path) -> Record:
@@ -143,7 +143,12 @@ class ImageFolder(Source):
         except UnreadableImage as error:
             return Record(fault=error.reason)
 
-    def _version(self, row: int) -> str:
+    def place(self, row: int) -> tuple[Path, int | None]:
+        """Returns a row's file, and its frame there if it is not the whole file."""
+        number = int(self.numbers[row])
+        return self.root / self.files[row], None if number == _WHOLE else number
+
+    def version(self, row: int) -> str:
         """Returns text that changes whenever the row's file does."""
         try:
             stat = (self.root / self.files[row]).stat()
@@ -159,7 +164,7 @@ class ImageFolder(Source):
     def _of_files(self, names: np.ndarray, image: ImageFormat) -> Iterator[Record]:
         def decode(some: np.ndarray) -> list[Record]:
             readers = (functools.partial(self._whole, name, image.no_data) for name in some)
-            return _prepare(readers, image)
+            return prepare(readers, image)
 
         return _in_threads(decode, names)
 
@@ -167,7 +172,7 @@ class ImageFolder(Source):
         with open_stack(self.root / name, self.channels) as stack:
             for start in range(0, len(numbers), _GROUP_SIZE):
                 some = numbers[start : start + _GROUP_SIZE]
-                yield from _prepare((functools.partial(frame_of, stack, n) for n in some), image)
+                yield from prepare((functools.partial(frame_of, stack, n) for n in some), image)
 
 
 def _in_threads(work: Callable[[np.ndarray], list[Record]], items: np.ndarray) -> Iterator[Record]:
@@ -178,7 +183,7 @@ def _in_threads(work: Callable[[np.ndarray], list[Record]], items: np.ndarray) -
                 yield from records
 
 
-def _prepare(readers: Iterable[Callable[[], Frame]], image: ImageFormat) -> list[Record]:
+def prepare(readers: Iterable[Callable[[], Frame]], image: ImageFormat) -> list[Record]:
     """Returns a record for each function that reads a frame, resizing like images together."""
     records: list[Record] = []
     waiting: dict[tuple[object, ...], dict[int, np.ndarray]] = {}

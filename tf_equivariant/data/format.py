@@ -7,7 +7,7 @@ high-bit-depth data. An image is *prepared* once it has intensities at the model
 
 import dataclasses
 from types import ModuleType
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -79,6 +79,11 @@ class ImageFormat:
     intensity: Intensity | None = None  # Without one, all values are rounded to 8 bits.
     background: tuple[float, ...] = ()  # Each channel's intensity; black if empty.
     no_data_8bit: int | None = None  # The value of a missing pixel in 8-bit data, as given.
+    # The rest say which regions of a file the model takes, if not the whole of it.
+    regions: Literal["given", "auto", "tiles"] | None = None
+    tiles: int | None = None  # Their side, in the file's pixels.
+    box_margin: float = 0.0  # Around an object's box, as a share of its longer side.
+    hide_neighbours: bool = False
 
     @property
     def shape(self) -> tuple[int, int, int]:

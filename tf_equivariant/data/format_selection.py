@@ -20,6 +20,7 @@ from tf_equivariant.data.format import ImageFormat, Intensity, IntensityRange
 from tf_equivariant.data.frames import Frame, is_opacity
 from tf_equivariant.data.id_matching import file_and_frame
 from tf_equivariant.data.io.stack import USUAL_CHANNELS
+from tf_equivariant.data.regions.boxes import frames_of
 
 logger = logging.getLogger(__name__)
 
@@ -180,7 +181,10 @@ def _pages_as_channels(seen: list[_Summary], source: Source) -> int | None:
     pages, files = counts.most_common(1)[0] if counts else (0, 0)
     if not pages or settings.frames or source.channels or 2 * files <= len(seen):
         return None
-    if file_and_frame(source.catalog.ids[0])[1] is not None:
+    first = (
+        frames_of(source.catalog.ids[:1])[0] if source.catalog.regions else source.catalog.ids[0]
+    )
+    if file_and_frame(first)[1] is not None:
         if pages <= USUAL_CHANNELS:
             logger.info(
                 "The file's %d pages are read as frames; --channels %d makes them one image.",

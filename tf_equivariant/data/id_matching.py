@@ -59,7 +59,7 @@ class IdIndex:
             return [self._exact[name]], ""
         # pandas writes whole numbers as 1.0 once a column has a gap.
         whole_number = re.sub(r"^(\d+)\.0+$", r"\1", name)
-        for tails in map(_tails, dict.fromkeys([_path_in_url(name), name, whole_number])):
+        for tails in map(_tails, dict.fromkeys([path_in_url(name), name, whole_number])):
             if found := self._whole.get(tails[0]) or self._parts.get(tails[0]):
                 return found, ""
             for index in self._whole, self._stems:
@@ -120,7 +120,7 @@ def _count_images(matches: list[Match]) -> int:
     return len({rows[0] for rows, _ in matches if len(rows) == 1})
 
 
-def _path_in_url(name: str) -> str:
+def path_in_url(name: str) -> str:
     """Decodes percent escapes, and drops a URL's query and Label Studio's local-files prefix."""
     name = name.rpartition("/data/local-files/?d=")[2]
     return unquote(name.partition("?")[0] if "://" in name else name)

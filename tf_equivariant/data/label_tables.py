@@ -9,6 +9,7 @@ import dataclasses
 import logging
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -17,8 +18,9 @@ import numpy as np
 from tf_equivariant.core.errors import UserError, counted
 from tf_equivariant.core.paths import PathLike
 from tf_equivariant.data.csv_files import Table, as_written, read_table, read_text
-from tf_equivariant.data.dataset import SPLIT_NAMES, Catalog, encode_labels
-from tf_equivariant.data.id_matching import IdIndex, has_image_ending, is_number
+from tf_equivariant.data.dataset import SPLIT_NAMES, Catalog
+from tf_equivariant.data.id_matching import IdIndex, file_and_frame, has_image_ending, is_number
+from tf_equivariant.data.regions.boxes import BOX_HEADINGS, SAME_OBJECT, frames_of, overlaps
 
 logger = logging.getLogger(__name__)
 
@@ -151,6 +153,31 @@ class LabelTable(ImageTable):
     def further_columns(self) -> list[int]:
         return self._filled_columns({self.id, self.label})
 
+    def follow_boxes(self, catalog: Catalog) -> None:
+        """Matches rows to the catalog's regions by their boxes, if both have boxes.
+
+        A region's number changes when a box before it is deleted, or a frame is segmented again.
+        """
+        if not catalog.regions or (boxes := boxes_in(self.table)) is None:
+            return
+        rows_of = defaultdict(list)
+        for row, frame in enumerate(frames_of(catalog.ids)):
+            rows_of[as_written(frame)].append(row)
+        for at, (name, (rows, outer)) in enumerate(
+            zip(self.table.cells(self.id), self.matches, strict=True)
+        ):
+            if len(rows) > 1 or not boxes[at, 2:].all():
+                continue
+            file = file_and_frame(name)[0]
+            if rows:
+                own = as_written(self.names.ids[rows[0]])
+                file = own if rows[0] >= len(catalog) else own.rpartition("#")[0]
+            # Of two equal boxes, the row keeps the one that its id names.
+            near = np.array([*(x for x in rows if x < len(catalog)), *rows_of.get(file, ())], int)
+            shares = overlaps(catalog.regions.boxes[near], boxes[at])
+            best = [int(near[shares.argmax()])] if shares.max(initial=0) >= SAME_OBJECT else []
+            self.matches[at] = best, outer
+
     def sources(self) -> list[str]:
         """Returns how each row says that its label was given, or "" if it does not."""
         columns = self.table.headed("source")
@@ -246,6 +273,18 @@ class LabelTable(ImageTable):
         return candidates.pop()
 
 
+def boxes_in(table: Table) -> np.ndarray | None:
+    """Returns each row's box [N, 4], with zeros for a blank one; or None if the table has none."""
+    if not all(map(table.headed, BOX_HEADINGS)):
+        return None
+    columns = [table.cells(table.headed(heading)[0]) for heading in BOX_HEADINGS]
+    for line, *cells in zip(table.lines, *columns, strict=True):
+        if any(cells) and not all(map(is_number, cells)):
+            raise UserError(f"{table.path}, line {line}: {', '.join(cells)} is not a box in pixels")
+    numbers = [[float(cell.replace(",", ".") or 0) for cell in column] for column in columns]
+    return np.array(numbers).T.round().astype(int)
+
+
 def class_key(label: str) -> str:
     """Returns the same text for all spellings of a class. A table may hold only one of them."""
     return unicodedata.normalize("NFKC", label).casefold().rstrip(".\0")
@@ -287,9 +326,9 @@ def with_label_file(
 ) -> Catalog:
     """Returns the catalog with the table's labels and, if `splits`, those of its split column."""
     source = LabelTable(path, catalog.ids, id_column, label_column, root)
+    source.follow_boxes(catalog)
     found, _ = source.given_labels()
-    labels, class_names = encode_labels([found.get(row) for row in range(len(catalog))])
-    catalog = dataclasses.replace(catalog, labels=labels, class_names=class_names)
+    catalog = catalog.with_labels([found.get(row) for row in range(len(catalog))])
     if source.split is None or not splits:
         return catalog
     found, _ = source.by_image(source.splits(source.split))

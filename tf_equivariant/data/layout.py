@@ -9,7 +9,7 @@ import os
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +31,7 @@ _CONTAINERS = {"images", "image", "imgs", "img"}
 # What Cellpose, ilastik, MVTec AD, ISIC, VOC and others call a mask, or a folder of masks.
 _MASK_WORDS = (
     r"(?:cp_|simple )?(?:masks?|labels?|seg|segmentations?(?:class|object)?|annotations?|trimaps?"
-    r"|gt|ground[ _-]?truth)"
+    r"|gt|ground[ _-]?truth|object (?:identities|predictions))"
 )
 _SUFFIXED = re.compile(rf"(?P<stem>.+?)(?P<word>[ ._-]{_MASK_WORDS})(?:[ _-]?\d+)?", re.IGNORECASE)
 _PREFIXED = re.compile(rf"(?P<word>{_MASK_WORDS}[ ._-])(?P<stem>.+)", re.IGNORECASE)
@@ -57,7 +57,7 @@ def image_files(root: Path) -> list[str]:
 
 def images_and_masks(root: Path, keep_masks: bool = False) -> tuple[list[str], dict[str, str]]:
     """Returns the images' relative paths, in order; and each mask left out, with its image."""
-    names = _without_side_arrays(list(_walk(root, "", frozenset())))
+    names = _without_side_arrays(list(walk(root)))
     masks = {} if keep_masks else _find_masks(root, names)
     return [name for name in names if name not in masks], masks
 
@@ -121,8 +121,27 @@ def catalog_of(ids: list[str]) -> Catalog:
     return Catalog(np.array(ids, object), *labels, splits)
 
 
-def _walk(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[str]:
-    """Yields images' relative paths, in order. It follows links, but not cycles."""
+def mask_subject(name: str) -> tuple[str, bool]:
+    """Returns the path, less its ending, of a mask's image; and whether it is named as a mask."""
+    folder, stem = posixpath.split(_ENDING.sub("", name))
+    match = _SUFFIXED.fullmatch(stem) or _PREFIXED.fullmatch(stem)
+    return posixpath.join(folder, match["stem"] if match else stem), bool(
+        match or _FOLDER.search(name)
+    )
+
+
+def without_image_word(stem: str) -> str:
+    """Returns the 7 of 7_img, which its mask may share."""
+    return _IMAGE_WORD.sub("", stem)
+
+
+def walk(
+    folder: Path,
+    is_wanted: Callable[[str], bool] = is_image,
+    prefix: str = "",
+    ancestors: frozenset[Path] = frozenset(),
+) -> Iterator[str]:
+    """Yields the relative paths of the wanted files, in order. It follows links, but not cycles."""
     if (place := real(folder)) in ancestors:
         return
     with os.scandir(folder) as entries:
@@ -132,10 +151,10 @@ def _walk(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[str
             continue
         if is_folder:
             try:
-                yield from _walk(folder / name, f"{prefix}{name}/", ancestors | {place})
+                yield from walk(folder / name, is_wanted, f"{prefix}{name}/", ancestors | {place})
             except PermissionError:
                 yield prefix + name  # It is reported as unreadable, as a file would be.
-        elif is_image(f"{folder}/{name}"):
+        elif is_wanted(f"{folder}/{name}"):
             yield prefix + name
 
 

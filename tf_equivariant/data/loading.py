@@ -7,7 +7,6 @@ chosen. `data_settings` makes their settings from whatever a Python caller gives
 import dataclasses
 import logging
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,6 +27,7 @@ from tf_equivariant.data.format_selection import (
 from tf_equivariant.data.in_memory import Data, as_settings
 from tf_equivariant.data.label_tables import may_have_splits, with_label_file
 from tf_equivariant.data.layout import describe_masks
+from tf_equivariant.data.regions.source import RegionFolder
 from tf_equivariant.data.tfds import Tfds
 
 logger = logging.getLogger(__name__)
@@ -35,6 +35,10 @@ logger = logging.getLogger(__name__)
 # The first that matches is used, so a folder wins over a TFDS name.
 SOURCES: tuple[type[Source], ...] = (Digits, IdxFolder, ImageFolder, NpzFile, Tfds)
 
+# The value of `--objects` for files that are crops already.
+_WHOLE = "whole"
+# The context around an object's box, as a share of its longer side. Boxes often cut an edge off.
+_BOX_MARGIN = 0.1
 # The number of warnings of one kind, which keeps a bad folder from flooding the terminal.
 _MOST_WARNINGS = 20
 # The number of images that are checked for being nearly black or blank.
@@ -95,13 +99,14 @@ def select(
     """Finds the images, to be read in the given format or in one that suits them.
 
     Args:
-        settings: Which images to read. Only `intensity_range` and `frames` override a format.
+        settings: Which images to read. `intensity_range`, `frames` and those about regions
+            override a format.
         image_format: A trained model's format.
         file_splits: Whether a split column in the label file overrides the data's own splits.
         precedent: Another run's format, which decides what the settings leave open.
         usual_channels: The preset's channels. They hold for pictures, but not for bands.
     """
-    kind = source_kind(settings.data)
+    source_kind(settings.data)
     if settings.files and not Path(settings.data).is_dir():
         raise UserError(f"--files lists the images of a folder, and {settings.data} is not one")
     asked = None if settings.channels == usual_channels else settings.channels
@@ -109,26 +114,50 @@ def select(
         image_format = _overridden(image_format, settings)
         limits, frames = image_format.intensity_range, image_format.frames
         settings = dataclasses.replace(settings, intensity_range=limits, frames=frames)
-        source = kind(settings, image_format.bands)
+        source = open_source(_with_regions_of(image_format, settings), image_format.bands)
     elif precedent:
-        source = kind(inherit_settings(settings, precedent), asked or precedent.bands)
+        source = open_source(inherit_settings(settings, precedent), asked or precedent.bands)
     else:
-        source = kind(settings, asked)
+        source = open_source(settings, asked)
     labelled = None
     if file_splits and settings.labels and may_have_splits(Path(settings.labels)):
         labelled = _with_table(source.catalog, settings, splits=True)
     rows = (source.catalog if labelled is None else labelled).in_split(settings.split)
     if image_format:
-        return Selection(source, rows, image_format, labelled)
-    chosen = choose_format(source, rows)
+        return Selection(source, rows, _for_regions(image_format, source), labelled)
+    chosen = _for_regions(choose_format(source, rows), source)
     chosen = inherit_calibration(chosen, precedent, settings) if precedent else chosen
     return Selection(source, rows, chosen, labelled)
 
 
-def open_embedded(settings: DataSettings, channels: int | None, ids: Iterable[str]) -> Source:
+def open_source(settings: DataSettings, channels: int | None = None) -> Source:
+    """Lists the images, or their regions if the settings ask for those."""
+    kind = source_kind(settings.data)
+    if not settings.tiles and settings.objects in (None, _WHOLE):
+        if not settings.objects and (settings.box_margin or settings.hide_neighbours):
+            raise UserError("--box-margin and --hide-neighbours are for objects; give --objects")
+        return kind(settings, channels)
+    if kind is not ImageFolder:
+        raise UserError(
+            f"regions are cut from image files, and {settings.data} is not a folder of them"
+        )
+    if settings.objects:
+        margin = _BOX_MARGIN if settings.box_margin is None else settings.box_margin
+        # An object's size tells much about its class, so all of them are shrunk alike.
+        keep_size = settings.keep_size or settings.fit in (None, "pad")
+        settings = dataclasses.replace(settings, box_margin=margin, keep_size=keep_size)
+    return RegionFolder.find(settings, channels)
+
+
+def open_embedded(settings: DataSettings, image: ImageFormat, catalog: Catalog) -> Source:
     """Opens the source of images that were embedded. A folder may hold far more than those."""
     kind = source_kind(settings.data)
-    return ImageFolder(settings, channels, ids) if kind is ImageFolder else kind(settings, channels)
+    if kind is not ImageFolder:
+        return kind(settings, image.bands)
+    if catalog.regions:
+        settings = dataclasses.replace(settings, box_margin=image.box_margin)
+        return RegionFolder.known(settings, image.bands, catalog)
+    return ImageFolder(settings, image.bands, catalog.ids)
 
 
 def source_kind(data: str) -> type[Source]:
@@ -160,7 +189,7 @@ def notes(dataset: Dataset) -> list[str]:
     ]
     if masks := dataset.survey.masks:
         lines.insert(0, f"{describe_masks(masks)}; --keep-masks reads masks as images")
-    return lines
+    return [*dataset.survey.notes, *lines]
 
 
 def contrast_warning(dataset: Dataset) -> str | None:
@@ -195,14 +224,15 @@ def _warn(dataset: Dataset, settings: DataSettings) -> None:
     survey = dataset.survey
     unusable = [f"{name}: {reason}" for name, reason in survey.unusable.items()]
     if unusable and (settings.strict or not len(dataset)):
-        files = counted(len(unusable), "file")
+        files = counted(len(unusable), "item" if dataset.catalog.regions else "file")
         raise UserError(f"cannot read {files} in {settings.data}; {unusable[0]}")
     for line in unusable[:_MOST_WARNINGS]:
         logger.warning("skipped %s", line)
     if unusable:
         total = len(unusable) + len(dataset)
         more = "; `tf-equivariant inspect` names them all" if len(unusable) > _MOST_WARNINGS else ""
-        logger.warning("skipped %d of %d files%s", len(unusable), total, more)
+        kind = "regions, frames and annotations" if dataset.catalog.regions else "files"
+        logger.warning("skipped %d of %d %s%s", len(unusable), total, kind, more)
     for line in notes(dataset)[:_MOST_WARNINGS]:
         logger.warning("%s", line)
     if advice := contrast_warning(dataset):
@@ -214,6 +244,39 @@ def _with_table(catalog: Catalog, settings: DataSettings, splits: bool) -> Catal
     path = Path(str(settings.labels))
     columns = settings.id_column, settings.label_column
     return with_label_file(catalog, path, *columns, splits=splits, root=settings.data)
+
+
+def _with_regions_of(image: ImageFormat, settings: DataSettings) -> DataSettings:
+    """Returns the settings, with what they leave open about regions as a model was trained."""
+    if not (settings.objects or settings.tiles):
+        if image.regions == "given":
+            raise UserError(
+                "the model was trained on annotated objects; give --objects with these images' "
+                f"annotations, or --objects auto, or --objects {_WHOLE} if each file is one object"
+            )
+        objects = "auto" if image.regions == "auto" else None
+        settings = dataclasses.replace(settings, objects=objects, tiles=image.tiles)
+    if settings.objects in (None, _WHOLE) or image.regions not in ("given", "auto"):
+        return settings
+    margin, hides = settings.box_margin, settings.hide_neighbours
+    return dataclasses.replace(
+        settings,
+        box_margin=image.box_margin if margin is None else margin,
+        hide_neighbours=image.hide_neighbours if hides is None else hides,
+    )
+
+
+def _for_regions(image: ImageFormat, source: Source) -> ImageFormat:
+    """Returns the format, with a record of how the source's regions are cut, if it has any."""
+    settings, is_cut = source.settings, isinstance(source, RegionFolder)
+    kind: Any = "tiles" if settings.tiles else "auto" if settings.objects == "auto" else "given"
+    return dataclasses.replace(
+        image,
+        regions=kind if is_cut else None,
+        tiles=settings.tiles,
+        box_margin=is_cut * (settings.box_margin or 0.0),
+        hide_neighbours=is_cut and bool(settings.hide_neighbours),
+    )
 
 
 def _overridden(image: ImageFormat, settings: DataSettings) -> ImageFormat:

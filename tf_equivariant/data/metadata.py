@@ -35,13 +35,13 @@ class Column(NamedTuple):
     codes: np.ndarray  # int32 [N]: each image's index into `values`, or −1 if it has none
 
     @classmethod
-    def of(cls, name: str, cells: Sequence[str]) -> Self:
-        """Encodes each image's cell, which is "" if it has none."""
+    def of(cls, name: str, cells: Sequence[str], as_text: bool = False) -> Self:
+        """Encodes each image's cell, which is "" if it has none. With `as_text`, no other is."""
         distinct = {*cells} - {""}
         kind: Any = "text"
-        if all(map(_NUMBER.fullmatch, distinct - UNKNOWN_MARKS)):
+        if not as_text and all(map(_NUMBER.fullmatch, distinct - UNKNOWN_MARKS)):
             kind, distinct = "number", {*filter(_NUMBER.fullmatch, distinct)}
-        elif all(map(_ISO_DATE.fullmatch, distinct - UNKNOWN_MARKS)):
+        elif not as_text and all(map(_ISO_DATE.fullmatch, distinct - UNKNOWN_MARKS)):
             kind, distinct = "date", distinct - UNKNOWN_MARKS
         values = sorted(sorted(distinct), key=_as_number if kind == "number" else _natural_order)
         code_of = {value: code for code, value in enumerate(values)}
@@ -54,10 +54,8 @@ class Column(NamedTuple):
 
 def read_metadata(path: PathLike, ids: np.ndarray, root: PathLike | None) -> list[Column]:
     """Returns a table's columns for the images that have these ids, which lie below `root`."""
-    source = ImageTable(Path(path), ids)
-    table, source.id = source.table, _naming_column(source)
-    source.match(root)
-    columns = source.further_columns()
+    source = _matched(Path(path), ids, root)
+    table, columns = source.table, source.further_columns()
     if len(columns) * len(ids) > _MAX_CELLS:
         raise UserError(
             f"{path} has {len(columns)} columns, and the limit for {len(ids):,} images is "
@@ -79,6 +77,13 @@ def read_metadata(path: PathLike, ids: np.ndarray, root: PathLike | None) -> lis
         )
         for place, at in enumerate(columns)
     ]
+
+
+def unmatched_names(path: Path, ids: np.ndarray) -> list[str]:
+    """Returns the names in a table of metadata that are of none of these images."""
+    source = _matched(path, ids, None)
+    pairs = zip(source.table.cells(source.id), source.matches, strict=True)
+    return list(dict.fromkeys(name for name, (rows, _) in pairs if name and not rows))
 
 
 def find_batches(columns: Sequence[Column], clusters: np.ndarray) -> list[dict[str, Any]]:
@@ -106,6 +111,13 @@ def find_batches(columns: Sequence[Column], clusters: np.ndarray) -> list[dict[s
                 shares = {"share": round(float(share), 3), "elsewhere": round(float(elsewhere), 3)}
                 found[number] = {"cluster": int(number), **named, **shares}
     return [dict(found[number]) for number in sorted(found)]
+
+
+def _matched(path: Path, ids: np.ndarray, root: PathLike | None) -> ImageTable:
+    source = ImageTable(path, ids)
+    source.id = _naming_column(source)
+    source.match(root)
+    return source
 
 
 def _naming_column(source: ImageTable) -> int:

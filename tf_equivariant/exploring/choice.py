@@ -8,6 +8,7 @@ such as scale bars, would pass for an orientation, so they are blanked first.
 """
 
 import dataclasses
+import logging
 import time
 from typing import Any, NamedTuple
 
@@ -18,8 +19,11 @@ from sklearn.metrics import euclidean_distances
 from tf_equivariant.core.pictures import median_intensity
 from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.data.loading import select
+from tf_equivariant.data.regions.hints import region_hint
 from tf_equivariant.exploring.state import KnownImages
 from tf_equivariant.features.preprocessing import distinct_rows, sample_rows
+
+logger = logging.getLogger(__name__)
 
 # The most images to measure. Comparing every pair takes a time that grows as the square of this.
 _SAMPLE = 800
@@ -100,7 +104,11 @@ class Measurements(NamedTuple):
 
 def choose_recipe(data: DataSettings) -> FirstLook:
     """Measures a sample of the images, and returns the choice and a record of that sample."""
-    selection = select(dataclasses.replace(data, image_size=(_SIDE, _SIDE)))
+    # Objects are padded unless a fit is given, and the padding would pass for their background.
+    fit = "stretch" if data.objects and not (data.fit or data.keep_size) else data.fit
+    selection = select(dataclasses.replace(data, image_size=(_SIDE, _SIDE), fit=fit))
+    if hint := region_hint(selection.source):
+        logger.warning("%s", hint)
     rows = selection.rows[sample_rows(len(selection.rows), _SAMPLE)]
     began = time.perf_counter()
     sample = dataclasses.replace(selection, rows=rows, labelled=None).load()
@@ -108,6 +116,8 @@ def choose_recipe(data: DataSettings) -> FirstLook:
     sides = sample.survey.tally(lambda form: max(form.height, form.width))
     glyphs = max(sides) <= _LARGEST_GLYPH and sample.format.channels == 1
     choice = _choose(measure(sample.read(slice(None))), glyphs)
+    if data.tiles and choice.method == "posefree":  # A tile is not centred on anything.
+        choice = choice._replace(settings=choice.settings | {"find_centre": False})
     return FirstLook(choice, KnownImages.of(sample, len(selection.rows)), seconds)
 
 

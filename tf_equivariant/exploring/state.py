@@ -22,7 +22,7 @@ from tf_equivariant.core.settings import DataSettings, flag
 from tf_equivariant.core.storage import parsed, read_json, write_json
 from tf_equivariant.data.dataset import Dataset
 from tf_equivariant.data.format import ImageFormat
-from tf_equivariant.data.loading import Selection, select, source_kind
+from tf_equivariant.data.loading import Selection, open_source, select, source_kind
 from tf_equivariant.data.metadata import read_metadata
 from tf_equivariant.exports.manifest import versions
 from tf_equivariant.features.files import read_features
@@ -41,6 +41,7 @@ SOURCE_SETTINGS = (
     "strict",
     "keep_masks",
     "files",
+    "objects",
 )
 _FILE = "explore.json"
 # This many images estimate the share that two sets have in common to within a few points.
@@ -119,7 +120,7 @@ def check_request(asked: Mapping[str, Any], out: Path, clusters: int | str) -> P
 def check_metadata(asked: Mapping[str, Any], table: Path) -> None:
     """Reads the table once before the training, so that a fault in it shows at once."""
     data = DataSettings(**{k: v for k, v in asked.items() if k in DataSettings.__annotations__})
-    read_metadata(table, source_kind(data.data)(data).catalog.ids, data.data)
+    read_metadata(table, open_source(data).catalog.ids, data.data)
 
 
 def plan_bytes(out: Path) -> bytes | None:

@@ -55,7 +55,7 @@ def decide(asked: Mapping[str, Any], clusters: int | str) -> Plan:
     # This also refuses a wrong combination before the plan is stored.
     config, speeds = preset_config(method, **settings, **source), Speeds(reading)
     if config.training.pretrained:
-        with_merging = given.get("merge_tokens", choice.isolated)
+        with_merging = given.get("merge_tokens", choice.isolated and not config.data.tiles)
         speeds = Speeds(reading, *time_encoder(config, with_merging))
     else:
         unused = "pretrained", "merge_tokens"

@@ -121,12 +121,13 @@ def fingerprint(model: Exportable, config: Config, image: ImageFormat) -> str:
     # Implied values are left out, so that a release with more settings finds the same fingerprint.
     implied = migrations.implied_settings(type(config.model))
     chosen = {k: v for k, v in dataclasses.asdict(config.model).items() if v != implied[k]}
-    chosen |= {
-        k: v for k, v in image.non_defaults().items() if k not in ("intensity_range", "frames")
-    }
+    # These say what to read, and a command may override them.
+    reading = "intensity_range", "frames", "regions", "tiles", "box_margin", "hide_neighbours"
+    chosen |= {k: v for k, v in image.non_defaults().items() if k not in reading}
     if isinstance(model, Frozen):
         chosen["pretrained_size"] = tuple(model.encoder.size)
         chosen |= {"merge_tokens": True} if model.merge_tokens else {}
+        chosen |= {"pools_patches": True} if model.pools_patches else {}
     if isinstance(model, UserModel):
         chosen["answers"] = model.answers_digest
     form = (*image.shape, image.intensity_range)

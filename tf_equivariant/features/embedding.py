@@ -58,6 +58,10 @@ def embed(
     strict: bool = False,
     keep_masks: bool = False,
     files: PathLike | None = None,
+    objects: PathLike | None = None,
+    tiles: int | None = None,
+    box_margin: float | None = None,
+    hide_neighbours: bool | None = None,
     projector: PathLike | None = None,
     shard: str | None = None,
     precision: str = "float32",
@@ -82,6 +86,12 @@ def embed(
         strict: Whether an unreadable file is an error, not a warning.
         keep_masks: Whether segmentation masks that lie beside their images are read too.
         files: A JSON file that lists which files of the folder to read, as `--files` takes.
+        objects: The annotations whose objects are embedded, or "auto" to find them, or "whole" if
+            each file is one. By default, regions are found as in training.
+        tiles: The side of the tiles to embed, in pixels.
+        box_margin: The context around an object, as a share of its longer side; by default as in
+            training, or 0.1.
+        hide_neighbours: Whether other objects are painted out of each crop; likewise.
         projector: A folder to fill for TensorBoard's projector.
         shard: "K/N" takes only the Kth of N equal parts, counted from 1. The other steps read the
             parts' files as one. "auto" takes this task's part under `TF_CONFIG` or Slurm's `srun`,
@@ -106,7 +116,7 @@ def embed(
         shard, out = _own_shard(out)
         # The tasks would overwrite each other's projector files.
         projector = None if launched_task().rank else projector
-    guard = Guard(data, labels)
+    guard = Guard(data, labels, objects)
     if out:
         guard.named(out)
     if projector is not None:
@@ -126,6 +136,10 @@ def embed(
         strict=strict,
         keep_masks=keep_masks,
         files=files,
+        objects=objects,
+        tiles=tiles,
+        box_margin=box_margin,
+        hide_neighbours=hide_neighbours,
     )
     selection = select(settings, model.manifest.image)
     selection = selection.shard(*part) if part else selection

@@ -33,6 +33,7 @@ from tf_equivariant.data.dataset import (
     label_column,
 )
 from tf_equivariant.data.format import ImageFormat
+from tf_equivariant.data.regions.boxes import Regions
 from tf_equivariant.exports.model import Model
 from tf_equivariant.features.parquet import read_parquet
 from tf_equivariant.features.provenance import Relocation, file_states
@@ -126,6 +127,7 @@ def _parse(arrays: dict[str, Any], file: Path | None, labelled: bool) -> Feature
         as_text(arrays.get("ids", np.arange(count))),
         *(_stored_labels(arrays, count, path) if labelled else (None, ())),
         as_text(arrays["splits"]) if "splits" in arrays else None,
+        Regions.from_arrays(arrays, count),
     )
     fingerprint = as_text(arrays["fingerprint"]).flat[0] if "fingerprint" in arrays else None
     try:
@@ -136,7 +138,7 @@ def _parse(arrays: dict[str, Any], file: Path | None, labelled: bool) -> Feature
     states = _if_shaped(arrays.get("file_states"), (count, 4))
     data, model = source.data, source.model
     if file:
-        relocation = Relocation(real(path), source.file, catalog.ids, states, digests, source.image)
+        relocation = Relocation(real(path), source.file, catalog, states, digests, source.image)
         data, model = relocation.data(data), model and relocation.model(model, fingerprint)
     return Features(
         values,
@@ -209,6 +211,7 @@ def feature_metadata(
         "fingerprint": model.manifest.fingerprint,
         "source": source_json(data, dataset.format, out, model.location, shard),
         "file_states": states,
+        **(catalog.regions.arrays() if catalog.regions else {}),
     }
     return {key: value for key, value in metadata.items() if value is not None}
 
@@ -317,7 +320,12 @@ def _merge(parts: _Parts) -> Features:
             [np.full(len(c), "train", object) if c.splits is None else c.splits for c in catalogs]
         )
     values = concatenated([each.values for _, each in parts])
-    catalog = Catalog(ids, *_merged_labels(catalogs), splits)
+    regions = [each.regions for each in catalogs if each.regions]
+    if 0 < len(regions) < len(catalogs):
+        raise UserError("some of the feature files are of regions, and others of whole images")
+    catalog = Catalog(
+        ids, *_merged_labels(catalogs), splits, Regions.joined(regions) if regions else None
+    )
     return dataclasses.replace(
         first,
         values=values,
@@ -355,7 +363,10 @@ def _under_one_folder(parts: _Parts) -> tuple[list[Catalog], DataSettings | None
         return catalogs, None
     root = Path(os.path.commonpath(folders))
     starts = ["".join(f"{step}/" for step in each.relative_to(root).parts) for each in folders]
-    moved = [dataclasses.replace(c, ids=s + c.ids) for s, c in zip(starts, catalogs, strict=True)]
+    moved = [
+        dataclasses.replace(c, ids=s + c.ids, regions=c.regions and c.regions.below(s))
+        for s, c in zip(starts, catalogs, strict=True)
+    ]
     return moved, DataSettings(str(root), "all")
 
 

@@ -21,7 +21,7 @@ import numpy as np
 
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.settings import DataSettings
-from tf_equivariant.data.dataset import Dataset
+from tf_equivariant.data.dataset import Catalog, Dataset
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.loading import Selection, open_embedded
 from tf_equivariant.exports.manifest import read_manifest
@@ -34,7 +34,7 @@ NO_STAMP: Stamp = (-1, -1, -1)
 _BLOCK_BYTES = 2**18
 # It reads this many blocks at most (16 MB), evenly spaced, so that a huge stack costs little.
 _MAX_BLOCKS = 64
-_FRAME_NUMBER = re.compile(r"#\d+\Z")
+_FRAME_NUMBER = re.compile(r"(#\d+){1,2}\Z")
 _IDX_ID = re.compile(r"(train|test)/\d+")
 
 # This many images, spread over the set, are enough to recognise a folder.
@@ -57,11 +57,13 @@ def digests_by_id(dataset: Dataset) -> dict[str, int]:
     return dict(zip(dataset.catalog.ids, digests, strict=True))
 
 
-def open_images(data: DataSettings, image: ImageFormat, ids: Iterable[str]) -> Selection:
-    """Lists at least the images that have these ids, to be read in the format `image`."""
+def open_images(data: DataSettings, image: ImageFormat, catalog: Catalog) -> Selection:
+    """Lists at least the images of this catalog, to be read in the format `image`."""
     settings = DataSettings(data.data, "all", data.data_dir, frames=image.frames)
     settings = dataclasses.replace(settings, intensity_range=image.intensity_range)
-    source = open_embedded(settings, image.bands, ids)
+    # Regions that a catalog records are read with their neighbours, and must be cached as such.
+    image = dataclasses.replace(image, hide_neighbours=False)
+    source = open_embedded(settings, image, catalog)
     return Selection(source, np.arange(len(source.catalog)), image, None)
 
 
@@ -138,7 +140,7 @@ class Relocation(NamedTuple):
     file: Path  # the feature file's real path
     origin: Path | None  # the path that it was written to, if it records one
     # The rest is what it records of its images, as in `Features`.
-    ids: np.ndarray
+    catalog: Catalog
     file_states: np.ndarray | None
     digests: np.ndarray | None
     image: ImageFormat
@@ -160,10 +162,12 @@ class Relocation(NamedTuple):
         return data
 
     def _images(self, recorded: Path) -> Path | None:
-        sample = np.unique(np.linspace(0, len(self.ids) - 1, _SAMPLE_SIZE).astype(int))
+        sample = np.unique(np.linspace(0, len(self.catalog) - 1, _SAMPLE_SIZE).astype(int))
 
         def present(path: Path) -> np.ndarray:
-            return sample[list(map(os.path.isfile, image_paths(str(path), self.ids[sample])))]
+            return sample[
+                list(map(os.path.isfile, image_paths(str(path), self.catalog.ids[sample])))
+            ]
 
         for path, has_moved in self._candidates(recorded):
             here, there = present(path), present(recorded)
@@ -197,7 +201,7 @@ class Relocation(NamedTuple):
 
     def _has_same_images(self, rows: np.ndarray, path: Path, recorded: Path) -> bool:
         """Returns whether enough of these rows' images at `path` are those that were embedded."""
-        ids, checksum = self.ids[rows], functools.cache(file_checksum)
+        ids, checksum = self.catalog.ids[rows], functools.cache(file_checksum)
         if self.file_states is None:
             expected = [checksum(file) for file in image_paths(str(recorded), ids)]
         else:
@@ -209,7 +213,8 @@ class Relocation(NamedTuple):
             return False
         # The bytes can differ where the pixels do not, and the original may itself have changed.
         with suppress(UserError, OSError):
-            digests = current_digests(open_images(DataSettings(str(path)), self.image, ids), ids)
+            images = open_images(DataSettings(str(path)), self.image, self.catalog.take(rows))
+            digests = current_digests(images, ids)
             pairs = zip(ids, self.digests[rows].tolist(), strict=True)
             unchanged = sum(digests.get(name) == digest for name, digest in pairs)
             return unchanged >= _MIN_UNCHANGED * len(ids)

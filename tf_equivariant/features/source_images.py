@@ -57,11 +57,12 @@ class Pixels:
     """Reads a feature file's images by row. `data` is where they are, if they have moved."""
 
     def __init__(self, features: Features, data: PathLike | None = None) -> None:
-        self.ids = features.catalog.ids
+        self.ids, self._catalog = features.catalog.ids, features.catalog
         self.format = features.image or ANY_PICTURE
         self.folder: Path | None = None
         self.source: Source | None = None  # None for TFDS, which is read through the cache
         self._reader: Reader | None = None
+        self._rows: dict[str, np.ndarray] = {}
         settings = features.data
         if data is not None:
             settings = DataSettings(str(as_path(data, "data")), split="all")
@@ -77,7 +78,7 @@ class Pixels:
             rows = _rows_by_id(dataset.catalog.ids)
             return lambda name: dataset.read(rows[name])[0]
         reading = {key: getattr(image, key) for key in ("intensity_range", "frames", "no_data")}
-        source = open_embedded(dataclasses.replace(settings, **reading), image.bands, self.ids)
+        source = open_embedded(dataclasses.replace(settings, **reading), image, self._catalog)
         self.source = source
         self.folder = source.root if isinstance(source, ImageFolder) else None
         rows = self._rows = _rows_by_id(source.catalog.ids)
@@ -90,6 +91,11 @@ class Pixels:
         with suppress(UserError, KeyError):
             return self._reader(self.ids[row]) if self._reader else None
         return None
+
+    def source_row(self, row: int) -> int | None:
+        """Returns an image's row in `source`, or None if it is not there."""
+        found = self._rows.get(self.ids[row])
+        return None if found is None else int(found[0])
 
     def frame(self, row: int) -> Frame | None:
         """Returns an image as it is stored, or None if it is not found."""
@@ -197,7 +203,9 @@ def warn_of_changed_images(features: Features, data: PathLike | None = None) -> 
         return []
     ids, digests = features.catalog.ids[rows], dict[str, int]()
     with suppress(UserError, OSError):
-        images = provenance.open_images(settings, features.image, ids)
+        images = provenance.open_images(
+            settings, features.image, features.catalog.take(np.array(rows))
+        )
         digests = provenance.current_digests(images, ids)
     pairs = zip(ids, features.digests[rows].tolist(), strict=True)
     changed = sorted(name for name, digest in pairs if digests.get(name, digest) != digest)

@@ -11,8 +11,9 @@ import numpy as np
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.paths import Guard, PathLike, as_path
 from tf_equivariant.data.csv_files import write_csv
-from tf_equivariant.data.dataset import Catalog, count_classes, encode_labels, label_column
+from tf_equivariant.data.dataset import Catalog, count_classes, label_column
 from tf_equivariant.data.label_tables import with_label_file
+from tf_equivariant.data.regions.tables import write_frame_list
 from tf_equivariant.features.files import Features, FeatureSource, read_features
 
 Labels = PathLike | Mapping[str, Any] | Sequence[Any] | np.ndarray
@@ -64,11 +65,19 @@ def table_path(out: PathLike | None, guard: Guard) -> Path | None:
     return None if out is None else Path(out)
 
 
-def write_or_return(columns: Columns, out: Path | None) -> dict[str, Any]:
-    """Writes the table and returns `{"out": path}`, or returns the columns if there is no `out`."""
+def write_or_return(
+    columns: Columns, out: Path | None, catalog: Catalog, rows: np.ndarray | None = None
+) -> dict[str, Any]:
+    """Writes the table and returns `{"out": path}`, or returns the columns if there is no `out`.
+
+    The table is about these `rows` of the catalog, or all of them, and gains any boxes.
+    """
+    columns = columns | (catalog if rows is None else catalog.take(rows)).region_columns()
     if out is None:
         return columns
     write_csv(out, columns)
+    if rows is None:
+        write_frame_list(out, catalog)
     return {"out": str(out)}
 
 
@@ -89,5 +98,4 @@ def _with_label_values(
     filled = np.full(column.size, "" if known.dtype.kind in "SU" else -1, object)
     filled[given] = known
     read = label_column(np.array(filled.tolist()).reshape(column.shape), len(catalog))
-    numbers, names = encode_labels(read)
-    return dataclasses.replace(catalog, labels=numbers, class_names=names)
+    return catalog.with_labels(read)

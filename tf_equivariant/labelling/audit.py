@@ -100,7 +100,7 @@ def audit(
         "disputed": int((classes != best).sum()),
         "classes": class_names,
         "confusion": counts.tolist(),
-        **tables.write_or_return(columns, out),
+        **tables.write_or_return(columns, out, features.catalog, rows[order]),
     }
 
 

@@ -27,7 +27,7 @@ from tf_equivariant.features.rows import Rows
 from tf_equivariant.features.source_images import warn_of_changed_images
 from tf_equivariant.features.tables import Labels
 from tf_equivariant.labelling.ensemble import Classifier, fit_classifier
-from tf_equivariant.labelling.label_file import count_in_bulk
+from tf_equivariant.labelling.label_file import given_in_bulk
 from tf_equivariant.labelling.predict import head_target
 
 # Fewer unlabelled images than this cannot show how they differ from the labelled ones.
@@ -49,6 +49,8 @@ _MAX_SHARE_GAP = 0.15
 _MAX_CONFIDENCE_GAP = 0.05
 # The share of the labels that may have been given in bulk.
 _MAX_BULK = 0.2
+# Of a class's n labels in bulk, this many times √n are fitted.
+_BULK_FITTED = 3
 # Each gap must also pass this many standard errors, so that random labels are seldom rejected.
 _STANDARD_ERRORS = 3
 
@@ -78,7 +80,7 @@ def classify(
 
     Returns:
         "labelled", a count; by class, the counts "given", "predicted" and "total", and the
-        cross-validated "recall" of the given labels, which is None for a class with only one;
+        cross-validated "recall" of the given labels, less any given in bulk, or None without two;
         "cross_validated_accuracy" and its 95% Wilson "accuracy_interval", which are None if they
         would mislead, and then "no_accuracy_because" says why; any "export"; and "out", or with no
         `out` the columns.
@@ -102,10 +104,14 @@ def classify(
         )
     warn_of_changed_images(features)
 
-    classifier = fit_classifier(features.values, known, given)
+    in_bulk = np.zeros(len(known), bool)
+    if isinstance(labels, str | os.PathLike):
+        in_bulk = given_in_bulk(Path(labels), catalog.ids[known])
+    is_fitted = _fitted(given, in_bulk)
+    classifier = fit_classifier(features.values, known[is_fitted], given[is_fitted])
     names = tables.label_values(catalog, classifier.classes)
     classes, confidence = classifier.predict(features.values)
-    classes[known], confidence[known] = classifier.given, 1
+    classes[known], confidence[known] = np.searchsorted(classifier.classes, given), 1
     source = np.full(len(catalog), "predicted")
     source[known] = "given"
 
@@ -113,23 +119,26 @@ def classify(
         return dict(Counter(map(str, names[classes[rows]])).most_common())
 
     correct = classifier.held_out.argmax(1) == classifier.given
-    clusters = _saved_clusters(Path(files[0]), features, known) if files else None
-    bias = _given_in_bulk(labels, len(known)) or _selection_bias(
-        classifier, features.values, known, classes[unknown], confidence[unknown], clusters
+    fitted, is_trusted = known[is_fitted], ~in_bulk[is_fitted]
+    clusters = _saved_clusters(Path(files[0]), features, fitted) if files else None
+    bias = _selection_bias(
+        classifier, features.values, fitted, classes[unknown], confidence[unknown], clusters
     )
+    if in_bulk.mean() > _MAX_BULK:
+        bias = "many labels were given in bulk, so their mistakes count as right"
     low, high = stats.binomtest(int(correct.sum()), len(correct)).proportion_ci(method="wilson")
     summary = {
         "labelled": len(known),
         "given": counts(known),
         "predicted": counts(unknown),
         "total": counts(slice(None)),
-        "recall": _recalls(names, classifier.given, correct),
+        "recall": _recalls(names, classifier.given[is_trusted], correct[is_trusted]),
         "cross_validated_accuracy": None if bias else float(correct.mean()),
         "accuracy_interval": None if bias else (float(low), float(high)),
         "no_accuracy_because": bias,
     }
     columns = {"id": catalog.ids, "label": names[classes], "confidence": confidence.round(3)}
-    summary |= tables.write_or_return(columns | {"source": source}, out)
+    summary |= tables.write_or_return(columns | {"source": source}, out, catalog)
     if target:
         from tf_equivariant.labelling.heads import export_classifier
 
@@ -149,18 +158,26 @@ def _saved_clusters(file: Path, features: Features, rows: np.ndarray) -> np.ndar
 
 def _recalls(names: np.ndarray, given: np.ndarray, correct: np.ndarray) -> dict[str, float | None]:
     """Returns, by class, the share of its labels [n] whose held-out prediction is `correct` [n]."""
-    counts, right = np.bincount(given), np.bincount(given, correct)
+    counts, right = (
+        np.bincount(given, minlength=len(names)),
+        np.bincount(given, correct, len(names)),
+    )
     return {
         str(name): float(hits / count) if count > 1 else None
         for name, hits, count in zip(names, right, counts, strict=True)
     }
 
 
-def _given_in_bulk(labels: Labels | None, count: int) -> str | None:
-    """Returns why cross-validation misleads, if a table from `label` has many labels in bulk."""
-    if isinstance(labels, str | os.PathLike) and count_in_bulk(Path(labels)) > _MAX_BULK * count:
-        return "many labels were given in bulk, so their mistakes count as right"
-    return None
+def _fitted(classes: np.ndarray, in_bulk: np.ndarray) -> np.ndarray:
+    """Returns which of the labels [n] to fit: all but most of those that were given in bulk.
+
+    One named cluster can outnumber all the other labels, and its class would then take too much.
+    """
+    random, is_fitted = np.random.default_rng(0), ~in_bulk
+    for label in np.unique(classes[in_bulk]):
+        members = random.permutation(np.flatnonzero(in_bulk & (classes == label)))
+        is_fitted[members[: int(_BULK_FITTED * len(members) ** 0.5)]] = True
+    return is_fitted
 
 
 def _selection_bias(

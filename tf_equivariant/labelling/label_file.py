@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tf_equivariant.data.csv_files import csv_line, read_table, read_text
+from tf_equivariant.data.csv_files import as_written, csv_line, read_table, read_text
+from tf_equivariant.data.dataset import Catalog
 from tf_equivariant.data.label_tables import BULK_SOURCES, CHANGE_HEADING, LabelTable, is_resaved
 from tf_equivariant.labelling.history import LABEL, NO_ENTRY, Edit, History, grouped
 
@@ -28,8 +29,9 @@ _CHANGE_HEADING = re.compile(CHANGE_HEADING)
 class LabelFile:
     """The bytes of the table. Each row's are kept, so that one more label costs only a join."""
 
-    def __init__(self, history: History) -> None:
-        self._history = history
+    def __init__(self, history: History, images: Catalog) -> None:
+        self._history, self._regions = history, images.region_columns()
+        self._row_of = {name: row for row, name in enumerate(images.ids) if self._regions}
         self._start()
 
     def _start(self) -> None:
@@ -57,13 +59,17 @@ class LabelFile:
             others = [history.entry(field, name).value for field in columns]
             if label or any(others):
                 ends = (source, number) if label else ("", "")
-                self._lines[name] = csv_line([name, label, ends[0], *others, ends[1]])
+                row = self._row_of.get(name)
+                box = ["" if row is None else column[row] for column in self._regions.values()]
+                self._lines[name] = csv_line([name, label, ends[0], *box, *others, ends[1]])
             else:
                 self._lines[name] = b""  # Its place is kept, so every process has one order.
 
     def content(self) -> bytes:
         own = [field.removeprefix(_COLUMN) for field in self._columns]
-        heading = csv_line(["id", "label", "source", *own, f"change_{self.version}"])
+        heading = csv_line(
+            ["id", "label", "source", *self._regions, *own, f"change_{self.version}"]
+        )
         text = heading + b"".join(self._lines.values())
         return text if text.isascii() else b"\xef\xbb\xbf" + text
 
@@ -76,13 +82,14 @@ class FileEdits(NamedTuple):
 
 
 def read_edits(
-    path: Path, history: History, ids: np.ndarray, root: str | None, is_own: bool = True
+    path: Path, history: History, images: Catalog, root: str | None, is_own: bool = True
 ) -> FileEdits:
     """Reads a table by the verbs' rules, and returns how it differs from what the history knows.
 
-    `ids` are the set's images, below the folder `root`. Unless the table `is_own`, that is, the
+    The set's `images` lie below the folder `root`. Unless the table `is_own`, that is, the
     folder's `labels.csv`, it only adds labels and corrects them.
     """
+    ids = images.ids
     first_line, _, body = read_text(path).partition("\n")
     found = _CHANGE_HEADING.search(first_line) if is_own else None
     base = found[1] if found and found[1] in history.numbers else ""
@@ -94,21 +101,23 @@ def read_edits(
         # Labels of absent images are matched too, or they might be taken for a present image's.
         absent = np.array(sorted(history.fields[LABEL].keys() - set(ids)), object)
         table = LabelTable(path, np.concatenate([ids, absent]), root=root)
-        cells[LABEL] = _by_id(table, table.given_labels())
+        table.follow_boxes(images)
+        present, others = table.given_labels()
+        # A region that is gone must not leave its label to the one that now has its number.
+        cells[LABEL] = _by_id(table, (present, {x: others[x] for x in others.keys() - set(ids)}))
         sources = _by_id(table, table.by_image(table.sources()))
         if is_own:
-            cells |= {_COLUMN + heading: column for heading, column in _other_columns(table)}
+            cells |= {
+                _COLUMN + heading: column for heading, column in _other_columns(table, images)
+            }
         is_plain = bool(base) or table.table.headings == ["id", "label"]
         remarks += _remarks(cells[LABEL], sources, ids)
 
     labels = dict(_differences(history, LABEL, cells[LABEL], base))
-    if (
-        is_own
-        and not base
-        and (stale := [x for x in labels if _was_overruled(history, x, labels[x])])
-    ):
-        remarks.append(f"Its labels that were corrected here stay corrected: {len(stale):,}.")
-        labels = {name: labels[name] for name in labels.keys() - stale}
+    stale = {name for name in labels if not base and _is_stale(history, name, labels[name], is_own)}
+    if stale:
+        remarks.append(f"Its labels that have since been changed here are skipped: {len(stale):,}.")
+        labels = {name: label for name, label in labels.items() if name not in stale}
     renamed = _renamed_classes(history, labels)
 
     def changed() -> Iterator[tuple[str, str, str, str]]:
@@ -126,12 +135,15 @@ def read_edits(
     return FileEdits(grouped(changed()), base, is_plain, remarks)
 
 
-def count_in_bulk(path: Path) -> int:
-    """Returns how many of a table's labels were given in bulk, if it is such a `labels.csv`."""
-    if not _CHANGE_HEADING.search(read_text(path).partition("\n")[0]):
-        return 0
-    table = read_table(path, is_heading=lambda row: "id" in row, is_data=lambda row: False)
-    return sum(cell in BULK_SOURCES for at in table.headed("source") for cell in table.cells(at))
+def given_in_bulk(path: Path, ids: np.ndarray) -> np.ndarray:
+    """Returns bool [N]: which of these images a table, if it is a `labels.csv`, labels in bulk."""
+    names = set[str]()
+    if _CHANGE_HEADING.search(read_text(path).partition("\n")[0]):
+        table = read_table(path, is_heading=lambda row: "id" in row, is_data=lambda row: False)
+        for at, source in zip(table.headed("id"), table.headed("source"), strict=False):
+            pairs = zip(table.columns[at], table.cells(source), strict=True)
+            names.update(name for name, cell in pairs if cell in BULK_SOURCES)
+    return np.array([as_written(name) in names for name in ids], bool)
 
 
 def _differences(
@@ -161,10 +173,15 @@ def _differences(
                 yield name, ""
 
 
-def _was_overruled(history: History, name: str, label: str) -> bool:
-    """Returns whether a file has given this label before, and the page has since given another."""
+def _is_stale(history: History, name: str, label: str, is_own: bool) -> bool:
+    """Returns whether a table with no base repeats a label that the page has since replaced.
+
+    A table that is loaded may be a report's, with every label that the folder once had. Writing
+    over `labels.csv` is more deliberate, so there only what a file said before is stale.
+    """
     latest = history.entry(LABEL, name)
-    return latest.source != FROM_FILE and any(x[:2] == (label, FROM_FILE) for x in latest.lineage())
+    earlier = (x for x in latest.lineage() if x.source == FROM_FILE or not is_own)
+    return latest.source != FROM_FILE and any(x.value == label for x in earlier)
 
 
 def _renamed_classes(history: History, labels: Mapping[str, str]) -> set[str]:
@@ -178,13 +195,14 @@ def _by_id(table: LabelTable, values: tuple[dict[int, str], dict[str, str]]) -> 
     return {table.names.ids[row]: value for row, value in matched.items()} | unmatched
 
 
-def _other_columns(table: LabelTable) -> Iterator[tuple[str, dict[str, str]]]:
+def _other_columns(table: LabelTable, images: Catalog) -> Iterator[tuple[str, dict[str, str]]]:
     """Yields the heading and the cells by id of each column that the user added."""
     if table.label is None:  # The other columns are then the labels themselves.
         return
+    ours = ["source", *images.take(np.arange(0)).region_columns()]
     for column in table.further_columns():
         heading = table.table.headings[column] or f"column {column + 1}"
-        if not _CHANGE_HEADING.fullmatch(heading) and heading.lower() != "source":
+        if not _CHANGE_HEADING.fullmatch(heading) and heading.lower() not in ours:
             yield heading, _by_id(table, table.by_image(table.table.cells(column)))
 
 

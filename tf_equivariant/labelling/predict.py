@@ -37,8 +37,8 @@ def predict(
             flags no outliers, and whose `novelty` is empty.
         data: Anything that `--data` takes; or an array, a list of paths or a `tf.data.Dataset`.
         out: A CSV for the columns `id`, `label`, `confidence`, `outlier` (0 or 1) and `novelty`.
-        settings: `split`, `data_dir`, `intensity_range`, `frames`, `strict` or `keep_masks`, as for
-            `embed`.
+        settings: `split`, `data_dir`, `intensity_range`, `frames`, `strict`, `keep_masks`,
+            `objects` or `tiles`, as for `embed`.
 
     Returns:
         "images", "predicted" (counts by label), "outliers", "skipped" (each reason by id); and
@@ -50,7 +50,7 @@ def predict(
         >>> predict("classifier", "photos", "predictions.csv")["images"]
         60
     """
-    out, model = table_path(out, Guard(data)), loaded(model)
+    out, model = table_path(out, Guard(data, settings.get("objects"))), loaded(model)
     if not {PREDICT, _SUPERVISED} & {*model.manifest.signatures}:
         raise UserError(
             "this model has no classifier or clusters on top; make one with "
@@ -78,7 +78,7 @@ def predict(
         "predicted": dict(Counter(names).most_common()),
         "outliers": int(columns["outlier"].sum()),
         "skipped": dataset.survey.unusable,
-        **write_or_return(columns, out),
+        **write_or_return(columns, out, dataset.catalog),
     }
 
 

@@ -1,6 +1,7 @@
 """The `sort` verb: links or copies images into a folder for each label or cluster."""
 
 import filecmp
+import functools
 import logging
 import os
 import re
@@ -15,7 +16,14 @@ from tf_equivariant.core.errors import UserError, counted
 from tf_equivariant.core.paths import PathLike, as_path, real
 from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.data.folder import ImageFolder
+from tf_equivariant.data.id_matching import file_and_frame, locate_image
+from tf_equivariant.data.io.tiff_writing import save_channels
+from tf_equivariant.data.io.writing import save_picture
 from tf_equivariant.data.label_tables import LabelTable
+from tf_equivariant.data.layout import present_files
+from tf_equivariant.data.regions.boxes import with_margin
+from tf_equivariant.data.regions.canvas import open_canvas
+from tf_equivariant.data.regions.tables import Rows, has_boxes, read_rows
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +47,8 @@ def sort(
     """Puts a link to each image in `out/LABEL/`, under its path in `data`.
 
     No file is moved or replaced. Links are relative, so they survive moving the whole project.
-    Files from an earlier run are skipped, and its links are updated to point into `data`.
+    Files from an earlier run are skipped, and its links are updated to point into `data`. A table
+    about regions has no files to link, so each of its boxes is written as a crop.
 
     Args:
         table: Labels, predictions or clusters. A cluster that has no name goes by its number.
@@ -50,8 +59,9 @@ def sort(
         label_column: The heading of the column to sort by; by default the labels.
 
     Returns:
-        "folders" (images by name), "written", "present" (from before), and "out"; and the numbers
-        of rows left out: "unlabelled", and "unmatched" (which name no image in `data`).
+        "folders" (images by name), "written", "present" (from before), "crops" (whether it wrote
+        those), and "out"; and the numbers of rows left out: "unlabelled", and "unmatched" (which
+        name no image in `data`).
 
     Example:
         >>> from pathlib import Path
@@ -64,6 +74,8 @@ def sort(
         raise UserError(f"--data {data} is not a folder; only a folder of images can be sorted")
     if real(out).is_relative_to(root):
         raise UserError(f"{out} would be among the images that are read; write elsewhere")
+    if has_boxes(table):
+        return _sort_regions(read_rows(table, label_column), root, out)
     ids = ImageFolder(DataSettings(str(root))).catalog.ids
     source = LabelTable(table, ids, id_column, label_column, root)
     groups, left_out = _groups(source, by_cluster=label_column is None)
@@ -93,6 +105,52 @@ def sort(
         "written": len(destinations) - len(present),
         "present": len(present),
         **left_out,
+        "crops": False,
+        "out": str(out),
+    }
+
+
+def _sort_regions(rows: Rows, root: Path, out: Path) -> dict[str, Any]:
+    """Writes each labelled row's box, with its frame's own values, as `FILE#N.png` or `.tif`."""
+    assert rows.boxes is not None
+    folders, tally = _folder_names(sorted({*rows.labels} - {""})), Counter[str]()
+    present = set(present_files(root, rows.files))
+    labelled = [row for row, label in enumerate(rows.labels) if label]
+    kept = [
+        x
+        for x in labelled
+        if not present.isdisjoint([rows.files[x], file_and_frame(rows.files[x])[0]])
+    ]
+    if unmatched := len(labelled) - len(kept):
+        logger.warning(
+            "%s: %s no image file in --data",
+            rows.table.path,
+            counted(unmatched, "row names", "rows name"),
+        )
+    canvas_of, written = functools.lru_cache(1)(lambda x: open_canvas(*locate_image(root / x))), 0
+    for row in progress.bar("cropping", sorted(kept, key=rows.files.__getitem__)):
+        file, box, canvas = rows.files[row], rows.boxes[row], canvas_of(rows.files[row])
+        if (box[2:] <= 0).any() or (with_margin(box, 0, canvas.size) != box).any():
+            raise UserError(
+                f"{rows.table.path}, line {rows.table.lines[row]}: the box is not within {file}"
+            )
+        crop, number = canvas.crop(box), file_and_frame(rows.ids[row])[1]
+        is_picture = crop.is_picture and not crop.is_deep
+        name = f"{file}#{row if number is None else number}.{'png' if is_picture else 'tif'}"
+        tally[folder := folders[rows.labels[row]]] += 1
+        if not os.path.lexists(destination := out / folder / name):
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            partial = destination.with_name(f".{destination.name}")
+            (save_picture if is_picture else save_channels)(partial, crop.values)
+            partial.replace(destination)
+            written += 1
+    counts = {"written": written, "present": len(kept) - written}
+    left_out = {"unlabelled": len(rows.labels) - len(labelled), "unmatched": unmatched}
+    return {
+        "folders": dict(sorted(tally.items())),
+        **counts,
+        **left_out,
+        "crops": True,
         "out": str(out),
     }
 

@@ -13,12 +13,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 from filelock import FileLock
 
 from tf_equivariant.core.errors import UserError, counted
 from tf_equivariant.core.paths import back_up, real
 from tf_equivariant.core.storage import staged
+from tf_equivariant.data.dataset import Catalog
 from tf_equivariant.data.label_tables import class_key
 from tf_equivariant.features.provenance import NO_STAMP, Stamp, file_stamp
 from tf_equivariant.labelling.history import LABEL, Edit, History, grouped
@@ -56,12 +56,12 @@ class _Edited(Exception):
 
 
 class LabelStore:
-    """A folder's labels. `ids` are its images, which lie below `root`; others' labels are kept."""
+    """A folder's labels. Its `images` lie below `root`; the labels of others are kept."""
 
-    def __init__(self, folder: Path, ids: np.ndarray, root: str | None) -> None:
-        self.ids, self.root, self.path = ids, root, folder / LABELS_FILE
+    def __init__(self, folder: Path, images: Catalog, root: str | None) -> None:
+        self.images, self.root, self.path = images, root, folder / LABELS_FILE
         self.history = History(folder / HISTORY_FILE)
-        self._table = LabelFile(self.history)
+        self._table = LabelFile(self.history, images)
         self._thread_lock, self._file_lock = threading.Lock(), FileLock(folder / ".labels-lock")
         # The file's stamp when it was last read or written, and the version that it then held.
         self._stamp: Stamp | None = None
@@ -134,7 +134,7 @@ class LabelStore:
 
     def read_table(self, path: Path) -> FileEdits:
         """Returns the labels that another table adds or corrects."""
-        return read_edits(path, self.history, self.ids, self.root, is_own=False)
+        return read_edits(path, self.history, self.images, self.root, is_own=False)
 
     def describe(self, origin: str, found: FileEdits) -> str:
         """Returns the text of a change that takes these edits from the file called `origin`."""
@@ -178,7 +178,7 @@ class LabelStore:
                 if is_fresh and not self.path.read_bytes().endswith((b"\n", b"\r")):
                     self._unreadable, self._stamp = f"{self.path} may still be being written", None
                     return
-                found = read_edits(self.path, self.history, self.ids, self.root)
+                found = read_edits(self.path, self.history, self.images, self.root)
                 if not found.is_plain:
                     found.remarks.append(f"It is kept as it was in {back_up(self.path).name}.")
                 if found.edits or (found.remarks and not found.base):

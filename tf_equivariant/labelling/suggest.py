@@ -75,7 +75,7 @@ def suggest(
     columns = {"id": features.catalog.ids[rows]}
     columns |= {"label": np.full(len(rows), "")} if out else {}
     summary = {"suggested": len(rows), "labelled": len(features.catalog.labelled())}
-    return summary | write_or_return(columns, out)
+    return summary | write_or_return(columns, out, features.catalog, rows)
 
 
 def rows_to_label(features: Features, count: int, seed: int) -> np.ndarray:

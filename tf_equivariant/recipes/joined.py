@@ -46,6 +46,8 @@ class Frozen(keras.Model):
         super().__init__(autocast=False, dtype="float32")
         self.encoder, self.image, self.chunked = encoder, image, chunked
         self.merge_tokens = merge_tokens
+        # A tile shows a texture, which the mean of its patches holds better than the class token.
+        self.pools_patches = image.regions == "tiles" and encoder.has_tokens
         self.built = True
 
     def call(self, images: tf.Tensor) -> tf.Tensor:
@@ -79,7 +81,9 @@ class Frozen(keras.Model):
         return {}
 
     def _maps(self, images: tf.Tensor) -> Tensors:
-        foreground = find_foreground(images, self.image.fill()) if self.merge_tokens else None
+        foreground = tf.ones_like(images[..., 0], tf.bool) if self.pools_patches else None
+        if self.merge_tokens:
+            foreground = find_foreground(images, self.image.fill())
         return self.encoder(images, foreground=foreground)
 
 

@@ -17,6 +17,7 @@ from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.core.storage import FORMAT_VERSIONS, check_version, read_arrays
 from tf_equivariant.data.dataset import Catalog
 from tf_equivariant.data.metadata import Column
+from tf_equivariant.data.regions.boxes import SAME_OBJECT, overlaps
 from tf_equivariant.features.cluster_file import Placement
 from tf_equivariant.features.files import Features, read_features, source_json, write_features
 from tf_equivariant.features.preprocessing import Space
@@ -59,7 +60,7 @@ class Overview:
         parts = (space.project(chunk).clip(-most, most) for chunk in chunks(features.values))
         points = np.concatenate([part.astype(np.float16) for part in parts])
         settings = features.data if data is None else DataSettings(str(real(data)), "all")
-        catalog = Catalog(features.catalog.ids)
+        catalog = Catalog(features.catalog.ids, regions=features.catalog.regions)
         images = dataclasses.replace(features, values=points, catalog=catalog, data=settings)
         places = lay_out_all(points, id_checksums(catalog.ids), seed)
         return cls(
@@ -84,6 +85,7 @@ class Overview:
             "file_states": images.file_states,
             # Under their usual key, these would have a reader decode images, with TensorFlow.
             "pixel_digests": images.digests,
+            **(images.catalog.regions.arrays() if images.catalog.regions else {}),
             **self.placement._asdict(),
             "places": self.places,
             "order": self.order,
@@ -134,6 +136,14 @@ class Overview:
         if old.file_states is not None and features.file_states is not None:
             tests.append(old.file_states[rows[shared], -1] == features.file_states[shared, -1])
         return bool(tests and 2 * np.any(tests, 0).sum() < shared.sum())
+
+    def moved_regions(self, catalog: Catalog) -> list[str]:
+        """Returns the ids that it shares with a catalog, in which they are other regions."""
+        if not (catalog.regions and self.images.catalog.regions):
+            return []
+        rows = self._rows_of(catalog.ids)
+        shares = overlaps(self.images.catalog.regions.boxes[rows], catalog.regions.boxes)
+        return catalog.ids[(rows >= 0) & (shares < SAME_OBJECT)].tolist()
 
     def _rows_of(self, ids: np.ndarray) -> np.ndarray:
         row_of = {name: row for row, name in enumerate(self.images.catalog.ids)}

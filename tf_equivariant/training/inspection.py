@@ -1,6 +1,7 @@
 """The `inspect` verb: statistics of a data set, and a picture of what training would see."""
 
 import dataclasses
+import logging
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,17 @@ from tf_equivariant.core.draws import Draws
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.pictures import grid
 from tf_equivariant.core.settings import Config
+from tf_equivariant.data.dataset import Catalog
 from tf_equivariant.data.io.writing import write_picture
 from tf_equivariant.data.loading import Selection, contrast_warning, notes, select
+from tf_equivariant.data.regions.boxes import frames_of
+from tf_equivariant.data.regions.drawing import draw_frames
+from tf_equivariant.data.regions.hints import region_hint
+from tf_equivariant.data.regions.source import RegionFolder
 from tf_equivariant.recipes import find_preset
 from tf_equivariant.training.building import build_model, resolve_classes
+
+logger = logging.getLogger(__name__)
 
 # These bound the size of the picture.
 _IMAGES_SHOWN = 10
@@ -35,7 +43,12 @@ def inspect_data(config: Config, picture: Path) -> dict[str, Any]:
     views = build_model(config, image).pictures(images, Draws(len(images), config.training.seed))
     multispectral = not image.is_rgb and image.channels > 1
     bands = tf.split(images, image.channels, 3)[:_MAX_CHANNELS_SHOWN] if multispectral else []
-    write_picture(picture, grid([images, *views["views"], *bands], least_side=96))
+    sheet, source = grid([images, *views["views"], *bands], least_side=96), selection.source
+    if isinstance(source, RegionFolder):
+        sheet = np.vstack([draw_frames(source, selection.rows, image, sheet.shape[1]), sheet])
+    write_picture(picture, sheet)
+    if hint := region_hint(source):
+        logger.warning("%s", hint)
 
     columns = catalog.columns()
     return {
@@ -51,11 +64,20 @@ def inspect_data(config: Config, picture: Path) -> dict[str, Any]:
         "frames": survey.tally(lambda form: str(form.frames)),
         "ranges": _ranges(selection),
         "unusable": survey.unusable,
-        "warnings": [*notes(dataset), *filter(None, [contrast_warning(dataset)])],
+        "warnings": [*notes(dataset), *filter(None, [contrast_warning(dataset), hint])],
+        "regions": _region_counts(catalog),
         "model_input": list(image.shape),
         "image": dataclasses.asdict(image),
         "picture": str(picture),
     }
+
+
+def _region_counts(catalog: Catalog) -> dict[str, int] | None:
+    """Returns how many frames there are, how many hold nothing, and the most regions in one."""
+    if not catalog.regions:
+        return None
+    counts, empty = Counter(frames_of(catalog.ids)), len(catalog.regions.empty)
+    return {"frames": len(counts) + empty, "empty": empty, "most": max(counts.values())}
 
 
 def _ranges(selection: Selection) -> list[list[float]]:

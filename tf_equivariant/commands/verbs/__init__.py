@@ -7,7 +7,16 @@ is quick, it calls the package's lazy public names, or does its own imports.
 
 from tf_equivariant.commands.verbs.exploring import explore, inspect
 from tf_equivariant.commands.verbs.features import assign, cluster, duplicates, embed, search
-from tf_equivariant.commands.verbs.labelling import audit, classify, label, predict, sort, suggest
+from tf_equivariant.commands.verbs.labelling import (
+    audit,
+    classify,
+    coco,
+    count,
+    label,
+    predict,
+    sort,
+    suggest,
+)
 from tf_equivariant.commands.verbs.models import (
     equivariance,
     evaluate,
@@ -22,6 +31,7 @@ JOBS = {
     "Compute and search features": [embed, search, duplicates],
     "Cluster": [cluster, assign],
     "Label": [label, suggest, classify, audit, predict, sort],
+    "Count and export regions": [count, coco],
     "Register images": [align, register, upright],
     "Evaluate a model": [evaluate, probe, equivariance],
     "Export and serve": [export, serving_config],

@@ -181,14 +181,17 @@ def _inspection_lines(found: dict[str, Any]) -> list[str]:
     kind, rows = "grey" if image["channels"] == 1 else "colour", " and their training views"
     if image["channels"] > 1 and not image["colour"]:
         kind, rows = f"{image['channels']} channels", ", their training views, and each channel"
+    drawn = "Frames; and below them, regions" if found["regions"] else "Images (top row)"
+    regions = "Regions of {frames:,} frames; {empty:,} hold none, and the fullest {most:,}"
     return [
+        *([regions.format_map(found["regions"])] if found["regions"] else []),
         f"Images: {found['images']:,} ({found['unlabelled']:,} unlabelled)",
         *(f"{name.title()}: {_tally(found[name])}" for name in tallies),
         f"Model input: {image['width']}×{image['height']}, {kind}",
         *(_channel_line(image, index, *ends) for index, ends in enumerate(found["ranges"])),
         f"Unusable files: {len(found['unusable'])}",
         *(f"  {name}: {reason}" for name, reason in found["unusable"].items()),
-        f"Images (top row){rows}: {found['picture']}",
+        f"{drawn}{rows}: {found['picture']}",
     ]
 
 

@@ -101,10 +101,45 @@ def predict(model: str, timeout: float, **given: Any) -> Outcome:
 def sort(**given: Any) -> Outcome:
     """Link or copy images into a folder for each label or cluster."""
     done = tf_equivariant.sort(**given)
-    noun = ("copy", "copies") if given["copy"] else ("link",)
+    noun = ("crop",) if done["crops"] else ("copy", "copies") if given["copy"] else ("link",)
     written, folders = counted(done["written"], *noun), counted(len(done["folders"]), "folder")
     present = f"; {done['present']:,} already there" if done["present"] else ""
     return done, [f"Wrote {written} in {folders} of {done['out']}{present}"]
+
+
+_REGION_TABLE = argument("table", "TABLE.csv", "a table of labels, predictions or clusters")
+_LABEL_COLUMN = flags.settings_of(flags.EVERY_SPLIT, ["label_column"])
+
+
+@verb(
+    _REGION_TABLE,
+    flags.OUT_TABLE,
+    argument("--by", "COLUMN", "count for each value of this column, and not for each file"),
+    argument("--metadata", "TABLE.csv", "a table that has that column, by file"),
+    argument("--plot", "NAME.png", "the plot to draw; by default beside --out"),
+    _LABEL_COLUMN,
+)
+def count(**given: Any) -> Outcome:
+    """Count each label in each frame, well or day."""
+    done = tf_equivariant.count(**given)
+    totals = [f"{total:>9,}  {label}" for label, total in done["totals"].items()]
+    return done, [
+        f"Wrote {counted(done['rows'], 'row')} to {done['out']}, and {done['plot']}",
+        *totals,
+    ]
+
+
+@verb(
+    _REGION_TABLE,
+    argument("--out", "NAME.json", "the file to write", required=True),
+    argument("--data", "DIR", "the frames, if the table has no .frames.json beside it"),
+    _LABEL_COLUMN,
+)
+def coco(**given: Any) -> Outcome:
+    """Export labelled regions as COCO boxes."""
+    done = tf_equivariant.coco(**given)
+    boxes, frames = counted(done["annotations"], "box", "boxes"), counted(done["images"], "frame")
+    return done, [f"Wrote {boxes} in {frames} to {done['out']}"]
 
 
 def _class_table(done: dict[str, Any]) -> list[str]:

@@ -20,7 +20,9 @@ from tf_equivariant.data.format import type_white
 PIXEL_LIMIT = 80_000_000  # In a frame.
 _VALUE_LIMIT = 4 * PIXEL_LIMIT  # In a frame, over all its channels.
 _FRAME_LIMIT = 5_000_000  # In a file.
-TOO_MANY_PIXELS = f"it has more than the limit of {PIXEL_LIMIT:,} pixels; shrink or tile it"
+TOO_MANY_PIXELS = (
+    f"it has more than the limit of {PIXEL_LIMIT:,} pixels; shrink it, or give --tiles a tiled TIFF"
+)
 # An axis with no name is taken for channels up to this length, or more if the shape says so.
 USUAL_CHANNELS = 16
 # [S, S, N] is as likely to be S frames as one square image, once N is above both S and this.

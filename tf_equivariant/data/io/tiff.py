@@ -63,8 +63,7 @@ def open_tiff(path: Path, channels: int | None) -> Iterator[Stack]:
             raise Refusal("it is a camera's raw file; develop it to TIFF or JPEG first")
         whole = [each for each in series if not each.keyframe.is_reduced] or series
         page = whole[0].keyframe
-        is_colour_jpeg = page.photometric == _YCBCR and page.compression == _JPEG
-        if (page.photometric <= _PALETTE or is_colour_jpeg) and page.compression != _OLD_JPEG:
+        if is_plain(page):
             yield _stack(path, file, whole, channels, notes)
             return
         try:
@@ -75,6 +74,12 @@ def open_tiff(path: Path, channels: int | None) -> Iterator[Stack]:
             kind = getattr(page.photometric, "name", page.photometric)
             raise Refusal(f"its {page.bitspersample}-bit {kind} colours cannot be read") from error
         yield stack
+
+
+def is_plain(page: Any) -> bool:
+    """Returns whether tifffile gives a page as grey, RGB or indices into a palette."""
+    is_colour_jpeg = page.photometric == _YCBCR and page.compression == _JPEG
+    return (page.photometric <= _PALETTE or is_colour_jpeg) and page.compression != _OLD_JPEG
 
 
 def own_series(file: Any) -> list[Any]:
@@ -120,7 +125,7 @@ def _stack(
     orientation = int(page.tags.valueof(_ORIENTATION_TAG) or 1)
     orientation = orientation if orientation < 9 else 1
     stack = array_stack(shape, first.dtype, axes, read, channels, orientation)
-    return dataclasses.replace(stack, notes=notes, **_interpretation(page, stack))
+    return dataclasses.replace(stack, notes=notes, **interpretation(page, stack))
 
 
 def _form(series: Any) -> tuple[Any, ...]:
@@ -163,7 +168,7 @@ def _decode_pages(file: Any, series: Any, numbers: list[int]) -> np.ndarray:
     return values
 
 
-def _interpretation(page: Any, stack: Stack) -> dict[str, Any]:
+def interpretation(page: Any, stack: Stack) -> dict[str, Any]:
     """Returns the fields of a stack that say what its values mean, from the tags."""
     samples, depth, kind = page.samplesperpixel, stack.shape[2], page.photometric
     last = page.extrasamples[-1] if page.extrasamples and samples == depth else None

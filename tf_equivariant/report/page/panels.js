@@ -45,7 +45,7 @@ function paintBars() {
     apply: apply || "Label",
     target,
     unlabel: isOpen("predicted") ? "Reject" : "Unlabel",
-    split: selected ? "Split off" : "Split in two",
+    split: selected ? "Split off" : "Halve",
     selectAll: isPageSelected && hasMorePages ? `All ${figure(view.rows.length)}` : "Page",
     batch: batch
       ? `This may be one batch, and not one kind: ${percent(batch.share)} of it has the ${batch.column} ${batch.value}, against ${percent(batch.elsewhere)} of the other images.`

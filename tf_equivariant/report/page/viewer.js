@@ -2,7 +2,7 @@
 
 import { byId, percent, write } from "./dom.js";
 import { watchGestures } from "./gestures.js";
-import { painters, select, view } from "./view.js";
+import { painters, reveal, select, view } from "./view.js";
 import { backend } from "./work.js";
 
 /** The most screen pixels to one of the image's. */
@@ -13,6 +13,8 @@ const stage = byId("stage", HTMLElement);
 /** The zoom, where 1 fits the stage, and the offset of the picture's centre in pixels. */
 const lens = { zoom: 1, right: 0, down: 0 };
 let rowOnStage = -1;
+/** Whether the next image is another region of the frame on show. */
+let keepsLens = false;
 
 export function toggleViewer() {
   view.enlarged = !view.enlarged;
@@ -54,6 +56,7 @@ function placePicture() {
   const scale = fitting() * lens.zoom;
   picture.style.translate = `calc(${lens.right}px - 50%) calc(${lens.down}px - 50%)`;
   picture.style.scale = String(scale);
+  picture.style.setProperty("--scale", String(scale));
   picture.style.imageRendering = scale > MAX_FITTED_SCALE ? "pixelated" : "auto";
   write(byId("scale", HTMLElement), percent(scale));
 }
@@ -64,7 +67,7 @@ function paintViewer() {
   if (row === rowOnStage) return;
   rowOnStage = row;
   if (row >= 0) putOnStage(backend.original(row));
-  fitViewer();
+  if (!keepsLens) fitViewer();
 }
 
 watchGestures(stage, {
@@ -72,6 +75,14 @@ watchGestures(stage, {
     lens.right += right;
     lens.down += down;
     placePicture();
+  },
+  tap([x, y]) {
+    const { left, top } = stage.getBoundingClientRect();
+    const region = document.elementFromPoint(left + x, top + y)?.getAttribute("data-row");
+    if (!region) return;
+    keepsLens = true;
+    reveal(Number(region));
+    keepsLens = false;
   },
   zoom: (factor, [x, y]) =>
     zoomViewer(factor, x - stage.clientWidth / 2, y - stage.clientHeight / 2),

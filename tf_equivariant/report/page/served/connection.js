@@ -37,6 +37,7 @@ const outbox = storedParcels();
 const ownKeys = new Set();
 /** Why the last exchange failed, or "". */
 let failure = "";
+let isFileCurrent = true;
 let [fitVersion, lastSent] = ["", 0];
 let [isExchanging, nextExchange] = [false, 0];
 
@@ -114,8 +115,10 @@ async function exchange() {
       relist();
       say(`That was not done: ${error.message}.`);
     } else if (error instanceof Refusal && error.status !== 403) failure = `${error.message}.`;
+    else if (error instanceof Refusal)
+      failure = "the server has a new address. Open that in this browser.";
     else
-      failure = `the server does not answer. Start it again on the same port, ${location.port}, and open the address that it prints.`;
+      failure = `no server answers on port ${location.port}. Start it again, and open the address that it prints.`;
   }
   paintSaving();
 }
@@ -128,10 +131,11 @@ function take({ isOutdated, news, trouble, fit }, parcel, hasRecovered) {
   }
   byId("trouble", HTMLElement).hidden = !trouble;
   write(byId("troubleText", HTMLElement), trouble);
+  isFileCurrent = !trouble;
   if (isOutdated) return;
   if (news) {
     takeNews(news);
-    const fromFile = news.changes.findLast((x) => x.isFromFile && !ownKeys.has(x.key));
+    const fromFile = news.changes.findLast((x) => x.isFromFile);
     // An old change is news only if nothing has followed it.
     if (fromFile && (!news.isWhole || fromFile === news.changes.at(-1))) {
       byId("merged", HTMLElement).hidden = false;
@@ -172,7 +176,13 @@ function paintSaving() {
     : " All your changes so far are saved.";
   byId("unsaved", HTMLElement).hidden = !failure;
   write(byId("unsaved", HTMLElement), `Cannot save: ${failure}${waiting}`);
-  const state = outbox.length ? (failure ? "Not saved" : "Saving…") : "Saved";
+  const state = outbox.length
+    ? failure
+      ? "Not saved"
+      : "Saving…"
+    : isFileCurrent
+      ? "Saved"
+      : "Saved in the history";
   write(byId("saving", HTMLElement), state);
   document.body.dataset.fitting = String(isFitting());
 }

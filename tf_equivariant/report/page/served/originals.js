@@ -2,7 +2,8 @@
 
 import { byId, make, write } from "../dom.js";
 import { view } from "../view.js";
-import { putOnStage } from "../viewer.js";
+import { fitViewer, putOnStage } from "../viewer.js";
+import { frameAround } from "./frames.js";
 import { addressFor, ask } from "./requests.js";
 
 /**
@@ -19,7 +20,9 @@ const channelMenu = byId("channel", HTMLSelectElement);
 const [blackSlider, whiteSlider] = ["black", "white"].map((id) => byId(id, HTMLInputElement));
 /** `Contrast` of `application/pictures.py`. It carries over to the next image, for comparison. */
 let contrast = /** @type {Record<string, string>} */ ({});
-let latestAddress = "";
+const frameBox = byId("inFrame", HTMLInputElement);
+/** @type {HTMLElement | undefined} */
+let latestPicture;
 
 /** @param {number} row */
 export function originalOf(row) {
@@ -34,8 +37,11 @@ export function originalOf(row) {
 /** @param {number} row */
 function originalPicture(row) {
   const channel = channelMenu.value ? { channel: channelMenu.value } : undefined;
-  latestAddress = addressFor(`originals/${row}`, { ...contrast, ...channel });
-  return make("img", { src: latestAddress, alt: "", draggable: false });
+  const src = addressFor(`originals/${row}`, { ...contrast, ...channel });
+  latestPicture = frameBox.checked
+    ? frameAround(row, { ...contrast, ...channel })
+    : make("img", { src, alt: "", draggable: false });
+  return latestPicture;
 }
 
 /** @param {Facts} facts */
@@ -63,8 +69,7 @@ function showLimits() {
 function adjust(chosen) {
   contrast = chosen;
   const picture = originalPicture(view.cursor);
-  const address = latestAddress;
-  picture.onload = () => address === latestAddress && putOnStage(picture);
+  picture.onload = () => picture === latestPicture && putOnStage(picture);
   showLimits();
 }
 
@@ -72,6 +77,10 @@ for (const slider of [blackSlider, whiteSlider]) {
   slider.onchange = () => adjust({ black: blackSlider.value, white: whiteSlider.value });
 }
 channelMenu.onchange = () => adjust(contrast);
+frameBox.onchange = () => {
+  adjust(contrast);
+  fitViewer();
+};
 byId("autoContrast", HTMLElement).onclick = () => adjust({ auto: "true" });
 byId("modelContrast", HTMLElement).onclick = () => {
   channelMenu.value = "";

@@ -1,0 +1,1 @@
+"""Benchmarks of `--objects` and `--tiles`: `cells`, `detector`, `defects` and `memory`."""

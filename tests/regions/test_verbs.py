@@ -1,0 +1,169 @@
+"""From frames to counts, through the verbs."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from playwright.sync_api import expect
+
+from tests.application.serving import served
+from tests.helpers import cli, read_csv, refusal, result, tiny
+from tests.regions import scenes
+from tests.regions.scenes import BOXES, CLASSES, IDS, OBJECTS
+from tests.report.browsing import chromium, label
+from tf_equivariant import UserError, audit, classify, cluster, count, embed, predict, suggest
+from tf_equivariant.features.files import read_features
+from tf_equivariant.features.source_images import Pixels
+from tf_equivariant.training.trainer import train
+
+GIVEN = {IDS[0]: "red", IDS[1]: "blue"}
+HEADINGS = ["file", "x", "y", "width", "height"]
+
+
+@pytest.fixture(autouse=True)
+def _embedded(export):
+    embed(export, scenes.write_frames(), "f.npz", objects=scenes.as_voc())
+
+
+def boxes_of(rows):
+    return [[int(row[heading]) for heading in HEADINGS[1:]] for row in rows]
+
+
+def test_every_table_has_each_regions_file_and_box(export):
+    cluster("f.npz", "out", 2)
+    classify("f.npz", "classified.csv", labels=GIVEN)
+    suggest("f.npz", "suggested.csv", labels=GIVEN)
+    audit("f.npz", "audited.csv")
+    embed(export, "frames", "embedded.csv", objects="voc")
+    result("assign", "out", "f.npz", "--out", "assigned.csv")
+    for name in "out/clusters", "classified", "suggested", "audited", "embedded", "assigned":
+        rows = read_csv(f"{name}.csv")
+        assert boxes_of(rows) == [BOXES[IDS.index(row["id"])] for row in rows], name
+        assert all(row["id"].startswith(f"{row['file']}#") for row in rows)
+
+
+def test_a_feature_file_and_its_shards_find_their_crops_without_the_annotations(export):
+    for number in 1, 2:
+        embed(export, "frames", f"{number}.npz", objects="voc", shard=f"{number}/2")
+    shutil.rmtree("voc")
+    for files in "f.npz", ["2.npz", "1.npz"]:
+        features = read_features(files)
+        assert features.catalog.regions.empty == ("empty.png",)
+        assert Pixels(features).intensities(1).shape == (31, 37, 3)
+
+
+def test_counts_by_frame_and_by_a_column_have_zeros_and_a_plot():
+    classify("f.npz", "p.csv", labels=GIVEN)
+    assert result("count", "p.csv", "--out", "c.csv")["totals"] == {"red": 3, "blue": 2}
+    wanted = [["a.png", "1", "2"], ["empty.png", "0", "0"], ["sub/b 猫.png", "1", "1"]]
+    assert [[*row.values()] for row in read_csv("c.csv")] == wanted and Image.open("c.png").width
+    scenes.write("m.csv", "image,Well\na,A10\nb 猫,A10\nempty,A2")
+    by_well = {"A2": {"blue": 0, "red": 0}, "A10": {"blue": 2, "red": 3}}
+    assert [*count("p.csv", by="well", metadata="m.csv")["counts"].items()] == [*by_well.items()]
+    # Without its list of frames, a table takes them from the metadata.
+    Path("p.frames.json").unlink()
+    assert count("p.csv", by="well", metadata="m.csv")["counts"] == by_well
+    assert "are not counted" in cli("count", "p.csv", "--out", "c.csv")[2]
+
+
+def test_count_keeps_labels_as_text_and_refuses_what_it_would_miscount():
+    scenes.write(
+        "t.csv", "id,cluster,label\na.png#0,1,=猫\na.png#1,2,\nb.png#0,,NA\nb.png#1,1,file"
+    )
+    count("t.csv", "c.csv")
+    assert (
+        Path("c.csv").read_text("utf-8-sig").split("\n")[0] == "file,'=猫,cluster 2,file,unlabelled"
+    )
+    for text, cause in {
+        "id,label\na#0,x\na#0,y": "2 rows for",
+        "id,note\na#0,x": "--label-column",
+    }.items():
+        scenes.write("t.csv", text)
+        assert cause in refusal("count", "t.csv", "--out", "c.csv")
+    assert "give --metadata" in refusal(
+        "count", "c.csv", "--out", "d.csv", "--by", "well", "--label-column", "unlabelled"
+    )
+
+
+def test_labelled_regions_go_to_coco_and_come_back():
+    classify("f.npz", "p.csv", labels=GIVEN)
+    assert result("coco", "p.csv", "--out", "out.json")["annotations"] == 5
+    scored = ["score" in each for each in json.loads(Path("out.json").read_text())["annotations"]]
+    assert scored == [False, False, True, True, True]
+    catalog = scenes.regions(objects="out.json").catalog
+    assert catalog.regions.boxes.tolist() == BOXES and catalog.columns()["label"] == CLASSES
+
+
+def test_sort_writes_crops_and_nothing_else_does():
+    classify("f.npz", "p.csv", labels=GIVEN)
+    assert len([*Path().rglob("*.png")]) == len(OBJECTS)
+    for written in 5, 0:
+        assert result("sort", "p.csv", "--data", "frames", "--out", "s")["written"] == written
+    assert (
+        np.asarray(Image.open("s/blue/a.png#1.png")) == np.full((25, 31, 3), (30, 30, 200))
+    ).all()
+
+
+def test_labels_follow_their_boxes_when_the_numbers_change(export):
+    classify("f.npz", "p.csv", labels=GIVEN)
+    cluster("f.npz", "out", 2, labels="p.csv")
+    embed(
+        export, "frames", "g.npz", objects=scenes.as_voc(OBJECTS | {"a.png": OBJECTS["a.png"][1:]})
+    )
+    with pytest.raises(UserError, match="2 labelled regions of out would change"):
+        cluster("g.npz", "out", 2)
+    cluster("g.npz", "new", 2, labels="p.csv")
+    assert [(x["id"], x["label"]) for x in read_csv("new/given-labels.csv")] == [(IDS[0], "blue")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{"objects": "auto"}, {"tiles": 40}, {"objects": "voc"}])
+def test_predict_finds_regions_as_the_model_was_trained_to(settings):
+    train(tiny("aeae", Path(), data="frames", image_size=(12, 12), **settings))
+    again = {"objects": "voc"} if settings == {"objects": "voc"} else {}
+    ids = embed("export", "frames", "g.npz", **again) and read_features("g.npz").catalog.ids
+    classify("g.npz", labels={ids[0]: "x", ids[1]: "y"}, export_dir="classifier")
+    predict("classifier", "frames", "p.csv", **again)
+    assert boxes_of(read_csv("p.csv")) == scenes.regions(**settings).catalog.regions.boxes.tolist()
+    assert count("p.csv")["counts"]["empty.png"] == {"x": 0, "y": 0}
+    if again:
+        assert "give --objects" in refusal(
+            "predict", "classifier", "--data", "frames", "--out", "q.csv"
+        )
+        assert predict("classifier", "frames", objects="whole")["id"].tolist() == [*OBJECTS]
+
+
+@pytest.mark.slow
+def test_inspect_names_the_flag_and_then_draws_the_boxes():
+    assert "give --objects voc" in cli("inspect", "frames", "--method", "aeae")[2]
+    found = result("inspect", "frames", "--method", "aeae", "--objects", "voc")
+    assert found["regions"] == {"frames": 3, "empty": 1, "most": 3}
+    assert (np.asarray(Image.open("inspect.png")) == (255, 0, 110)).all(2).any()
+
+
+@pytest.fixture
+def browser():
+    yield from chromium()
+
+
+@pytest.mark.slow
+def test_the_page_shows_a_region_in_its_frame_where_its_neighbours_can_be_labelled(browser):
+    cluster("f.npz", "out", 2)
+    with served("--no-browser", "--port", 0) as server:
+        (page := browser.new_page()).goto(server.url)
+        page.fill("#search", "a.png#1")
+        page.locator(".tile").dblclick()
+        expect(page.locator(".surroundings div")).to_have_count(3)
+        frame, chosen = (
+            page.locator(f".surroundings {x}").bounding_box() for x in ("img", ".chosen")
+        )
+        assert (chosen["x"] - frame["x"]) / frame["width"] == pytest.approx(40 / 120, abs=0.01)
+        page.locator(".surroundings [data-row='2']").click()
+        label(page, "seen")
+        expect(page.locator("#status")).to_contain_text("Labelled a.png#2")
+    (row,) = read_csv("out/labels.csv")
+    assert row["id"] == IDS[2] and boxes_of([row]) == [BOXES[2]]
+    assert result("coco", "out/labels.csv", "--out", "c.json")["images"] == 1

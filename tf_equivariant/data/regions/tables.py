@@ -1,0 +1,95 @@
+"""Tables about regions: the list of frames that goes with one, and reading one back.
+
+A frame that holds nothing has no row, so `NAME.frames.json` lies beside `NAME.csv`. It gives
+`count` its zeros, and `coco` the frames' sizes.
+"""
+
+import re
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from pydantic import BaseModel
+
+from tf_equivariant.core.errors import UserError
+from tf_equivariant.core.storage import parsed, read_json, write_json
+from tf_equivariant.data.csv_files import Table, as_written, read_table, read_text
+from tf_equivariant.data.dataset import Catalog
+from tf_equivariant.data.id_matching import file_and_frame
+from tf_equivariant.data.label_tables import boxes_in, clean_label
+from tf_equivariant.data.regions.boxes import BOX_HEADINGS, Size, frames_of
+
+
+class _FrameList(BaseModel):
+    frames: dict[str, Size]
+
+
+class Rows(NamedTuple):
+    """A table of results or of labels, read without its images."""
+
+    table: Table
+    ids: list[str]
+    files: list[str]
+    labels: list[str]  # with "" for none
+    boxes: np.ndarray | None  # [N, 4], if it is about regions
+    frames: dict[str, Size] | None  # if its list of frames is there
+
+
+def write_frame_list(table: Path, catalog: Catalog) -> None:
+    """Writes the list that goes with a table of the whole catalog, if that is of regions."""
+    if regions := catalog.regions:
+        read = {*frames_of(catalog.ids), *regions.empty}
+        frames = {as_written(k): size for k, size in regions.sizes.items() if k in read}
+        write_json(_frame_list(table), {"frames": frames})
+
+
+def has_boxes(path: Path) -> bool:
+    """Returns whether a table's first line has the headings of regions."""
+    headings = re.findall(r"\w+", read_text(path).partition("\n")[0].lower())
+    return {"file", *BOX_HEADINGS} <= {*headings}
+
+
+def read_rows(path: Path, label_column: str | None = None) -> Rows:
+    """A row's label is that of the column `label`, or else the number of its cluster."""
+
+    def is_heading(row: list[str]) -> bool:
+        return not {"id", "file"}.isdisjoint(cell.strip().lower() for cell in row)
+
+    table = read_table(path, is_heading, is_data=lambda row: False)
+
+    def column(pattern: str) -> list[str] | None:
+        return next(map(table.cells, table.headed(pattern)), None)
+
+    ids, files = column("id"), column("file")
+    if not (names := ids or files):
+        raise UserError(
+            f"{path} needs a column id or file; give a table from `classify` or `predict`"
+        )
+    if ids and (repeated := Counter(ids).most_common(1)[0])[1] > 1:
+        raise UserError(f"{path} has {repeated[1]} rows for {repeated[0]!r}; keep one")
+    labels = (
+        column(re.escape(label_column))
+        if label_column
+        else column("label") or column("class|category")
+    )
+    clusters = None if label_column else column("cluster")
+    if not (labels or clusters):
+        raise table.refusal(f"no column is headed {label_column or 'label'!r}", "--label-column")
+    pairs = zip(labels or [""] * len(names), clusters or [""] * len(names), strict=True)
+    labels = [clean_label(label) or (number and f"cluster {number}") for label, number in pairs]
+    files = files or [file_and_frame(name)[0] for name in names]
+    # The application's labels.csv is about the same regions as the folder's clusters.
+    lists = [
+        _frame_list(path),
+        *[path.with_name("clusters.frames.json")] * (path.name == "labels.csv"),
+    ]
+    listed = next((each for each in lists if each.is_file()), None)
+    frames = listed and parsed(_FrameList, read_json(listed), listed).frames
+    # A list that lacks the table's own frames was written for an earlier table of this name.
+    frames = frames if frames and not frames.keys().isdisjoint(files) else None
+    return Rows(table, names, files, labels, boxes_in(table), frames)
+
+
+def _frame_list(table: Path) -> Path:
+    return table.with_suffix(".frames.json")
