@@ -43,17 +43,15 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/defects"))
     arguments = parser.parse_args()
     images, out, features = arguments.set / "images", arguments.out, {}
-    for minutes in arguments.minutes, 0:
-        flags = "--tiles", arguments.tiles, "--minutes", minutes, "--out", out / f"{minutes:g}"
-        run_module("tf_equivariant", "explore", images, *flags)
-        found = read_features(out / f"{minutes:g}" / "features.npz")
-        features[f"`explore --minutes {minutes:g}`"] = found.values
+    for name, more in {"frozen": [], "joined": ["--method", "aetv2"]}.items():
+        flags = "--tiles", arguments.tiles, "--minutes", arguments.minutes, "--out", out / name
+        run_module("tf_equivariant", "explore", images, *flags, *more)
+        found = read_features(out / name / "features.npz")
+        features[f"`explore`, {name}"] = found.values
     if not (out / "patches.npz").exists():
         run_module("benchmarks.regions.patches", images, out / "patches.npz")
     prepare_tensorflow()
-    features["Its own encoder, untrained"] = untrained_features(
-        out / f"{arguments.minutes:g}" / "run"
-    )
+    features["Its own encoder, untrained"] = untrained_features(out / "joined" / "run")
 
     assert found.catalog.regions is not None
     boxes, frames, results = found.catalog.regions.boxes, frames_of(found.catalog.ids), {}

@@ -83,13 +83,62 @@ def test_a_frame_whose_mask_has_another_size_is_skipped_and_is_not_empty():
     assert found.catalog.regions.empty == ("empty.png",) and len(found) == 2
 
 
-def test_an_annotation_goes_to_the_frame_that_shares_most_of_its_path():
+@pytest.mark.parametrize(
+    ("frames", "data", "wanted"),
+    [
+        ({"a.png": "a", "sub/a.png": "sub/a"}, ".", ["a.png#0", "sub/a.png#0"]),
+        (
+            {"val/a.png": "val/a", "val/b.png": "train/b", "train/a.png": "train/a"},
+            "val",
+            ["a.png#0"],
+        ),
+        ({"day2/a.png": "day2/a", "day2/b.png": "day1/b"}, "day2", ["a.png#0"]),
+        (
+            {"10%FB.png": "10%FB", "b.ome.tif": "b.ome", "c.png": "1a2b3c4d-c"},
+            ".",
+            ["10%FB.png#0", "b.ome.tif#0", "c.png#0"],
+        ),
+    ],
+)
+def test_an_annotation_goes_to_the_frame_that_shares_most_of_its_path(frames, data, wanted):
+    scenes.write("labels/README.roboflow.txt", "Exported.")
+    for frame, annotation in frames.items():
+        save(f"images/{frame}", texture(20, 20))
+        scenes.write(f"labels/{annotation}.txt", "0 0.5 0.5 0.5 0.5")
+    assert regions(f"images/{data}", objects="labels").catalog.ids.tolist() == wanted
+
+
+def test_the_frames_of_a_doubtful_annotation_are_not_taken_for_empty():
     shutil.copy("frames/a.png", "frames/sub/a.png")
-    scenes.write("labels/sub/a.txt", "0 0.5 0.5 0.1 0.1")
-    scenes.write("labels/other/a.txt", "0 0.5 0.5 0.2 0.2")
+    for name in "other/a", "empty":
+        scenes.write(f"labels/{name}.txt", "0 0.5 0.5 0.2 0.2")
     found = regions(objects="labels")
-    assert found.catalog.ids.tolist() == ["sub/a.png#0"]
     assert "could be for a.png or sub/a.png" in found.survey.unusable["other/a.txt"]
+    assert found.catalog.regions.empty == ("sub/b 猫.png",)
+
+
+@pytest.mark.parametrize(
+    "rest", ["0.5 0.5 0.5 0.2 0.9 7", "0.5 0.5 0.5 0.2 0.1 0.1 2", "0.25 0.4 0.75 0.4 0.5 0.6"]
+)
+def test_yolos_tracks_poses_and_polygons_give_their_boxes(rest):
+    scenes.write("labels/a.txt", f"0 {rest}")
+    assert regions(objects="labels").catalog.regions.boxes.tolist() == [[30, 36, 60, 18]]
+
+
+def test_two_far_pieces_of_one_class_are_two_objects():
+    classes = np.array([0, 1, 2, 1], np.uint8)[scenes.mask_of(OBJECTS["a.png"]) // 300]
+    save("masks/a.png", classes)
+    assert regions(objects="masks").catalog.regions.boxes.tolist() == BOXES[:3]
+
+
+def test_tiles_are_judged_on_every_channel_and_on_no_missing_pixel():
+    values = np.float32([np.zeros((64, 96)), texture(64, 96)[..., 0] / 255])
+    values[:, :, :40] = -9_999
+    Path("scene").mkdir()
+    tifffile.imwrite("scene/s.tif", values, metadata=None)
+    assert regions("scene", tiles=32, no_data=-9_999).catalog.ids.tolist() == [
+        f"s.tif#{n}" for n in (1, 2, 4, 5)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -103,7 +152,7 @@ def test_an_annotation_goes_to_the_frame_that_shares_most_of_its_path():
         ({"objects": "d"}, {"d/a.xml": "<annotation>"}, "a.xml: it cannot be read"),
         ({"objects": "auto", "tiles": 16}, {}, "not both"),
         ({"tiles": 8}, {}, "the limit is 100"),
-        ({"hide_neighbours": True}, {}, "give --objects"),
+        ({"tiles": 32, "box_margin": 0.2}, {}, "give --objects"),
         ({"data": "digits", "tiles": 8}, {}, "image files"),
     ],
 )

@@ -14,6 +14,7 @@ from tests.helpers import cli, read_csv, refusal, result, tiny
 from tests.regions import scenes
 from tests.regions.scenes import BOXES, CLASSES, IDS, OBJECTS
 from tests.report.browsing import chromium, label
+from tests.tiny_pretrained import write_dinov2
 from tf_equivariant import UserError, audit, classify, cluster, count, embed, predict, suggest
 from tf_equivariant.features.files import read_features
 from tf_equivariant.features.source_images import Pixels
@@ -124,7 +125,8 @@ def test_labels_follow_their_boxes_when_the_numbers_change(export):
 def test_predict_finds_regions_as_the_model_was_trained_to(settings):
     train(tiny("aeae", Path(), data="frames", image_size=(12, 12), **settings))
     again = {"objects": "voc"} if settings == {"objects": "voc"} else {}
-    ids = embed("export", "frames", "g.npz", **again) and read_features("g.npz").catalog.ids
+    embed("export", "frames", "g.npz", **again)
+    ids = read_features("g.npz").catalog.ids
     classify("g.npz", labels={ids[0]: "x", ids[1]: "y"}, export_dir="classifier")
     predict("classifier", "frames", "p.csv", **again)
     assert boxes_of(read_csv("p.csv")) == scenes.regions(**settings).catalog.regions.boxes.tolist()
@@ -134,6 +136,45 @@ def test_predict_finds_regions_as_the_model_was_trained_to(settings):
             "predict", "classifier", "--data", "frames", "--out", "q.csv"
         )
         assert predict("classifier", "frames", objects="whole")["id"].tolist() == [*OBJECTS]
+
+
+@pytest.mark.slow
+def test_a_classifier_cuts_as_its_features_were_cut_and_counts_a_blank_plate(export):
+    embed(export, "frames", "g.npz", objects="auto")
+    ids = read_features("g.npz").catalog.ids
+    classify("g.npz", labels={ids[0]: "x", ids[1]: "y"}, export_dir="classifier")
+    assert predict("classifier", "frames")["id"].tolist() == ids.tolist()
+    assert predict("classifier", "frames/empty.png", "p.csv")["images"] == 0
+    assert count("p.csv", "c.csv")["rows"] == 1 and read_csv("c.csv") == [{"file": "empty.png"}]
+
+
+def test_the_last_region_of_a_frame_does_not_lose_its_label_unnoticed(export):
+    cluster("f.npz", "out", 2, labels={IDS[2]: "last"})
+    embed(
+        export, "frames", "g.npz", objects=scenes.as_voc(OBJECTS | {"a.png": OBJECTS["a.png"][1:]})
+    )
+    with pytest.raises(UserError, match="1 labelled region of out"):
+        cluster("g.npz", "out", 2)
+
+
+def test_a_row_of_metadata_holds_for_the_regions_of_every_frame_of_a_stack():
+    scenes.write("t.csv", "id,label\nm.tif#0#0,a\nm.tif#0#1,a\nm.tif#1#0,a")
+    scenes.write("m.csv", "file,well\nm.tif,B3")
+    assert count("t.csv", by="well", metadata="m.csv")["counts"] == {"B3": {"a": 3}}
+
+
+@pytest.mark.slow
+def test_explore_trains_on_objects_and_gives_tiles_to_the_pretrained_encoder():
+    encoder = write_dinov2(Path("encoder"))
+    found = result("explore", "frames", "--tiles", 30, "--pretrained", encoder, "--out", "tiled")
+    assert (
+        "No training" in found["schedule"]
+        and {*HEADINGS} < read_csv("tiled/clusters.csv")[0].keys()
+    )
+    words = "explore", "frames", "--minutes", 0.01, "--pretrained", "none", "--method", "aeae"
+    for objects in "voc", Path("voc").resolve():
+        assert result(*words, "--objects", objects, "--clusters", 2)["images"] == len(IDS)
+    assert boxes_of(read_csv("explored/clusters.csv")) == BOXES
 
 
 @pytest.mark.slow

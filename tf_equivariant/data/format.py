@@ -21,6 +21,8 @@ IntensityRange = tuple[float, float] | None
 STEPS = 257
 # Resampled floats overshoot black and white. This many intensities are clipped without complaint.
 OVERSHOOT = 8
+# The fields of an `ImageFormat` that say how regions are cut.
+REGION_FIELDS = ("regions", "tiles", "box_margin", "hide_neighbours")
 # The pixels in a batch for inference. More is faster, and takes more memory.
 _BATCH_PIXELS = 2**17
 

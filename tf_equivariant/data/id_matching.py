@@ -30,8 +30,10 @@ class IdIndex:
     def __init__(self, ids: Collection[str]) -> None:
         stacks = defaultdict(list)
         for row, (file, frame) in enumerate(map(file_and_frame, ids)):
-            if frame is not None:
+            # A region of a stack's frame belongs to both.
+            while frame is not None:
                 stacks[file].append(row)
+                file, frame = file_and_frame(file)
         # A stack's own name gets a further row, which stands for the rows of all its frames.
         self.ids, self.frames = [*ids, *stacks], dict(enumerate(stacks.values(), len(ids)))
         # `write_csv` spells the bytes of a name that is not UTF-8 as backslash escapes.

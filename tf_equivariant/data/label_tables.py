@@ -160,21 +160,22 @@ class LabelTable(ImageTable):
         """
         if not catalog.regions or (boxes := boxes_in(self.table)) is None:
             return
-        rows_of = defaultdict(list)
+        known, members = catalog.regions.boxes, defaultdict(list)
         for row, frame in enumerate(frames_of(catalog.ids)):
-            rows_of[as_written(frame)].append(row)
-        for at, (name, (rows, outer)) in enumerate(
-            zip(self.table.cells(self.id), self.matches, strict=True)
-        ):
-            if len(rows) > 1 or not boxes[at, 2:].all():
+            members[as_written(frame)].append(row)
+        rows_of = {frame: np.array(rows) for frame, rows in members.items()}
+        for at, name in enumerate(self.table.cells(self.id)):
+            rows, outer = self.matches[at]
+            is_unmoved = (
+                len(rows) == 1 and rows[0] < len(known) and (known[rows[0]] == boxes[at]).all()
+            )
+            if is_unmoved or len(rows) > 1 or not boxes[at, 2:].all():
                 continue
-            file = file_and_frame(name)[0]
-            if rows:
-                own = as_written(self.names.ids[rows[0]])
-                file = own if rows[0] >= len(catalog) else own.rpartition("#")[0]
-            # Of two equal boxes, the row keeps the one that its id names.
-            near = np.array([*(x for x in rows if x < len(catalog)), *rows_of.get(file, ())], int)
-            shares = overlaps(catalog.regions.boxes[near], boxes[at])
+            name = as_written(self.names.ids[rows[0]]) if rows else name
+            near = rows_of.get(
+                name if name in rows_of else file_and_frame(name)[0], np.zeros(0, int)
+            )
+            shares = overlaps(known[near], boxes[at])
             best = [int(near[shares.argmax()])] if shares.max(initial=0) >= SAME_OBJECT else []
             self.matches[at] = best, outer
 

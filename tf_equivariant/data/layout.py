@@ -123,11 +123,17 @@ def catalog_of(ids: list[str]) -> Catalog:
 
 def mask_subject(name: str) -> tuple[str, bool]:
     """Returns the path, less its ending, of a mask's image; and whether it is named as a mask."""
-    folder, stem = posixpath.split(_ENDING.sub("", name))
+    folder, stem = posixpath.split(without_ending(name))
     match = _SUFFIXED.fullmatch(stem) or _PREFIXED.fullmatch(stem)
     return posixpath.join(folder, match["stem"] if match else stem), bool(
         match or _FOLDER.search(name)
     )
+
+
+def without_ending(name: str) -> str:
+    """Returns a/b for a/b.png, and for a/b.ome.tif."""
+    folder, base = posixpath.split(name)
+    return posixpath.join(folder, _ENDING.sub("", base))
 
 
 def without_image_word(stem: str) -> str:

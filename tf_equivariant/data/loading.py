@@ -133,9 +133,9 @@ def select(
 def open_source(settings: DataSettings, channels: int | None = None) -> Source:
     """Lists the images, or their regions if the settings ask for those."""
     kind = source_kind(settings.data)
+    if not settings.objects and (settings.box_margin or settings.hide_neighbours):
+        raise UserError("--box-margin and --hide-neighbours are for objects; give --objects")
     if not settings.tiles and settings.objects in (None, _WHOLE):
-        if not settings.objects and (settings.box_margin or settings.hide_neighbours):
-            raise UserError("--box-margin and --hide-neighbours are for objects; give --objects")
         return kind(settings, channels)
     if kind is not ImageFolder:
         raise UserError(
@@ -248,6 +248,8 @@ def _with_table(catalog: Catalog, settings: DataSettings, splits: bool) -> Catal
 
 def _with_regions_of(image: ImageFormat, settings: DataSettings) -> DataSettings:
     """Returns the settings, with what they leave open about regions as a model was trained."""
+    if image.regions or settings.objects or settings.tiles:
+        settings = dataclasses.replace(settings, no_data=image.no_data)
     if not (settings.objects or settings.tiles):
         if image.regions == "given":
             raise UserError(

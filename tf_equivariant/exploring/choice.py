@@ -116,8 +116,6 @@ def choose_recipe(data: DataSettings) -> FirstLook:
     sides = sample.survey.tally(lambda form: max(form.height, form.width))
     glyphs = max(sides) <= _LARGEST_GLYPH and sample.format.channels == 1
     choice = _choose(measure(sample.read(slice(None))), glyphs)
-    if data.tiles and choice.method == "posefree":  # A tile is not centred on anything.
-        choice = choice._replace(settings=choice.settings | {"find_centre": False})
     return FirstLook(choice, KnownImages.of(sample, len(selection.rows)), seconds)
 
 

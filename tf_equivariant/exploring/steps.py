@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 
 # The settings of `explore` that only the pose-free method has.
 _POSE_FREE = ("distil", "own_background")
+# Any of these settings asks for training, which tiles otherwise go without.
+_FOR_TRAINING = {"pretrained_share", "flip", *_POSE_FREE}
 # From this many images on, the pose-free model takes the settings of its preset `large`.
 _LARGE_SET = 10_000
 
@@ -37,7 +39,11 @@ def decide(asked: Mapping[str, Any], clusters: int | str) -> Plan:
     choice, sample, reading = choose_recipe(preset_config("aetv2", **common, **source).data)
     if clusters != "auto" and int(clusters) > sample.count:
         raise UserError(f"there are only {sample.count} images; give fewer --clusters")
-    if method in (None, choice.method):
+    if given.get("tiles") and given.get("pretrained") and not (method or _FOR_TRAINING & {*given}):
+        # Minutes of training add nothing to textures, and their noise hides the novel tiles.
+        given["minutes"] = 0
+        method, settings, reason = "aetv2", {}, "the pretrained encoder alone suits tiles best"
+    elif method in (None, choice.method):
         method, settings, reason = choice.method, choice.settings, choice.reason
     else:
         # Images that were taken for scenes have no background in common.

@@ -21,7 +21,7 @@ from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.paths import PathLike, as_path
 from tf_equivariant.core.progress import doing
 from tf_equivariant.core.settings import Config, ModelSettings, TrainingSettings
-from tf_equivariant.data.format import ImageFormat
+from tf_equivariant.data.format import REGION_FIELDS, ImageFormat
 from tf_equivariant.data.in_memory import Images
 from tf_equivariant.data.resizing import fit, to_intensities
 from tf_equivariant.exports.image_decoding import decode_files
@@ -122,7 +122,7 @@ def fingerprint(model: Exportable, config: Config, image: ImageFormat) -> str:
     implied = migrations.implied_settings(type(config.model))
     chosen = {k: v for k, v in dataclasses.asdict(config.model).items() if v != implied[k]}
     # These say what to read, and a command may override them.
-    reading = "intensity_range", "frames", "regions", "tiles", "box_margin", "hide_neighbours"
+    reading = "intensity_range", "frames", *REGION_FIELDS
     chosen |= {k: v for k, v in image.non_defaults().items() if k not in reading}
     if isinstance(model, Frozen):
         chosen["pretrained_size"] = tuple(model.encoder.size)

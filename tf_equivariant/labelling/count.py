@@ -114,6 +114,8 @@ def _draw(path: Path, heading: str, keys: list[str], labels: list[str], counts: 
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
+    if not labels:
+        labels, counts = ["Regions"], np.zeros((len(keys), 1), int)
     shown = np.argsort(-counts.sum(0), kind="stable")[:_MOST_PANELS]
     figure = Figure((9, 1.6 + 1.3 * len(shown)), layout="constrained")
     panels = figure.subplots(len(shown), sharex=True, squeeze=False)[:, 0]

@@ -3,6 +3,7 @@
 `heads` builds such exports. `head_target` is here so that it can refuse without TensorFlow.
 """
 
+import dataclasses
 import logging
 from collections import Counter
 from pathlib import Path
@@ -14,8 +15,10 @@ import numpy as np
 from tf_equivariant.core.description import PREDICT
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.paths import Guard, PathLike, as_path, real
+from tf_equivariant.data.format import REGION_FIELDS
 from tf_equivariant.data.in_memory import Data
 from tf_equivariant.data.loading import data_settings, load_dataset
+from tf_equivariant.data.regions.source import NothingFound
 from tf_equivariant.exports.manifest import Manifest, find_version, read_manifest
 from tf_equivariant.exports.model import Arrays, Model, in_batches, loaded
 from tf_equivariant.features.files import Features
@@ -61,8 +64,16 @@ def predict(
             "a supervised model flags no outliers; for that, `embed` with it, and then "
             "`classify --export-dir`"
         )
-    with TemporaryDirectory() as folder:  # An array is in memory again once it is loaded.
-        dataset = load_dataset(data_settings(data, Path(folder), **settings), model.manifest.image)
+    try:
+        with TemporaryDirectory() as folder:  # An array is in memory again once it is loaded.
+            images = data_settings(data, Path(folder), **settings)
+            dataset = load_dataset(images, model.manifest.image)
+    except NothingFound as nothing:
+        empty = dict.fromkeys(
+            ("id", "label", "confidence", "outlier", "novelty"), nothing.catalog.ids
+        )
+        summary = {"images": 0, "predicted": {}, "outliers": 0, "skipped": {}}
+        return summary | write_or_return(empty, out, nothing.catalog)
     found = in_batches("predicting", dataset, lambda rows: _predict(model, dataset.read(rows)))
     # REST gives text, where TensorFlow and gRPC give bytes.
     names = [each.decode() if isinstance(each, bytes) else str(each) for each in found["label"]]
@@ -104,6 +115,11 @@ def head_target(
     features.require_fingerprint(manifest.fingerprint, "the model")
     if folder.is_file() or real(folder).is_relative_to(real(base)):
         raise UserError(f"--export-dir {folder} must be a folder for versions, outside {base}")
+    if features.image:  # `predict` must cut regions as `embed` did, which may not be as trained.
+        cutting = {name: getattr(features.image, name) for name in REGION_FIELDS}
+        manifest = dataclasses.replace(
+            manifest, image=dataclasses.replace(manifest.image, **cutting)
+        )
     return HeadTarget(base, manifest, folder)
 
 

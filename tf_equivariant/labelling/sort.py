@@ -1,7 +1,6 @@
 """The `sort` verb: links or copies images into a folder for each label or cluster."""
 
 import filecmp
-import functools
 import logging
 import os
 import re
@@ -16,14 +15,9 @@ from tf_equivariant.core.errors import UserError, counted
 from tf_equivariant.core.paths import PathLike, as_path, real
 from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.data.folder import ImageFolder
-from tf_equivariant.data.id_matching import file_and_frame, locate_image
-from tf_equivariant.data.io.tiff_writing import save_channels
-from tf_equivariant.data.io.writing import save_picture
 from tf_equivariant.data.label_tables import LabelTable
-from tf_equivariant.data.layout import present_files
-from tf_equivariant.data.regions.boxes import with_margin
-from tf_equivariant.data.regions.canvas import open_canvas
 from tf_equivariant.data.regions.tables import Rows, has_boxes, read_rows
+from tf_equivariant.labelling.crops import write_crops
 
 logger = logging.getLogger(__name__)
 
@@ -111,48 +105,9 @@ def sort(
 
 
 def _sort_regions(rows: Rows, root: Path, out: Path) -> dict[str, Any]:
-    """Writes each labelled row's box, with its frame's own values, as `FILE#N.png` or `.tif`."""
-    assert rows.boxes is not None
-    folders, tally = _folder_names(sorted({*rows.labels} - {""})), Counter[str]()
-    present = set(present_files(root, rows.files))
-    labelled = [row for row, label in enumerate(rows.labels) if label]
-    kept = [
-        x
-        for x in labelled
-        if not present.isdisjoint([rows.files[x], file_and_frame(rows.files[x])[0]])
-    ]
-    if unmatched := len(labelled) - len(kept):
-        logger.warning(
-            "%s: %s no image file in --data",
-            rows.table.path,
-            counted(unmatched, "row names", "rows name"),
-        )
-    canvas_of, written = functools.lru_cache(1)(lambda x: open_canvas(*locate_image(root / x))), 0
-    for row in progress.bar("cropping", sorted(kept, key=rows.files.__getitem__)):
-        file, box, canvas = rows.files[row], rows.boxes[row], canvas_of(rows.files[row])
-        if (box[2:] <= 0).any() or (with_margin(box, 0, canvas.size) != box).any():
-            raise UserError(
-                f"{rows.table.path}, line {rows.table.lines[row]}: the box is not within {file}"
-            )
-        crop, number = canvas.crop(box), file_and_frame(rows.ids[row])[1]
-        is_picture = crop.is_picture and not crop.is_deep
-        name = f"{file}#{row if number is None else number}.{'png' if is_picture else 'tif'}"
-        tally[folder := folders[rows.labels[row]]] += 1
-        if not os.path.lexists(destination := out / folder / name):
-            destination.parent.mkdir(parents=True, exist_ok=True)
-            partial = destination.with_name(f".{destination.name}")
-            (save_picture if is_picture else save_channels)(partial, crop.values)
-            partial.replace(destination)
-            written += 1
-    counts = {"written": written, "present": len(kept) - written}
-    left_out = {"unlabelled": len(rows.labels) - len(labelled), "unmatched": unmatched}
-    return {
-        "folders": dict(sorted(tally.items())),
-        **counts,
-        **left_out,
-        "crops": True,
-        "out": str(out),
-    }
+    counts, crops = write_crops(rows, root, out, _folder_names(sorted({*rows.labels} - {""})))
+    _warn_of_leftovers(out, crops, {"/".join(x.relative_to(out).parts[1:]) for x in crops})
+    return counts | {"crops": True, "out": str(out)}
 
 
 def _groups(source: LabelTable, by_cluster: bool) -> tuple[dict[str, str], dict[str, int]]:

@@ -136,7 +136,10 @@ def _file_names(ids: np.ndarray, suffix: str) -> list[str]:
     """Returns the ids with a new suffix, made unique even on a file system that ignores case."""
     names, used = [], set()
     for file, number in map(file_and_frame, ids):
-        name = posixpath.splitext(file)[0] + ("" if number is None else f"-{number}")
+        file, frame = file_and_frame(file)  # A region of a stack has two numbers.
+        name = posixpath.splitext(file)[0] + "".join(
+            f"-{n}" for n in (frame, number) if n is not None
+        )
         while name.casefold() in used:
             name += "_"
         used.add(name.casefold())

@@ -17,7 +17,7 @@ from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.core.storage import FORMAT_VERSIONS, check_version, read_arrays
 from tf_equivariant.data.dataset import Catalog
 from tf_equivariant.data.metadata import Column
-from tf_equivariant.data.regions.boxes import SAME_OBJECT, overlaps
+from tf_equivariant.data.regions.boxes import SAME_OBJECT, frames_of, overlaps
 from tf_equivariant.features.cluster_file import Placement
 from tf_equivariant.features.files import Features, read_features, source_json, write_features
 from tf_equivariant.features.preprocessing import Space
@@ -138,12 +138,19 @@ class Overview:
         return bool(tests and 2 * np.any(tests, 0).sum() < shared.sum())
 
     def moved_regions(self, catalog: Catalog) -> list[str]:
-        """Returns the ids that it shares with a catalog, in which they are other regions."""
-        if not (catalog.regions and self.images.catalog.regions):
+        """Returns its ids that are other regions in a catalog, or gone from a frame in it."""
+        old = self.images.catalog
+        if not (catalog.regions and old.regions):
             return []
-        rows = self._rows_of(catalog.ids)
-        shares = overlaps(self.images.catalog.regions.boxes[rows], catalog.regions.boxes)
-        return catalog.ids[(rows >= 0) & (shares < SAME_OBJECT)].tolist()
+        rows, shares = self._rows_of(catalog.ids), np.zeros(len(old))
+        shared = rows >= 0
+        shares[rows[shared]] = overlaps(
+            old.regions.boxes[rows[shared]], catalog.regions.boxes[shared]
+        )
+        # A shard, or one split, lists frames that it did not read.
+        read = {*frames_of(catalog.ids), *catalog.regions.empty}
+        is_read = np.array([name in read for name in frames_of(old.ids)])
+        return old.ids[is_read & (shares < SAME_OBJECT)].tolist()
 
     def _rows_of(self, ids: np.ndarray) -> np.ndarray:
         row_of = {name: row for row, name in enumerate(self.images.catalog.ids)}

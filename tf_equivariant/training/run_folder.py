@@ -37,7 +37,7 @@ from tf_equivariant.training.checkpoints import Checkpoint, has_trained, latest_
 # Settings that may change when a run resumes. They do not affect what is learned, or are checked
 # through the data's fingerprint and the weights' shapes.
 _CHANGEABLE = {"data", "data_dir", "labels", "id_column", "label_column", "strict", "classes"}
-_CHANGEABLE |= {"files", *dataclasses.asdict(RunSettings())}
+_CHANGEABLE |= {"files", "objects", *dataclasses.asdict(RunSettings())}
 # What `--init-from` takes from the other run, whose weights would not fit otherwise.
 _NETWORK_SETTINGS = ("backbone", "detail")
 _ADVICE = "give a new --run-dir and --export-dir, with --init-from {} to start from its weights"

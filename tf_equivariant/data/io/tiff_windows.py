@@ -55,6 +55,9 @@ class TiffWindows:
                     "CYX",
                 ):
                     return None
+                # Pages that were written one by one are the frames or channels of one stack.
+                if any(each.shape == series.shape for each in file.series[1:]):
+                    return None
                 page, pages = series.keyframe, list(series.pages)
                 is_upright = page.tags.valueof("Orientation", 1) == 1
                 is_here = all(each is not None and each.parent is file for each in pages)

@@ -1,14 +1,11 @@
 """`--objects PATH`: reads COCO, VOC and YOLO boxes, a table of boxes, or a folder of masks.
 
-`read_annotations` returns an `Annotation` for each image that they name, and `match_frames` finds
-those images among the frames.
+`read_annotations` returns an `Annotation` for each image that they name.
 """
 
 import dataclasses
 import json
-import posixpath
-import unicodedata
-from collections import defaultdict
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -19,15 +16,19 @@ import yaml
 
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.data.csv_files import read_table, read_text
-from tf_equivariant.data.id_matching import file_and_frame, has_image_ending, path_in_url
+from tf_equivariant.data.id_matching import has_image_ending
 from tf_equivariant.data.label_tables import clean_label
-from tf_equivariant.data.layout import mask_subject, walk, without_image_word
+from tf_equivariant.data.layout import mask_subject, walk
 from tf_equivariant.data.regions.boxes import BOX_HEADINGS, Size
 
 # A larger file would take gigabytes to parse.
 _MAX_BYTES = 2**30
 # Where YOLO's tools keep the names of its numbered classes.
 _NAME_LISTS = ("classes.txt", "obj.names", "labels.txt", "data.yaml", "dataset.yaml")
+# Those lists, and the other texts that Roboflow and CVAT export beside the boxes.
+_OTHER_TEXTS = re.compile(r"(?i)(classes|labels|readme.*|train|val|valid|test)\.txt")
+# What follows a visible keypoint. No polygon has a coordinate that large.
+_VISIBLE = 2
 _FILE_HEADINGS = r"(file|image|frame)[ _]?(name|path)?"
 
 
@@ -75,46 +76,6 @@ def read_annotations(path: Path) -> list[Annotation]:
     )
 
 
-def match_frames(
-    annotations: Sequence[Annotation], frames: np.ndarray
-) -> dict[int, list[Annotation]]:
-    """Returns each frame's annotations by its row, and gives the others a `fault`.
-
-    A name fits the frames that share the longest end of its path, so `labels/val/a` fits
-    `images/val/a.jpg`. A frame takes only the annotations that fit it best.
-    """
-    rows_of = defaultdict[str, set[int]](set)
-    for row, name in enumerate(frames):
-        file, number = file_and_frame(name)
-        folder, base = posixpath.split(posixpath.splitext(file)[0])
-        page = "" if number is None else f"#{number}"
-        stems = posixpath.join(folder, base), posixpath.join(folder, without_image_word(base))
-        for tail in (tail for each in (file, *stems) for tail in _tails(each + page)):
-            rows_of[tail].add(row)
-    fits = defaultdict[int, list[tuple[int, Annotation]]](list)
-    for each in annotations:
-        stem = posixpath.splitext(each.image)[0] if has_image_ending(each.image) else each.image
-        tails = [*_tails(each.image), *_tails(stem)]
-        if not (tail := next((x for x in tails if x in rows_of), "")):
-            each.fault = each.fault or f"it is for {each.image}, which is not among the images"
-        elif len(rows := sorted(rows_of[tail])) > 1:
-            each.fault = f"it could be for {frames[rows[0]]} or {frames[rows[1]]}"
-        else:
-            fits[rows[0]].append((tail.count("/"), each))
-    matched = {}
-    for row, candidates in fits.items():
-        depth = max(depth for depth, _ in candidates)
-        matched[row] = [each for own, each in candidates if own == depth]
-        for each in (each for own, each in candidates if own < depth):
-            each.fault = f"it is for {each.image}, which is not among the images"
-    return matched
-
-
-def _tails(name: str) -> list[str]:
-    parts = unicodedata.normalize("NFC", name).casefold().replace("\\", "/").strip().split("/")
-    return ["/".join(parts[start:]) for start in range(len(parts))]
-
-
 def _read_coco(path: Path) -> list[Annotation]:
     try:
         content = json.loads(path.read_bytes())
@@ -122,12 +83,12 @@ def _read_coco(path: Path) -> list[Annotation]:
         images = {}
         for each in content["images"]:
             size = each.get("width") and each.get("height") and (each["width"], each["height"])
-            name = path_in_url(each["file_name"])
+            name = str(each["file_name"])
             images[each["id"]] = Annotation(
                 name, f"{path.name}, image {each['id']}", size=size or None
             )
         for each in content["annotations"]:
-            x, y, width, height = each["bbox"]
+            x, y, width, height = each.get("bbox") or (0, 0, 0, 0)  # It is then named as faulty.
             if (key := each["image_id"]) not in images:
                 fault = "the file does not list that image"
                 images[key] = Annotation("", f"{path.name}, image {key}", fault=fault)
@@ -155,7 +116,7 @@ def _read_boxes(path: Path) -> list[Annotation]:
     images: dict[str, Annotation] = {}
     rows = zip(table.lines, table.cells(files[0]), sides, labels, sources, strict=True)
     for line, name, box, label, source in rows:
-        image = images.setdefault(name, Annotation(path_in_url(name), f"{path.name}, line {line}"))
+        image = images.setdefault(name, Annotation(name, f"{path.name}, line {line}"))
         if not any(box):  # The row lists a frame that holds nothing.
             continue
         try:
@@ -169,11 +130,15 @@ def _read_boxes(path: Path) -> list[Annotation]:
 def _read_folder(folder: Path) -> list[Annotation]:
     names = list(walk(folder, lambda name: name.lower().endswith((".xml", ".txt"))))
     documents = [name for name in names if name.lower().endswith(".xml")]
-    if documents and (found := [x for name in documents if (x := _read_voc(folder, name))]):
-        return found
-    texts = [x for x in names if x.lower().endswith(".txt") and Path(x).name not in _NAME_LISTS]
-    classes = _class_names(folder) if texts else {}
-    found = [_read_yolo(folder, name, classes) for name in texts]
+    documented = [each for name in documents if (each := _read_voc(folder, name))]
+    texts = [
+        x for x in names if x.lower().endswith(".txt") and not _OTHER_TEXTS.fullmatch(Path(x).name)
+    ]
+    classes, has_keypoints = _yolo_settings(folder) if len(texts) > len(documented) else ({}, False)
+    found = [_read_yolo(folder, name, classes, has_keypoints) for name in texts]
+    # A folder may hold a few files of a format that was tried before.
+    if documented and len(documented) >= sum(not each.fault for each in found):
+        return documented
     # Cellpose leaves its outlines as text beside its masks.
     if any(each.corners and not each.fault for each in found):
         return found
@@ -205,13 +170,15 @@ def _read_voc(folder: Path, name: str) -> Annotation | None:
     return found if is_voc else None
 
 
-def _read_yolo(folder: Path, name: str, classes: dict[int, str]) -> Annotation:
+def _read_yolo(folder: Path, name: str, classes: dict[int, str], has_keypoints: bool) -> Annotation:
     def fill(annotation: Annotation) -> None:
         for label, *words in filter(None, map(str.split, read_text(folder / name).splitlines())):
             values = np.array(words, float)
             if len(values) < 4:
                 raise ValueError("a line needs a class and four numbers")
-            if len(values) <= 5:  # The fifth is a detector's confidence.
+            # A box may be followed by a confidence and a track's number, or by keypoints.
+            is_tracked = len(values) == 6 and words[5].isdecimal() and int(words[5]) > 0
+            if len(values) <= 5 or is_tracked or has_keypoints or (values[6::3] == _VISIBLE).any():
                 corners = [*values[:2] - values[2:4] / 2, *values[:2] + values[2:4] / 2]
             else:  # It is a polygon, or a rotated box.
                 points = values[: len(values) // 2 * 2].reshape(-1, 2)
@@ -222,24 +189,25 @@ def _read_yolo(folder: Path, name: str, classes: dict[int, str]) -> Annotation:
     return Annotation(name[: -len(".txt")], name, is_relative=True).filled(fill)
 
 
-def _class_names(folder: Path) -> dict[int, str]:
-    """Reads the nearest list of YOLO's classes, in the folder or up to two above it."""
+def _yolo_settings(folder: Path) -> tuple[dict[int, str], bool]:
+    """Returns YOLO's classes, from the folder or up to two above, and whether it has keypoints."""
     folders = [folder, *folder.absolute().parents[:2]]
     for path in (each / name for each in folders for name in _NAME_LISTS):
         if not path.is_file():
             continue
         if path.suffix != ".yaml":
-            return dict(enumerate(read_text(path).splitlines()))
+            return dict(enumerate(read_text(path).splitlines())), False
         try:
             # The base loader keeps a class called "no" or "007" as text.
-            names = yaml.load(read_text(path), yaml.BaseLoader)["names"]
+            settings = yaml.load(read_text(path), yaml.BaseLoader)
+            names = settings["names"]
             pairs = names.items() if isinstance(names, dict) else enumerate(names)
-            return {int(number): name for number, name in pairs}
+            return {int(number): name for number, name in pairs}, "kpt_shape" in settings
         except (yaml.YAMLError, KeyError, TypeError, ValueError) as error:
             raise UserError(
                 f"{path} does not list the classes' `names`; mend or move it"
             ) from error
-    return {}
+    return {}, False
 
 
 def _masks(folder: Path) -> Iterator[Annotation]:

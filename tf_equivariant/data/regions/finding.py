@@ -22,11 +22,12 @@ from tf_equivariant.data.cache import cache_folder
 from tf_equivariant.data.folder import ImageFolder
 from tf_equivariant.data.io import UnreadableImage
 from tf_equivariant.data.io.stack import PIXEL_LIMIT, TOO_MANY_PIXELS
-from tf_equivariant.data.regions.annotations import Annotation, match_frames, read_annotations
+from tf_equivariant.data.regions.annotations import Annotation, read_annotations
 from tf_equivariant.data.regions.boxes import Found, Size
-from tf_equivariant.data.regions.canvas import Canvas, canvas_size, open_canvas
+from tf_equivariant.data.regions.canvas import Canvas, canvas_size, open_unassisted
 from tf_equivariant.data.regions.detection import label_objects
 from tf_equivariant.data.regions.masks import read_mask, regions_of
+from tf_equivariant.data.regions.matching import match_frames
 from tf_equivariant.data.regions.tiles import find_tiles, tile_count
 
 # The catalog holds every region's id, at about 200 bytes each.
@@ -79,8 +80,7 @@ def find_regions(folder: ImageFolder) -> Listing:
 
 
 def _listed_canvas(folder: ImageFolder, row: int) -> Canvas:
-    """Opens a frame with no hint of its channels, which a model knows and a new run does not."""
-    return open_canvas(*folder.place(row), None, folder.frames)
+    return open_unassisted(*folder.place(row), folder.frames, folder.settings.no_data)
 
 
 def _tiled(folder: ImageFolder, side: int) -> Listing:
@@ -106,7 +106,7 @@ def _annotated(folder: ImageFolder, annotations: list[Annotation]) -> Listing:
     subjects, of_subject = np.unique(
         folder.files[rows] if masks else names[rows], return_inverse=True
     )
-    matched = match_frames(annotations, subjects)
+    matched = match_frames(annotations, subjects, folder.root)
     if not matched:
         first = annotations[0] if annotations else Annotation("", "it", fault="it lists no image")
         raise UserError(
@@ -215,14 +215,17 @@ def _add_cached(
         return found
 
     cache_folder().mkdir(parents=True, exist_ok=True)
-    digest = hashlib.sha256(ascii((_VERSION, str(folder.root), kind, folder.frames)).encode())
-    path, total = cache_folder() / f"regions-{digest.hexdigest()[:16]}.sqlite", 0
+    reading = folder.frames, folder.settings.no_data
+    digest = hashlib.sha256(ascii((_VERSION, str(folder.root), kind, *reading)).encode())
+    path = cache_folder() / f"regions-{digest.hexdigest()[:16]}.sqlite"
     with closing(sqlite3.connect(path, timeout=600)) as cache, ThreadPoolExecutor(THREADS) as pool:
         cache.execute("CREATE TABLE IF NOT EXISTS frames (key UNIQUE, found)")
         keys = {row: ascii((folder.version(row), listing.version_of(row))) for row in rows}
         for row, key in keys.items():
             if stored := cache.execute("SELECT found FROM frames WHERE key = ?", [key]).fetchone():
                 listing.found[row] = _unpacked(stored[0])
+        total = sum(len(found.boxes) for found in listing.found.values())
+        _check_count(total, "give fewer frames at a time")
         missing = [row for row in rows if row not in listing.found]
         # A few at a time, so that Ctrl-C is obeyed and loses little.
         groups = [missing[at : at + _GROUP] for at in range(0, len(missing), _GROUP)]

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from tf_equivariant.core.errors import UserError
-from tf_equivariant.data.dataset import Source
+from tf_equivariant.data.dataset import SPLIT_NAMES, Source
 from tf_equivariant.data.folder import ImageFolder
 from tf_equivariant.data.layout import mask_subject
 from tf_equivariant.data.regions.boxes import BOX_HEADINGS
@@ -93,7 +93,9 @@ def _annotation_at(path: Path, stems: set[str], images: Path) -> Path | None:
     if is_own:
         words = head.partition("\n")[0].split()
         is_yolo = len(words) >= 5 and all(x.replace(".", "").isdecimal() for x in words)
-        return path.parent if is_yolo or "<bndbox>" in head else None
+        # The other splits' annotations lie beside this one's.
+        folder = path.parent.parent if path.parent.name.lower() in SPLIT_NAMES else path.parent
+        return folder if is_yolo or "<bndbox>" in head else None
     headings = set(re.findall(r"\w+", head.partition("\n")[0].lower()))
     # A table with an `id` is a result about regions, and not their source.
     is_table = suffix == ".csv" and {*BOX_HEADINGS} <= headings and "id" not in headings

@@ -11,6 +11,9 @@ from tf_equivariant.data.regions.boxes import Found
 
 # A mask's values are classes, and not objects, if they have this many pieces each on average.
 _PIECES_OF_A_CLASS = 2
+# So are this many values at most, if one has a box of this many times its pieces' boxes.
+_MOST_CLASSES = 8
+_LARGEST_SPREAD = 3
 # A binary mask that was antialiased, or saved as JPEG, has at least this many values.
 _LEAST_BLURRED_VALUES = 16
 
@@ -49,7 +52,19 @@ def read_mask(path: Path, number: int | None) -> np.ndarray:
     )
     labels = np.where(labels == background, 0, labels + (labels < background))
     pieces = measure.label(labels)
-    return pieces if pieces.max() >= _PIECES_OF_A_CLASS * (len(present) - 1) else labels
+    return pieces if _holds_classes(labels, pieces) else labels
+
+
+def _holds_classes(labels: np.ndarray, pieces: np.ndarray) -> bool:
+    """Returns whether a mask's values [H, W] are classes, given their connected pieces [H, W]."""
+    if pieces.max() >= _PIECES_OF_A_CLASS * labels.max():
+        return True
+    if labels.max() > _MOST_CLASSES:
+        return False
+    # The pieces of one object lie together, so its box is little larger than theirs.
+    whole, parts = (regions_of(each).boxes[:, 2:].prod(1) for each in (labels, pieces))
+    owners = ndimage.maximum(labels, pieces, np.arange(len(parts)) + 1)
+    return bool((whole > _LARGEST_SPREAD * np.bincount(np.array(owners, int), parts)[1:]).any())
 
 
 def regions_of(labels: np.ndarray) -> Found:

@@ -34,6 +34,15 @@ _CHECKED_FOR_COLOUR = 256
 _HALO = 2
 
 
+class NothingFound(UserError):
+    """Every frame was read, and none holds a region. For `predict`, that is a result."""
+
+    def __init__(self, settings: DataSettings, catalog: Catalog) -> None:
+        what = "every tile is empty" if settings.tiles else "no object was found"
+        super().__init__(f"{what} in {settings.data}; `inspect` shows how the frames are read")
+        self.catalog = catalog
+
+
 class _Opened(NamedTuple):
     canvas: Canvas
     labels: np.ndarray | None  # [H, W], if neighbours are hidden
@@ -60,11 +69,9 @@ class RegionFolder(Source):
             )
         source = cls(folder, _catalog(folder, listing), listing)
         if not len(source.catalog):
-            cause = next((f"; {name}: {fault}" for name, fault in listing.faults.items()), "")
-            what = "every tile is empty" if settings.tiles else "no object was found"
-            raise UserError(
-                f"{'no region can be used' if cause else what} in {settings.data}{cause}"
-            )
+            for name, fault in itertools.islice(listing.faults.items(), 1):
+                raise UserError(f"no region can be used in {settings.data}; {name}: {fault}")
+            raise NothingFound(settings, source.catalog)
         return source
 
     @classmethod

@@ -46,8 +46,8 @@ def write_frame_list(table: Path, catalog: Catalog) -> None:
 
 def has_boxes(path: Path) -> bool:
     """Returns whether a table's first line has the headings of regions."""
-    headings = re.findall(r"\w+", read_text(path).partition("\n")[0].lower())
-    return {"file", *BOX_HEADINGS} <= {*headings}
+    headings = re.split(r"[,;\t|]", read_text(path).partition("\n")[0].lower())
+    return {"file", *BOX_HEADINGS} <= {heading.strip(' "') for heading in headings}
 
 
 def read_rows(path: Path, label_column: str | None = None) -> Rows:
@@ -56,6 +56,8 @@ def read_rows(path: Path, label_column: str | None = None) -> Rows:
     def is_heading(row: list[str]) -> bool:
         return not {"id", "file"}.isdisjoint(cell.strip().lower() for cell in row)
 
+    if "\n" not in read_text(path).strip() and (frames := _listed_frames(path)):
+        return Rows(Table(path, [], [], []), [], [], [], np.zeros((0, 4), int), frames)
     table = read_table(path, is_heading, is_data=lambda row: False)
 
     def column(pattern: str) -> list[str] | None:
@@ -79,16 +81,18 @@ def read_rows(path: Path, label_column: str | None = None) -> Rows:
     pairs = zip(labels or [""] * len(names), clusters or [""] * len(names), strict=True)
     labels = [clean_label(label) or (number and f"cluster {number}") for label, number in pairs]
     files = files or [file_and_frame(name)[0] for name in names]
-    # The application's labels.csv is about the same regions as the folder's clusters.
-    lists = [
-        _frame_list(path),
-        *[path.with_name("clusters.frames.json")] * (path.name == "labels.csv"),
-    ]
-    listed = next((each for each in lists if each.is_file()), None)
-    frames = listed and parsed(_FrameList, read_json(listed), listed).frames
+    frames = _listed_frames(path)
     # A list that lacks the table's own frames was written for an earlier table of this name.
     frames = frames if frames and not frames.keys().isdisjoint(files) else None
     return Rows(table, names, files, labels, boxes_in(table), frames)
+
+
+def _listed_frames(table: Path) -> dict[str, Size] | None:
+    path = _frame_list(table)
+    if table.name == "labels.csv" and not path.is_file():
+        # The application's labels are about the same regions as the folder's clusters.
+        path = _frame_list(table.with_name("clusters.csv"))
+    return parsed(_FrameList, read_json(path), path).frames if path.is_file() else None
 
 
 def _frame_list(table: Path) -> Path:

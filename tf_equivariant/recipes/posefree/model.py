@@ -69,7 +69,8 @@ class PoseFree(Method):
     def create_layers(self) -> None:
         settings, self.mirrors = self.settings, 1 + self.settings.flip
         widths = tuple(settings.network_width * 2**block for block in range(4))
-        self.finder = ObjectLocaliser(self.image_size, settings.find_centre, name="finder")
+        has_centre = settings.find_centre and self.image.regions != "tiles"
+        self.finder = ObjectLocaliser(self.image_size, has_centre, name="finder")
         self.network = polar.PolarNetwork(
             self.channels,
             widths,

@@ -5,6 +5,7 @@
 
 import { byId, counted, say, write } from "../dom.js";
 import { refresh, relist, showNews, view } from "../view.js";
+import { work } from "../work.js";
 import { foresee, saved, takeNews } from "./mirror.js";
 import { fetchFit } from "./predictions.js";
 import { ask, link, project, Refusal, withStorage } from "./requests.js";
@@ -142,11 +143,16 @@ function take({ isOutdated, news, trouble, fit }, parcel, hasRecovered) {
       write(byId("mergedText", HTMLElement), fromFile.text);
     }
   }
+  const before = [work.labels, work.sources, work.clusters, work.rejected];
   if (news || parcel) showOutbox();
+  const after = [work.labels, work.sources, work.clusters, work.rejected];
+  // A label that the server has only confirmed is on show already, but not yet in the history.
+  const isDrawn =
+    after.every((x, at) => x === before[at]) && !document.querySelector("dialog[open]");
   if (!isStarted()) return;
   // The effect of an undo or of a loaded file is known only now.
   if (parcel && !parcel.action && ownKeys.has(parcel.key)) relist([...view.selection]);
-  else if (news || parcel) showNews();
+  else if ((news || parcel) && !isDrawn) showNews();
   else if (hasRecovered) refresh();
   if (fit && fit !== fitVersion) {
     fetchFit((version) => {
