@@ -29,6 +29,12 @@ def test_rows_name_images_or_their_files_and_values_are_ordered_by_their_kind():
     assert columns["day"].codes.tolist() == [1, 0, -1, -1, -1]
 
 
+def test_a_spreadsheets_dates_are_dates_unless_they_can_be_read_in_two_ways():
+    for cells in ["13/02/2026", "05/03/2026"], ["2/13/2026", "3/5/2026"], ["13.2.2026", "5.3.2026"]:
+        assert Column.of("day", cells)[1:3] == ("date", ["2026-02-13", "2026-03-05"])
+    assert Column.of("day", ["01/02/2026", "05/03/2026"]).kind == "text"
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [

@@ -35,6 +35,18 @@ def test_the_surest_predictions_are_right_from_the_first_label(learner, rows):
     assert KINDS[fit.suggested[0]] not in rows and fit.recall == [None] * len(rows)
 
 
+def test_a_class_that_dominates_the_set_keeps_its_members():
+    kinds = np.repeat([0, 1, 2], [900, 50, 50])
+    random = np.random.default_rng(0)
+    values = random.normal(size=(1_000, 100)) + 0.8 * random.normal(size=(3, 100))[kinds]
+    classes = np.full(1_000, -1)
+    labelled = np.r_[:20, 900:903, 950:953]
+    classes[labelled] = kinds[labelled]
+    points = Space.fit(np.float32(values), 100).project(np.float32(values))
+    fit = Learner(points).fit(Known(classes, np.zeros(1_000, bool), {}))
+    assert np.mean(fit.predicted[:900] == 0) > 0.95 and np.mean(fit.predicted[900:] > 0) > 0.8
+
+
 def test_rejections_bar_their_images_and_teach_of_similar_ones(learner):
     before, strangers = learner.fit(known([0, 1])), np.flatnonzero(KINDS == 2)
     wrong = before.predicted[strangers[0]]

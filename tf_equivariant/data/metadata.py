@@ -7,6 +7,8 @@ A row names an image, or the file that several images come from. Use `read_metad
 import logging
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
@@ -22,6 +24,7 @@ logger = logging.getLogger(__name__)
 _MAX_CELLS = 10_000_000
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d{1,2})?", re.ASCII)
 _ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d([T ].*)?)?", re.ASCII)
+_DATE_FORMS = ("%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%Y/%m/%d", "%d-%b-%Y", "%d %b %Y", "%b %d, %Y")
 # A cluster is one batch if it has enough images, most of them share a value, and few others do.
 _FEWEST_IN_BATCH = 10
 _LEAST_SHARE_INSIDE = 0.8
@@ -37,6 +40,7 @@ class Column(NamedTuple):
     @classmethod
     def of(cls, name: str, cells: Sequence[str], as_text: bool = False) -> Self:
         """Encodes each image's cell, which is "" if it has none. With `as_text`, no other is."""
+        cells = cells if as_text else _with_iso_dates(name, cells)
         distinct = {*cells} - {""}
         kind: Any = "text"
         if not as_text and all(map(_NUMBER.fullmatch, distinct - UNKNOWN_MARKS)):
@@ -134,6 +138,20 @@ def _naming_column(source: ImageTable) -> int:
             f"{source.names.ids[0]!r}; head one 'id' or 'file'"
         )
     return int(np.argmax(counts))
+
+
+def _with_iso_dates(name: str, cells: Sequence[str]) -> Sequence[str]:
+    """Rewrites the dates that a spreadsheet saves, if they can be read in only one way."""
+    distinct, readings = {*cells} - UNKNOWN_MARKS - {""}, []
+    for form in _DATE_FORMS:
+        with suppress(ValueError):
+            readings.append({x: datetime.strptime(x, form).date().isoformat() for x in distinct})
+    if any(each != readings[0] for each in readings):
+        logger.warning(
+            "%r may have its days or its months first, so it is text; write 2026-05-04", name
+        )
+        return cells
+    return [readings[0].get(cell, cell) for cell in cells] if readings else cells
 
 
 def _as_number(cell: str) -> float:

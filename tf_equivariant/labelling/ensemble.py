@@ -102,14 +102,18 @@ def leave_one_out_probabilities(values: Rows, rows: np.ndarray, classes: np.ndar
     return special.softmax(scale * evidence + np.log(prior), 1)
 
 
+def imbalance_evidence(shares: np.ndarray) -> float:
+    """Returns the evidence, from 0 to 1, that a set with these class shares [K] is imbalanced."""
+    imbalance = 1 - stats.entropy(shares, base=len(shares))
+    return float(np.interp(imbalance, [_BALANCED, _IMBALANCED], [0, 1]))
+
+
 def _class_prior(set_shares: np.ndarray, label_shares: np.ndarray) -> tuple[float, np.ndarray]:
     """Returns the evidence, from 0 to 1, that the set is imbalanced, and LapRLS's prior [K].
 
     It takes each class's estimated share [K] of the whole set, and its share of the labels.
     """
-    imbalance = 1 - stats.entropy(set_shares, base=len(set_shares))
-    evidence = float(np.interp(imbalance, [_BALANCED, _IMBALANCED], [0, 1]))
-    uniform = 1 / len(set_shares)
+    evidence, uniform = imbalance_evidence(set_shares), 1 / len(set_shares)
     corrected = set_shares - _LABEL_BIAS_CORRECTION * (label_shares - uniform)
     return evidence, evidence * corrected + (1 - evidence) * uniform
 

@@ -12,8 +12,13 @@ import numpy as np
 from scipy import special
 from sklearn.utils import gen_batches
 
+from tf_equivariant.features.neighbours import Index
 from tf_equivariant.features.preprocessing import Space
-from tf_equivariant.labelling.ensemble import LEAST_SQUARES_WEIGHT, inverse_temperature
+from tf_equivariant.labelling.ensemble import (
+    LEAST_SQUARES_WEIGHT,
+    imbalance_evidence,
+    inverse_temperature,
+)
 from tf_equivariant.labelling.laprls import fit_least_squares, nystroem_features
 from tf_equivariant.labelling.suggest import most_useful
 
@@ -25,6 +30,9 @@ _MAX_FITTED = 5_000
 _MAX_NEGATIVES = 100
 # An image has no prediction if its best class has under this share of an even probability.
 _LEAST_PROBABILITY = 0.003
+# How far the prior may go from even to the set's shares. At 0 a dominant class loses many of its
+# members, and at 1 it takes those of the rare classes.
+_MOST_UNEVEN = 0.5
 # The candidates for suggestions, whose similarities take quadratic time, and the suggestions made.
 _POOL_SIZE = 3_000
 _SUGGESTED = 100
@@ -78,7 +86,7 @@ class Learner:
             return empty._replace(suggested=self._suggest(pool, rows, None))
 
         # A lone class is set against all else, which an image is until labels say otherwise.
-        prior = np.full(count, 1 / count) if count > 1 else np.array([0.0, 1.0])
+        prior = self._prior(rows, classes) if count > 1 else np.array([0.0, 1.0])
         negatives = {k: self._points[v[-_MAX_NEGATIVES:]] for k, v in known.rejected.items()}
         points, targets = self._points[rows], classes[rows]
         # A class's n bulk labels weigh as much as √n others. They are alike, and some are wrong.
@@ -121,6 +129,14 @@ class Learner:
             _disputed(classes, confidence, belief),
             self._suggest(pool, rows, uncertain),
         )
+
+    def _prior(self, rows: np.ndarray, classes: np.ndarray) -> np.ndarray:
+        """Returns the class prior [K], which is even unless one class dominates the set."""
+        sample = self._points[self._shuffled[:_POOL_SIZE]]
+        nearest = classes[rows[Index(self._points[rows]).nearest(sample, 1)[1][:, 0]]]
+        shares = np.bincount(nearest, minlength=classes.max() + 1) / len(nearest)
+        evidence = _MOST_UNEVEN * imbalance_evidence(shares)
+        return evidence * shares + (1 - evidence) / len(shares)
 
     def _fitted_rows(self, known: Known) -> np.ndarray:
         """Returns up to `_MAX_FITTED` labelled rows. Large classes lose some, bulk ones first."""
