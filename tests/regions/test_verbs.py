@@ -96,6 +96,14 @@ def test_labelled_regions_go_to_coco_and_come_back():
     assert scored == [False, False, True, True, True]
     catalog = scenes.regions(objects="out.json").catalog
     assert catalog.regions.boxes.tolist() == BOXES and catalog.columns()["label"] == CLASSES
+    assert "empty.png" in Path("out.json").read_text()
+
+
+def test_suggest_can_ignore_the_boxes_classes_and_one_class_for_all_is_none():
+    assert "--labels none" in refusal("suggest", "f.npz", "--out", "s.csv")
+    assert result("suggest", "f.npz", "--labels", "none", "--out", "s.csv")["suggested"] == 5
+    cells = {name: [("cell", box) for _, box in each] for name, each in OBJECTS.items()}
+    assert scenes.regions(objects=scenes.as_voc(cells)).catalog.labels is None
 
 
 def test_sort_writes_crops_and_nothing_else_does():
@@ -207,4 +215,4 @@ def test_the_page_shows_a_region_in_its_frame_where_its_neighbours_can_be_labell
         expect(page.locator("#status")).to_contain_text("Labelled a.png#2")
     (row,) = read_csv("out/labels.csv")
     assert row["id"] == IDS[2] and boxes_of([row]) == [BOXES[2]]
-    assert result("coco", "out/labels.csv", "--out", "c.json")["images"] == 1
+    assert result("coco", "out/labels.csv", "--out", "c.json")["images"] == 2

@@ -44,11 +44,14 @@ def coco(
     if not (labelled := [row for row, label in enumerate(rows.labels) if label]):
         raise UserError(f"no row of {table} has a label")
     sizes = {}
-    for name in dict.fromkeys(rows.files[row] for row in labelled):
+    for name in dict.fromkeys([*(rows.files[row] for row in labelled), *rows.empty]):
         if rows.frames and name in rows.frames:
             sizes[name] = rows.frames[name]
         elif data is None:
-            raise UserError(f"the size of {name} is not known; give --data, the folder of frames")
+            raise UserError(
+                f"the size of {name} is not known, since no .frames.json beside {table} lists it; "
+                "give --data, the folder of frames"
+            )
         else:
             sizes[name] = canvas_size(locate_image(Path(data, name))[0])
     images = {name: number for number, name in enumerate(sizes, 1)}

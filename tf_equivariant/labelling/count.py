@@ -18,6 +18,7 @@ from tf_equivariant.features.tables import table_path
 logger = logging.getLogger(__name__)
 
 _NO_LABEL = "unlabelled"
+_NO_VALUE = "(no value)"
 # The plot has a panel for each of this many labels, and names up to this many rows.
 _MOST_PANELS = 8
 _MOST_NAMED = 40
@@ -62,8 +63,8 @@ def count(
     rows = read_rows(as_path(table, "table"), label_column)
     groups = _groups(rows, by, metadata and as_path(metadata, "metadata"))
     labels = Column.of("label", [label or _NO_LABEL for label in rows.labels], as_text=True)
-    # A row that has no value in the column comes last, under a blank.
-    keys = [*groups.values, *[""] * bool((groups.codes < 0).any())]
+    # A row that has no value in the column comes last.
+    keys = [*groups.values, *[_NO_VALUE] * bool((groups.codes < 0).any())]
     counts = np.zeros((len(keys), len(labels.values)), int)
     np.add.at(counts, (groups.codes[: len(labels.codes)], labels.codes), 1)
 

@@ -50,7 +50,8 @@ def suggest(
         features: A feature file, what `embed` returned, or an array [N, D].
         out: A CSV of `id` and an empty `label`, to fill in.
         count: How many images to suggest.
-        labels: The labels so far, if there are any, as `classify` takes them.
+        labels: The labels so far, if there are any, as `classify` takes them; or "none", to ignore
+            the features' own.
         id_column: As for `classify`.
         label_column: As for `classify`.
         seed: The random seed that samples 6,000 candidates from a larger set.
@@ -68,10 +69,14 @@ def suggest(
     if not 1 <= count <= _MAX_COUNT:
         raise UserError(f"--count must be from 1 to {_MAX_COUNT:,}, not {count}")
     out = table_path(out, Guard(*feature_files(features), labels))
-    features = with_labels(features, labels, id_column, label_column)
+    is_afresh = isinstance(labels, str) and labels == "none"
+    features = with_labels(features, {} if is_afresh else labels, id_column, label_column)
     warn_of_changed_images(features)
     if not len(rows := rows_to_label(features, count, seed)):
-        raise UserError("every image has a label already; `audit` looks for wrong ones")
+        raise UserError(
+            "every image has a label already; `audit` looks for wrong ones, and --labels none "
+            "starts afresh"
+        )
     columns = {"id": features.catalog.ids[rows]}
     columns |= {"label": np.full(len(rows), "")} if out else {}
     summary = {"suggested": len(rows), "labelled": len(features.catalog.labelled())}

@@ -182,7 +182,7 @@ def _inspection_lines(found: dict[str, Any]) -> list[str]:
     if image["channels"] > 1 and not image["colour"]:
         kind, rows = f"{image['channels']} channels", ", their training views, and each channel"
     drawn = "Frames; and below them, regions" if found["regions"] else "Images (top row)"
-    regions = "Regions of {frames:,} frames; {empty:,} hold none, and the fullest {most:,}"
+    regions = "Frames: {frames:,} ({empty:,} with no region; the most in one is {most:,})"
     return [
         *([regions.format_map(found["regions"])] if found["regions"] else []),
         f"Images: {found['images']:,} ({found['unlabelled']:,} unlabelled)",

@@ -206,7 +206,8 @@ def _catalog(folder: ImageFolder, listing: Listing) -> Catalog:
     catalog = frames.take(np.array([row for row, each in found.items() for _ in each.numbers], int))
     ids = [f"{frames.ids[row]}#{n}" for row, each in found.items() for n in each.numbers.tolist()]
     classes = [name or None for each in held for name in each.classes or [""] * len(each.boxes)]
-    if any(classes):
+    # One class for all, such as "cell", is only what an annotation tool insists on.
+    if len({*classes}) > 1:
         labels, names = encode_labels(classes)
         catalog = dataclasses.replace(catalog, labels=labels, class_names=names)
     areas = [each.areas for each in held if each.areas is not None]

@@ -23,6 +23,7 @@ from tf_equivariant.data.regions.boxes import BOX_HEADINGS, Size, frames_of
 
 class _FrameList(BaseModel):
     frames: dict[str, Size]
+    empty: list[str] = []  # those of them that hold no region
 
 
 class Rows(NamedTuple):
@@ -34,6 +35,7 @@ class Rows(NamedTuple):
     labels: list[str]  # with "" for none
     boxes: np.ndarray | None  # [N, 4], if it is about regions
     frames: dict[str, Size] | None  # if its list of frames is there
+    empty: list[str]  # the frames that are known to hold nothing
 
 
 def write_frame_list(table: Path, catalog: Catalog) -> None:
@@ -41,7 +43,9 @@ def write_frame_list(table: Path, catalog: Catalog) -> None:
     if regions := catalog.regions:
         read = {*frames_of(catalog.ids), *regions.empty}
         frames = {as_written(k): size for k, size in regions.sizes.items() if k in read}
-        write_json(_frame_list(table), {"frames": frames})
+        write_json(
+            _frame_list(table), {"frames": frames, "empty": [*map(as_written, regions.empty)]}
+        )
 
 
 def has_boxes(path: Path) -> bool:
@@ -56,8 +60,10 @@ def read_rows(path: Path, label_column: str | None = None) -> Rows:
     def is_heading(row: list[str]) -> bool:
         return not {"id", "file"}.isdisjoint(cell.strip().lower() for cell in row)
 
-    if "\n" not in read_text(path).strip() and (frames := _listed_frames(path)):
-        return Rows(Table(path, [], [], []), [], [], [], np.zeros((0, 4), int), frames)
+    if "\n" not in read_text(path).strip() and (listed := _listed_frames(path)):
+        return Rows(
+            Table(path, [], [], []), [], [], [], np.zeros((0, 4), int), listed.frames, listed.empty
+        )
     table = read_table(path, is_heading, is_data=lambda row: False)
 
     def column(pattern: str) -> list[str] | None:
@@ -81,18 +87,19 @@ def read_rows(path: Path, label_column: str | None = None) -> Rows:
     pairs = zip(labels or [""] * len(names), clusters or [""] * len(names), strict=True)
     labels = [clean_label(label) or (number and f"cluster {number}") for label, number in pairs]
     files = files or [file_and_frame(name)[0] for name in names]
-    frames = _listed_frames(path)
+    listed = _listed_frames(path)
     # A list that lacks the table's own frames was written for an earlier table of this name.
-    frames = frames if frames and not frames.keys().isdisjoint(files) else None
-    return Rows(table, names, files, labels, boxes_in(table), frames)
+    if not listed or listed.frames.keys().isdisjoint(files):
+        return Rows(table, names, files, labels, boxes_in(table), None, [])
+    return Rows(table, names, files, labels, boxes_in(table), listed.frames, listed.empty)
 
 
-def _listed_frames(table: Path) -> dict[str, Size] | None:
+def _listed_frames(table: Path) -> _FrameList | None:
     path = _frame_list(table)
     if table.name == "labels.csv" and not path.is_file():
         # The application's labels are about the same regions as the folder's clusters.
         path = _frame_list(table.with_name("clusters.csv"))
-    return parsed(_FrameList, read_json(path), path).frames if path.is_file() else None
+    return parsed(_FrameList, read_json(path), path) if path.is_file() else None
 
 
 def _frame_list(table: Path) -> Path:
