@@ -154,7 +154,7 @@ def test_a_faulty_list_of_files_is_refused(files, cause):
 @pytest.mark.slow
 def test_the_verbs_find_listed_images_without_walking_their_folder(export, shapes, monkeypatch):
     paths, model = sorted(shapes.glob("*/*[0-4].png"), reverse=True), load(export)
-    monkeypatch.setattr(layout, "_walk", None)
+    monkeypatch.setattr(layout, "walk", None)
     embed(model, paths, "features.npz")
     np.testing.assert_allclose(np.load("features.npz")["features"], model.encode(paths), atol=1e-3)
     cluster("features.npz", "clusters", 3)
