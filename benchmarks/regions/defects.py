@@ -1,4 +1,4 @@
-"""Finds defects in the magnetic tiles without labels, by the most novel tile of each image.
+"""Finds defects in images of surfaces without labels, by the most novel tile of each image.
 
 It gives the AUROC of that tile's novelty, and how often the tile overlaps the defect's mask. The
 baseline's tile is the one whose centre is nearest to its most distant patch.
@@ -18,6 +18,7 @@ from tf_equivariant.commands.startup import prepare_tensorflow
 from tf_equivariant.core.storage import read_arrays
 from tf_equivariant.data.regions.boxes import frames_of
 from tf_equivariant.data.regions.canvas import window_of
+from tf_equivariant.features.cluster_file import Partition
 from tf_equivariant.features.files import read_features
 from tf_equivariant.features.novelty import Novelty
 
@@ -39,24 +40,29 @@ def main() -> None:
     parser = Parser("python -m benchmarks.regions.defects", description=__doc__)
     parser.add_argument("set", type=Path, help="has the folders images and masks")
     parser.add_argument("--tiles", type=int, default=128)
-    parser.add_argument("--minutes", type=float, default=5)
+    parser.add_argument("--minutes", type=float, default=5, help="0 leaves out the joined row")
     parser.add_argument("--out", type=Path, default=Path("runs/defects"))
     arguments = parser.parse_args()
-    images, out, features = arguments.set / "images", arguments.out, {}
-    for name, more in {"frozen": [], "joined": ["--method", "aetv2"]}.items():
+    images, out, novelties = arguments.set / "images", arguments.out, {}
+    runs = {"joined": ["--method", "aetv2"]} if arguments.minutes else {}
+    for name, more in (runs | {"frozen": []}).items():
         flags = "--tiles", arguments.tiles, "--minutes", arguments.minutes, "--out", out / name
         run_module("tf_equivariant", "explore", images, *flags, *more)
         found = read_features(out / name / "features.npz")
-        features[f"`explore`, {name}"] = found.values
+        placement = Partition.read(out / name / "clusters.npz").place(found.values)
+        novelties[f"`explore`, {name}"] = placement.novelty
     if not (out / "patches.npz").exists():
         run_module("benchmarks.regions.patches", images, out / "patches.npz")
     prepare_tensorflow()
-    features["Its own encoder, untrained"] = untrained_features(out / "joined" / "run")
+    for name, values in {
+        "Frozen, without the patch contrast": found.values[:][:, :-1],
+        "Its own encoder, untrained": untrained_features(out / "frozen" / "run"),
+    }.items():
+        novelties[name] = Novelty.fit(values)(values)
 
     assert found.catalog.regions is not None
     boxes, frames, results = found.catalog.regions.boxes, frames_of(found.catalog.ids), {}
-    for name, values in features.items():
-        novelty = Novelty.fit(values)(values)
+    for name, novelty in novelties.items():
         results[name] = {frames[row]: (novelty[row], boxes[row]) for row in np.argsort(novelty)}
     patches = read_arrays(out / "patches.npz")
     for at, layer in enumerate(patches["layers"]):

@@ -24,7 +24,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("out", type=Path)
     arguments = parser.parse_args()
-    files = sorted(arguments.folder.glob("*/*"))
+    files = sorted(arguments.folder.rglob("*.*"))
     model = AutoModel.from_pretrained("facebook/dinov2-small").eval()
     tokens, centres = [], []
     for file in files:

@@ -1,6 +1,7 @@
-"""A small clustered folder, and the application's process."""
+"""A small clustered folder, a client of the application, and its process."""
 
 import contextlib
+import io
 import os
 import subprocess
 from pathlib import Path
@@ -8,11 +9,15 @@ from types import SimpleNamespace
 
 import numpy as np
 import tifffile
+from PIL import Image
 
 from tests.helpers import blobs, python, save
 from tf_equivariant import cluster
+from tf_equivariant.application.project import Project
+from tf_equivariant.application.routes import Gate, make_app
 from tf_equivariant.data.csv_files import write_csv
 from tf_equivariant.data.label_tables import LabelTable
+from tf_equivariant.labelling.history import new_key
 
 NAMES = ["<b>x.png", '"><img src=x onerror=alert(1)>.png', "=1+1.png", "a,'b' & 猫.png", "deep.tif"]
 COLOURS = [(255, 0, 0), (0, 255, 0), (0, 0, 255)]
@@ -41,6 +46,26 @@ def on_disk(path="out/labels.csv"):
         return {}
     found, _ = LabelTable(Path(path), np.array(IDS, object)).given_labels()
     return {IDS[row]: label for row, label in found.items()}
+
+
+class Client:
+    def __init__(self, folder="out", **options):
+        self.project, self.gate = Project(Path(folder), **options), Gate()
+        self.http = make_app(self.project, self.gate).test_client()
+        self.query = {"token": self.gate.token, "edition": self.project.edition.key}
+
+    def get(self, path, headers=None, **query):
+        return self.http.get(path, query_string=self.query | query, headers=headers)
+
+    def post(self, kind, **fields):
+        body = {"kind": kind, "key": new_key(), **fields}
+        return self.http.post("/changes", query_string=self.query, json=body)
+
+    def label(self, ids, label, source="selection", **fields):
+        return self.post("label", ids=ids, label=label, source=source, **fields)
+
+    def picture(self, path, **query):
+        return np.asarray(Image.open(io.BytesIO(self.get(path, **query).data)))
 
 
 @contextlib.contextmanager

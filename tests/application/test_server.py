@@ -1,7 +1,6 @@
 """The application's server, through HTTP."""
 
 import base64
-import io
 import shutil
 import signal
 import socket
@@ -15,32 +14,9 @@ import pytest
 import requests
 from PIL import Image
 
-from tests.application.serving import IDS, KINDS, VALUES, on_disk, served, write_project
+from tests.application.serving import IDS, KINDS, VALUES, Client, on_disk, served, write_project
 from tests.helpers import ROOT, read_csv, refusal
 from tf_equivariant import UserError, classify, cluster, embed
-from tf_equivariant.application.project import Project
-from tf_equivariant.application.routes import Gate, make_app
-from tf_equivariant.labelling.history import new_key
-
-
-class Client:
-    def __init__(self, folder="out", **options):
-        self.project, self.gate = Project(Path(folder), **options), Gate()
-        self.http = make_app(self.project, self.gate).test_client()
-        self.query = {"token": self.gate.token, "edition": self.project.edition.key}
-
-    def get(self, path, headers=None, **query):
-        return self.http.get(path, query_string=self.query | query, headers=headers)
-
-    def post(self, kind, **fields):
-        body = {"kind": kind, "key": new_key(), **fields}
-        return self.http.post("/changes", query_string=self.query, json=body)
-
-    def label(self, ids, label, source="selection", **fields):
-        return self.post("label", ids=ids, label=label, source=source, **fields)
-
-    def picture(self, path, **query):
-        return np.asarray(Image.open(io.BytesIO(self.get(path, **query).data)))
 
 
 @pytest.fixture

@@ -9,15 +9,27 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from tests.application.serving import served
-from tests.helpers import cli, read_csv, refusal, result, tiny
+from tests.application.serving import Client, served
+from tests.helpers import cli, read_csv, refusal, result, save, tiny
 from tests.regions import scenes
 from tests.regions.scenes import BOXES, CLASSES, IDS, OBJECTS
 from tests.report.browsing import chromium, label
 from tests.tiny_pretrained import write_dinov2
-from tf_equivariant import UserError, audit, classify, cluster, count, embed, predict, suggest
+from tf_equivariant import (
+    UserError,
+    audit,
+    classify,
+    cluster,
+    count,
+    duplicates,
+    embed,
+    predict,
+    suggest,
+    upright,
+)
 from tf_equivariant.features.files import read_features
 from tf_equivariant.features.source_images import Pixels
+from tf_equivariant.features.tables import with_labels
 from tf_equivariant.training.trainer import train
 
 GIVEN = {IDS[0]: "red", IDS[1]: "blue"}
@@ -44,6 +56,73 @@ def test_every_table_has_each_regions_file_and_box(export):
         rows = read_csv(f"{name}.csv")
         assert boxes_of(rows) == [BOXES[IDS.index(row["id"])] for row in rows], name
         assert all(row["id"].startswith(f"{row['file']}#") for row in rows)
+
+
+@pytest.mark.parametrize("name", ["g.csv", "g.parquet"])
+def test_a_table_of_features_passes_on_its_regions(export, name):
+    embed(export, "frames", name, objects="auto")
+    wanted, found = scenes.regions(objects="auto").catalog, read_features(name).catalog
+    np.testing.assert_equal(found.regions.arrays(), wanted.regions.arrays())
+    # Without the list of frames, only the frames that hold nothing are lost.
+    Path("g.frames.json").unlink()
+    cluster(name, "out", 2, data="frames")
+    assert boxes_of(read_csv("out/clusters.csv")) == wanted.regions.boxes.tolist()
+    assert Client().get("/thumbnails/0").status_code == 200
+    shape = Pixels(read_features(name), "frames").intensities(1).shape
+    assert shape[:2] == tuple(wanted.regions.boxes[1, :1:-1])
+
+
+def test_a_table_of_features_names_a_spoilt_box_and_may_have_another_programs_columns():
+    scenes.write("t.csv", "id,file,x,y,width,height,f0\na.png#0,a.png,1,,3,4,0.5")
+    assert "a number in each row of x, y" in refusal("suggest", "t.csv", "--out", "s.csv")
+    scenes.write("t.csv", "id,file,x,y,width,height,f0\n7,a.png,1,,3,4,0.5")
+    assert read_features("t.csv").catalog.regions is None
+
+
+def test_duplicates_of_regions_have_their_boxes(export):
+    texture = np.random.default_rng(0).integers(256, size=(40, 80, 3), dtype=np.uint8)
+    save("surface/s.png", np.hstack([texture, texture[:, 40:]]))
+    embed(export, "surface", "g.npz", tiles=40)
+    duplicates("g.npz", "d.csv")
+    assert boxes_of(read_csv("d.csv")) == [[40, 0, 40, 40], [80, 0, 40, 40]]
+    save("other/t.png", texture[:, :40])
+    duplicates("g.npz", "d.csv", against=embed(export, "other"))
+    assert boxes_of(read_csv("d.csv")) == [[0, 0, 40, 40]]
+    duplicates(embed(export, "other", tiles=40), "d.csv")
+    assert read_csv("d.csv") == []
+
+
+def test_search_takes_a_regions_id_or_a_crop_and_gives_boxes(export):
+    save("crop.png", np.asarray(Image.open("frames/a.png"))[27:58, 37:74])
+    found = result("search", "f.npz", export, IDS[1], "crop.png", "--sheet", "s.png")["results"]
+    for best in (each["neighbours"][0] for each in found):
+        assert (best["id"], best["file"], boxes_of([best])) == (IDS[1], "a.png", [BOXES[1]])
+    sheet = np.asarray(Image.open("s.png"))
+    assert (sheet[50, 50] == scenes.COLOURS["blue"]).all()
+
+
+def test_upright_gives_a_regions_box_and_its_centre_in_the_frame(trained):
+    upright(trained("posefree") / "export", "frames", "up", objects="voc")
+    rows = read_csv("up/poses.csv")
+    assert boxes_of(rows) == BOXES and rows[1]["file"] == "a.png"
+    for row, (x, y, width, height) in zip(rows, BOXES, strict=True):
+        assert x < float(row["centre_x"]) < x + width and y < float(row["centre_y"]) < y + height
+        assert Path("up", row["picture"]).is_file()
+
+
+def test_summaries_count_regions():
+    assert "5 regions in 2 clusters" in cli("cluster", "f.npz", "--out", "out", "--clusters", 2)[1]
+    assert "Wrote 5 regions" in cli("suggest", "f.npz", "--labels", "none", "--out", "s.csv")[1]
+
+
+def test_a_label_stays_one_given_in_bulk_when_its_region_gets_another_number(export):
+    cluster("f.npz", "out", 2)
+    Client().label([IDS[1]], "blue", "accepted")
+    embed(
+        export, "frames", "g.npz", objects=scenes.as_voc(OBJECTS | {"a.png": OBJECTS["a.png"][1:]})
+    )
+    catalog = with_labels("g.npz", "out/labels.csv").catalog
+    assert catalog.in_bulk.tolist() == [True, False, False, False]
 
 
 def test_a_feature_file_and_its_shards_find_their_crops_without_the_annotations(export):

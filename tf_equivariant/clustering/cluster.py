@@ -86,7 +86,8 @@ def cluster(
         "clusters"; "sizes" and "names", by number; "kept", the numbers that persist; "outliers";
         "method"; "count_reason", why "auto" made that many; "silhouettes" by count;
         "given_labels", how many are remembered; "batches", the clusters that are nearly all of one
-        value of the `metadata`; any "export"; and "out", or with no `out` the
+        value of the `metadata`; "regions", which counts their "frames", the "empty" ones and the
+        "most" in one, or is None for whole images; any "export"; and "out", or with no `out` the
         columns "id", "cluster", "confidence", "outlier" and "novelty", and "label" if clusters
         have names.
 
@@ -139,7 +140,7 @@ def cluster(
             *(", ".join(map(repr, lost[:_MOST_NAMED])), len(np.unique(earlier.clusters))),
         )
     columns = _columns(features, partition, placement, given) | features.catalog.region_columns()
-    summary = {**_summarise(partition, placement), "kept": kept}
+    summary = {**_summarise(features, partition, placement), "kept": kept}
     batches = find_batches(further, placement.cluster)
     summary |= {**account, "given_labels": len(given), "batches": batches}
 
@@ -192,7 +193,8 @@ def assign(
     warn_of_changed_images(features)
     placement = partition.place(features.values)
     columns = _columns(features, partition, placement, GivenLabels(None))
-    return _summarise(partition, placement) | write_or_return(columns, out, features.catalog)
+    summary = _summarise(features, partition, placement)
+    return summary | write_or_return(columns, out, features.catalog)
 
 
 def check_clustering(clusters: int | str, folder: Path | None, guard: Guard) -> GivenLabels:
@@ -251,12 +253,13 @@ def _earlier_file(previous: PathLike | bool, out: Path | None) -> Path | None:
     return _saved_file(out) if previous and out and (out / "clusters.npz").is_file() else None
 
 
-def _summarise(partition: Partition, placement: Placement) -> dict[str, Any]:
+def _summarise(features: Features, partition: Partition, placement: Placement) -> dict[str, Any]:
     return {
         "clusters": len(np.unique(partition.clusters)),
         "sizes": np.bincount(placement.cluster, minlength=len(partition.names)).tolist(),
         "names": list(partition.names),
         "outliers": int((placement.novelty > 1).sum()),
+        "regions": features.catalog.region_counts(),
     }
 
 

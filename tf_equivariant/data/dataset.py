@@ -19,7 +19,7 @@ from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.frames import Form, Frame
-from tf_equivariant.data.regions.boxes import Regions
+from tf_equivariant.data.regions.boxes import Regions, frames_of
 
 Label = int | str | None
 
@@ -43,6 +43,7 @@ class Catalog:
     class_names: tuple[str, ...] = ()  # empty if the labels are plain numbers
     splits: np.ndarray | None = None  # str [N]
     regions: Regions | None = None  # if the images are parts of larger ones
+    in_bulk: np.ndarray | None = None  # bool [N]: whether a label was given to many images at once
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -54,16 +55,25 @@ class Catalog:
             labels=None if self.labels is None else self.labels[indices],
             splits=None if self.splits is None else self.splits[indices],
             regions=self.regions and self.regions.take(indices),
+            in_bulk=None if self.in_bulk is None else self.in_bulk[indices],
         )
 
     def with_labels(self, values: Sequence[Label]) -> Self:
         """Returns it with these labels in place of its own. None is no label."""
         labels, names = encode_labels(values)
-        return dataclasses.replace(self, labels=labels, class_names=names)
+        return dataclasses.replace(self, labels=labels, class_names=names, in_bulk=None)
 
     def region_columns(self) -> dict[str, np.ndarray]:
         """Returns the further columns of a table about these images, if they are regions."""
         return self.regions.columns(self.ids) if self.regions else {}
+
+    def region_counts(self) -> dict[str, int] | None:
+        """Returns how many frames there are, how many hold nothing, and the most regions in one."""
+        if not self.regions:
+            return None
+        counts, empty = Counter(frames_of(self.ids)), len(self.regions.empty)
+        most = max(counts.values(), default=0)
+        return {"frames": len(counts) + empty, "empty": empty, "most": most}
 
     def labelled(self) -> np.ndarray:
         """Returns the indices of the rows that have a label."""

@@ -184,6 +184,13 @@ class LabelTable(ImageTable):
         columns = self.table.headed("source")
         return self.table.cells(columns[0]) if columns else [""] * len(self.table.lines)
 
+    def rows_in_bulk(self) -> list[int]:
+        """Returns the images that the labelling application's table says were labelled in bulk."""
+        if not self.table.headed(CHANGE_HEADING):
+            return []
+        pairs = zip(self.matches, self.sources(), strict=True)
+        return [row for (rows, _), source in pairs if source in BULK_SOURCES for row in rows]
+
     def splits(self, column: int) -> list[str]:
         return [SPLIT_NAMES.get(cell.casefold(), "") for cell in self.table.cells(column)]
 
@@ -330,6 +337,8 @@ def with_label_file(
     source.follow_boxes(catalog)
     found, _ = source.given_labels()
     catalog = catalog.with_labels([found.get(row) for row in range(len(catalog))])
+    if in_bulk := source.rows_in_bulk():
+        catalog = dataclasses.replace(catalog, in_bulk=np.isin(np.arange(len(catalog)), in_bulk))
     if source.split is None or not splits:
         return catalog
     found, _ = source.by_image(source.splits(source.split))

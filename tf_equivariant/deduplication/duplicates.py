@@ -16,13 +16,12 @@ import numpy as np
 from tf_equivariant.core import progress
 from tf_equivariant.core.errors import UserError, counted
 from tf_equivariant.core.paths import Guard, PathLike, as_path, check_picture_name
-from tf_equivariant.data.csv_files import write_csv
 from tf_equivariant.deduplication.confirmation import Match, confirm
 from tf_equivariant.deduplication.originals import Original, Summary, originals, summarise
 from tf_equivariant.deduplication.search import likely_pairs
 from tf_equivariant.features.files import FeatureSource, feature_files, read_features
 from tf_equivariant.features.source_images import Pixels, thumbnails, write_contact_sheet
-from tf_equivariant.features.tables import table_path
+from tf_equivariant.features.tables import table_path, write_or_return
 
 logger = logging.getLogger(__name__)
 
@@ -107,7 +106,9 @@ def duplicates(
         "missing": [image.name for image, summary in read[0].items() if summary is None],
     }
     if out:
-        write_csv(out, _columns(result))
+        listed = [x for group in rows for x in group] if against is None else [a for a, _ in leaks]
+        shown = np.array([images[x].row for x in listed], int)
+        write_or_return(_columns(result), out, sets[0].catalog, shown)
     if sheet and groups:
         _draw(Path(sheet), pixels, groups)
     return result
@@ -131,7 +132,7 @@ def _read(pixels: Pixels, flag: str) -> dict[Original, Summary | None]:
     return summaries
 
 
-def _columns(result: dict[str, Any]) -> dict[str, list[Any]]:
+def _columns(result: dict[str, Any]) -> dict[str, Any]:
     if "leaks" in result:
         return {name: [leak[name] for leak in result["leaks"]] for name in ("id", "against")}
     groups = result["groups"]

@@ -14,10 +14,9 @@ import tensorflow as tf
 from tf_equivariant.core.errors import counted
 from tf_equivariant.core.settings import Config
 from tf_equivariant.data.loading import select
-from tf_equivariant.features.preprocessing import sample_rows
 from tf_equivariant.recipes.joined import Frozen
 from tf_equivariant.training.distillation import CANDIDATES_PER_IMAGE
-from tf_equivariant.training.joining import JOINING_PASSES, detailed_format, load_encoder
+from tf_equivariant.training.joining import JOINING_PASSES, in_detail, load_encoder, sample_of
 
 # The encoder may work for this many minutes on top of the budget. Training is shortened by any
 # excess, but by no more than this share. Past that, the encoder is distilled if it can be.
@@ -58,10 +57,8 @@ class Schedule(NamedTuple):
 def time_encoder(config: Config, with_merging: bool) -> tuple[float, float]:
     """Returns the `whole` and `merged` seconds of `Speeds`, from a sample of the run's images."""
     encoder, selection = load_encoder(config), select(config.data)
-    rows = selection.rows[sample_rows(len(selection.rows), _TIMED_MERGED)]
-    survey = selection.source.load(rows, selection.format).survey
-    large = detailed_format(selection.format, survey, encoder.size)
-    images = selection.source.load(rows, large).read(slice(None))
+    sample = in_detail(sample_of(selection, _TIMED_MERGED), encoder)
+    large, images = sample.format, sample.read(slice(None))
 
     def seconds(merge_tokens: bool, count: int) -> float:
         model = Frozen(encoder, large, chunked=False, merge_tokens=merge_tokens)

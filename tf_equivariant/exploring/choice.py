@@ -10,6 +10,7 @@ such as scale bars, would pass for an orientation, so they are blanked first.
 import dataclasses
 import logging
 import time
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,6 +57,8 @@ _CHIRAL = 0.25
 # The longest side for AEAE, in pixels. It reconstructs every pixel through a narrow code, which
 # suits only glyphs and silhouettes.
 _LARGEST_GLYPH = 32
+# Any of these settings asks for training, which tiles otherwise go without.
+_FOR_TRAINING = {"pretrained_share", "flip", "distil", "own_background"}
 
 # Foreground differs from the background by at least this share of the image's greatest contrast.
 _FOREGROUND = 0.25
@@ -81,6 +84,7 @@ class Choice(NamedTuple):
     settings: dict[str, Any]  # those that differ from the method's preset
     reason: str  # completes "Chose METHOD, since ..."
     isolated: bool = True  # whether the images show isolated objects, and not scenes
+    trains: bool = True  # or else the pretrained encoder is used alone
 
 
 class FirstLook(NamedTuple):
@@ -117,6 +121,19 @@ def choose_recipe(data: DataSettings) -> FirstLook:
     glyphs = max(sides) <= _LARGEST_GLYPH and sample.format.channels == 1
     choice = _choose(measure(sample.read(slice(None))), glyphs)
     return FirstLook(choice, KnownImages.of(sample, len(selection.rows)), seconds)
+
+
+def as_asked(choice: Choice, method: str | None, given: Mapping[str, Any]) -> Choice:
+    """Returns the images' own choice, unless a `method` or the `given` settings overrule it."""
+    if given.get("tiles") and given.get("pretrained") and not (method or _FOR_TRAINING & {*given}):
+        # Minutes of training add nothing to textures, and their noise hides the novel tiles.
+        reason = "the pretrained encoder alone suits tiles best"
+        return Choice("aetv2", {}, reason, choice.isolated, trains=False)
+    if method is None or method == choice.method:
+        return choice
+    # Images that were taken for scenes have no background in common.
+    settings = {} if choice.isolated else {"own_background": True}
+    return Choice(method, settings, "you gave it as --method", choice.isolated)
 
 
 def measure(images: np.ndarray) -> Measurements:

@@ -9,9 +9,8 @@ from tf_equivariant.clustering.cluster import cluster
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.paths import PathLike
 from tf_equivariant.core.settings import Config, flag
-from tf_equivariant.core.storage import read_json
 from tf_equivariant.exploring.budget import Speeds, schedule, time_encoder
-from tf_equivariant.exploring.choice import choose_recipe
+from tf_equivariant.exploring.choice import as_asked, choose_recipe
 from tf_equivariant.exploring.state import Plan, adopt_images, fixed_settings, source_settings
 from tf_equivariant.exports.manifest import versions
 from tf_equivariant.features.embedding import embed
@@ -24,8 +23,6 @@ logger = logging.getLogger(__name__)
 
 # The settings of `explore` that only the pose-free method has.
 _POSE_FREE = ("distil", "own_background")
-# Any of these settings asks for training, which tiles otherwise go without.
-_FOR_TRAINING = {"pretrained_share", "flip", *_POSE_FREE}
 # From this many images on, the pose-free model takes the settings of its preset `large`.
 _LARGE_SET = 10_000
 
@@ -39,16 +36,9 @@ def decide(asked: Mapping[str, Any], clusters: int | str) -> Plan:
     choice, sample, reading = choose_recipe(preset_config("aetv2", **common, **source).data)
     if clusters != "auto" and int(clusters) > sample.count:
         raise UserError(f"there are only {sample.count} images; give fewer --clusters")
-    if given.get("tiles") and given.get("pretrained") and not (method or _FOR_TRAINING & {*given}):
-        # Minutes of training add nothing to textures, and their noise hides the novel tiles.
-        given["minutes"] = 0
-        method, settings, reason = "aetv2", {}, "the pretrained encoder alone suits tiles best"
-    elif method in (None, choice.method):
-        method, settings, reason = choice.method, choice.settings, choice.reason
-    else:
-        # Images that were taken for scenes have no background in common.
-        settings = {} if choice.isolated else {"own_background": True}
-        reason = "you gave it as --method"
+    choice = as_asked(choice, method, given)
+    method, settings, reason = choice.method, choice.settings, choice.reason
+    given |= {} if choice.trains else {"minutes": 0}
     preset = preset_config(method).flat()
     if lacking := [flag(name) for name in _POSE_FREE if given.get(name) and name not in preset]:
         raise UserError(
@@ -86,9 +76,8 @@ def carry_out(
 ) -> dict[str, Any]:
     """Runs the steps that are still to do. Returns `cluster`'s result, "images" and "export"."""
     run = RunFolder(out / "run")
-    summary = run.summary_file
     # A finished model is kept, so that images that were added since cost only their embedding.
-    if not (summary.exists() and read_json(summary)["steps"] and versions(out / "model")):
+    if not (run.summary_file.exists() and versions(out / "model")):
         adopt_images(config.data, run)
         train(config)
     logger.info("Embedding.")

@@ -21,7 +21,6 @@ from tf_equivariant.core.pictures import composite
 from tf_equivariant.core.settings import Frames
 from tf_equivariant.core.storage import staged
 from tf_equivariant.core.tasks import launched_task
-from tf_equivariant.data.csv_files import write_csv
 from tf_equivariant.data.dataset import Dataset
 from tf_equivariant.data.format import IntensityRange
 from tf_equivariant.data.in_memory import Data
@@ -29,8 +28,8 @@ from tf_equivariant.data.io.writing import write_picture
 from tf_equivariant.data.loading import data_settings, select
 from tf_equivariant.exports.model import LocalExport, Model, loaded
 from tf_equivariant.features.cache import open_cache
+from tf_equivariant.features.exchange import TABLE_SUFFIXES, write_feature_table
 from tf_equivariant.features.files import feature_metadata, write_features
-from tf_equivariant.features.parquet import write_parquet
 
 logger = logging.getLogger(__name__)
 
@@ -108,7 +107,7 @@ def embed(
         60
     """
     out = None if out is None else as_path(out, "out")
-    if out and out.suffix not in (".npz", ".csv", ".parquet"):
+    if out and out.suffix not in (".npz", *TABLE_SUFFIXES):
         raise UserError(
             f"the feature file's name must end in .npz, .csv or .parquet, and {out} does not"
         )
@@ -160,12 +159,10 @@ def embed(
             result = {"features": np.concatenate(list(batches)), **metadata}
         elif out.suffix == ".npz":
             write_features(out, batches, metadata)
-        elif out.suffix == ".parquet":
-            write_parquet(out, dataset.catalog.columns(), batches)
         else:
-            headings = [f"f{index}" for index in range(width)]
-            rows = itertools.chain.from_iterable(batches)
-            write_csv(out, dataset.catalog.columns(), (headings, rows))
+            write_feature_table(
+                out, dataset.catalog, batches, model.manifest.description.patch_contrast
+            )
     if projector is not None:
         _write_projector(Path(projector), values, shown)
     return {

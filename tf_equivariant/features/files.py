@@ -4,13 +4,11 @@ Use `read_features`. It also takes arrays, the tables that `embed` writes, and s
 one: the shards of a set, or sets that were embedded separately.
 """
 
-import csv
 import dataclasses
 import itertools
 import json
 import logging
 import os
-import re
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -23,7 +21,6 @@ from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.paths import PathLike, real
 from tf_equivariant.core.settings import DataSettings
 from tf_equivariant.core.storage import FORMAT_VERSIONS, check_version, parsed, read_arrays, staged
-from tf_equivariant.data.csv_files import unescaped
 from tf_equivariant.data.dataset import (
     UNLABELLED,
     Catalog,
@@ -35,14 +32,12 @@ from tf_equivariant.data.dataset import (
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.regions.boxes import Regions
 from tf_equivariant.exports.model import Model
-from tf_equivariant.features.parquet import read_parquet
+from tf_equivariant.features.exchange import PATCH_CONTRAST, TABLE_SUFFIXES, read_feature_table
 from tf_equivariant.features.provenance import Relocation, file_states
 from tf_equivariant.features.rows import Rows, StoredRows, chunks, concatenated
 
 logger = logging.getLogger(__name__)
 
-# The `.npz` key for each column of text in a CSV file.
-_KEYS = {"id": "ids", "label": "labels", "split": "splits"}
 # The features of files that are larger than this in all, in bytes, stay on disk.
 _LARGEST_HELD = 2**30
 
@@ -61,11 +56,19 @@ class Features:
     digests: np.ndarray | None = None  # uint64 [N], of each image as the model saw it
     file_states: np.ndarray | None = None  # int64 [N, 4], as `provenance.file_states` gives them
     saved_ns: int = 0  # the feature file's modification time
+    patch_contrast: bool = False  # whether the last feature is that of a tile
 
     @property
     def data_path(self) -> str | None:
         """The `--data` that was embedded: a path, or the name of a data set."""
         return self.data.data if self.data else None
+
+    def region_rows(self, queries: object) -> dict[int, int]:
+        """Returns the row of each query that is the id of one of its regions, by its position."""
+        names = queries if isinstance(queries, list | tuple) else [queries]
+        ids = self.catalog.ids if self.catalog.regions else np.zeros(0, object)
+        found = {at: np.flatnonzero(ids == x) for at, x in enumerate(names) if isinstance(x, str)}
+        return {at: int(rows[0]) for at, rows in found.items() if len(rows)}
 
     def require_fingerprint(self, fingerprint: str | None, other: str) -> None:
         if self.fingerprint != fingerprint:
@@ -105,10 +108,8 @@ def read_features(features: FeatureSource, labelled: bool = True) -> Features:
 
 
 def _read_file(file: Path, leave_features: bool) -> dict[str, Any]:
-    if file.suffix.lower() == ".csv":
+    if file.suffix.lower() in TABLE_SUFFIXES:
         return read_feature_table(file)
-    if file.suffix.lower() == ".parquet":
-        return {_KEYS.get(name, name): array for name, array in read_parquet(file).items()}
     if leave_features and (stored := StoredRows.open(file)):
         return {"features": stored, **read_arrays(file, without=["features"])}
     return read_arrays(file)
@@ -130,10 +131,11 @@ def _parse(arrays: dict[str, Any], file: Path | None, labelled: bool) -> Feature
         Regions.from_arrays(arrays, count),
     )
     fingerprint = as_text(arrays["fingerprint"]).flat[0] if "fingerprint" in arrays else None
+    patch_contrast = np.array_equal(arrays.get(PATCH_CONTRAST, False), True)
     try:
         source = parsed(_Source, json.loads(str(arrays["source"])), path)
     except (KeyError, ValueError):  # Another program has none, or means something else by it.
-        return Features(values, catalog, fingerprint)
+        return Features(values, catalog, fingerprint, patch_contrast=patch_contrast)
     digests = _if_shaped(arrays.get("digests"), (count,))
     states = _if_shaped(arrays.get("file_states"), (count, 4))
     data, model = source.data, source.model
@@ -151,6 +153,7 @@ def _parse(arrays: dict[str, Any], file: Path | None, labelled: bool) -> Feature
         digests=digests,
         file_states=states,
         saved_ns=file.stat().st_mtime_ns if file else 0,
+        patch_contrast=patch_contrast,
     )
 
 
@@ -161,35 +164,6 @@ def feature_files(features: FeatureSource | None) -> list[PathLike]:
         given = given.get("out")
     given = given if isinstance(given, list | tuple) else [given]
     return list(given) if all(isinstance(each, str | os.PathLike) for each in given) else []
-
-
-def read_feature_table(path: Path) -> dict[str, np.ndarray]:
-    """Reads a CSV of `f0`, `f1`... and any `id`, `label` and `split` as a feature file's arrays."""
-    vectors = []
-    # A row at a time, since the text of all the numbers is many times the size of the array.
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        reader = csv.reader(file, strict=True)
-        try:
-            headings = next(reader, [])
-            numeric = [at for at, name in enumerate(headings) if re.fullmatch(r"f\d+", name)]
-            if not numeric:
-                raise ValueError("there are no columns headed f0, f1 and so on")
-            texts: dict[int, list[str]] = {headings.index(h): [] for h in _KEYS if h in headings}
-            for row in filter(any, reader):
-                if len(row) != len(headings):
-                    raise ValueError(f"it has {len(row)} cells under {len(headings)} headings")
-                vectors.append(np.array([row[at] for at in numeric], np.float32))
-                for at, cells in texts.items():
-                    cells.append(unescaped(row[at]))
-        except (csv.Error, ValueError) as error:
-            where = f"{path}, line {reader.line_num}"
-            raise UserError(f"{where}: {error}; make the file with `embed`") from error
-    arrays = {_KEYS[headings[at]]: np.array(cells, str) for at, cells in texts.items()}
-    labels = arrays.get("labels", np.zeros(0))
-    # Numbered classes stay numbers, as in an .npz file, where 2 comes before 10.
-    if len(labels) and all(re.fullmatch(r"|0|[1-9][0-9]{0,8}", label) for label in labels):
-        arrays["labels"] = np.array([int(label or UNLABELLED) for label in labels])
-    return {"features": np.array(vectors), **arrays}
 
 
 def feature_metadata(
@@ -211,6 +185,7 @@ def feature_metadata(
         "fingerprint": model.manifest.fingerprint,
         "source": source_json(data, dataset.format, out, model.location, shard),
         "file_states": states,
+        PATCH_CONTRAST: model.manifest.description.patch_contrast or None,
         **(catalog.regions.arrays() if catalog.regions else {}),
     }
     return {key: value for key, value in metadata.items() if value is not None}
@@ -244,7 +219,7 @@ def write_features(path: Path, batches: Iterable[np.ndarray], metadata: Mapping[
     with staged(path) as partial, zipfile.ZipFile(partial, "w") as archive:
         _write_array(archive, "features", len(metadata["ids"]), batches)
         for key, value in metadata.items():
-            if isinstance(value, np.ndarray):
+            if isinstance(value, np.ndarray) and len(value):
                 _write_array(archive, key, len(value), _column_chunks(value))
             else:
                 with archive.open(f"{key}.npy", "w") as file:

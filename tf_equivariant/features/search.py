@@ -51,13 +51,25 @@ class SearchIndex:
     def search(
         self, model: Model | PathLike, images: Images, count: int = 10
     ) -> list[list[dict[str, Any]]]:
-        """Encodes each image or file with `model`, and returns what `nearest` does for each."""
+        """Encodes each image or file with `model`, and returns what `nearest` does for each.
+
+        Among regions, a query is a crop, or the id of one of them.
+        """
         model = loaded(model)
         self.features.require_fingerprint(model.manifest.fingerprint, "the model")
-        return [self.nearest(query, count) for query in model.encode(images)]
+        if not (known := self.features.region_rows(images)):
+            return [self.nearest(query, count) for query in model.encode(images)]
+        queries = [
+            self.features.values[np.array([known[at]])] if at in known else model.encode([image])
+            for at, image in enumerate([images] if isinstance(images, str) else images)
+        ]
+        return [self.nearest(query[0], count) for query in queries]
 
     def nearest(self, query: np.ndarray, count: int = 10) -> list[dict[str, Any]]:
-        """Returns the best matches of a vector [D], as "id", "row" and "similarity" in [-1, 1]."""
+        """Returns the best matches of a vector [D], as "id", "row" and "similarity" in [-1, 1].
+
+        A region also has its "file" and its box.
+        """
         if count < 1:
             raise UserError(f"--count must be at least 1, not {count}")
         self.features.require_width(np.size(query), "the query")
@@ -67,11 +79,12 @@ class SearchIndex:
         similarity = (products - self._mean @ weights) / self._norms
         count = min(count, len(similarity))
         rows = np.argpartition(-similarity, count - 1)[:count]
-        ids = self.features.catalog.ids
-        return [
-            {"id": ids[row], "row": int(row), "similarity": float(similarity[row].clip(-1, 1))}
-            for row in rows[np.lexsort([rows, -similarity[rows]])]
-        ]
+        rows = rows[np.lexsort([rows, -similarity[rows]])]
+        found = self.features.catalog.take(rows)
+        columns = {"id": found.ids, "row": rows, "similarity": similarity[rows].clip(-1, 1)}
+        columns |= found.region_columns()
+        lines = zip(*(column.tolist() for column in columns.values()), strict=True)
+        return [dict(zip(columns, line, strict=True)) for line in lines]
 
     def duplicates(self, threshold: float = 0.8) -> list[list[str]]:
         """Returns groups of ids, largest first, that are linked by at least this similarity."""

@@ -172,10 +172,12 @@ def draw_neighbours(
     """Draws a contact sheet with a line for each query: the query, a gap, and its group of rows."""
     pixels = Pixels(features, data)
     found = iter(thumbnails(pixels, [row for rows in groups for row in rows]))
-    lines = [
-        [thumbnail(read_intensities(query, pixels.format)), _BLANK, *(next(found) for _ in rows)]
-        for query, rows in zip(queries, groups, strict=True)
-    ]
+    known = features.region_rows(queries)
+    own = dict(zip(known, thumbnails(pixels, [*known.values()]), strict=True))
+    lines = []
+    for at, (query, rows) in enumerate(zip(queries, groups, strict=True)):
+        shown = own[at] if at in own else thumbnail(read_intensities(query, pixels.format))
+        lines.append([shown, _BLANK, *(next(found) for _ in rows)])
     write_contact_sheet(path, lines)
 
 

@@ -4,7 +4,6 @@ The classifier is in `ensemble`. Its cross-validated accuracy holds for the unla
 if the labelled ones are like a random sample, so the labels are first tested for selection bias.
 """
 
-import os
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -27,7 +26,6 @@ from tf_equivariant.features.rows import Rows
 from tf_equivariant.features.source_images import warn_of_changed_images
 from tf_equivariant.features.tables import Labels
 from tf_equivariant.labelling.ensemble import Classifier, fit_classifier
-from tf_equivariant.labelling.label_file import given_in_bulk
 from tf_equivariant.labelling.predict import head_target
 
 # Fewer unlabelled images than this cannot show how they differ from the labelled ones.
@@ -104,9 +102,7 @@ def classify(
         )
     warn_of_changed_images(features)
 
-    in_bulk = np.zeros(len(known), bool)
-    if isinstance(labels, str | os.PathLike):
-        in_bulk = given_in_bulk(Path(labels), catalog.ids[known])
+    in_bulk = np.zeros(len(known), bool) if catalog.in_bulk is None else catalog.in_bulk[known]
     is_fitted = _fitted(given, in_bulk)
     classifier = fit_classifier(features.values, known[is_fitted], given[is_fitted])
     names = tables.label_values(catalog, classifier.classes)
@@ -142,8 +138,8 @@ def classify(
     if target:
         from tf_equivariant.labelling.heads import export_classifier
 
-        version = export_classifier(target, classifier.logits, names, Novelty.fit(features.values))
-        summary["export"] = str(version)
+        novelty = Novelty.fit(features.values, features.patch_contrast)
+        summary["export"] = str(export_classifier(target, classifier.logits, names, novelty))
     return summary
 
 

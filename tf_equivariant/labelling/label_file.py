@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tf_equivariant.data.csv_files import as_written, csv_line, read_table, read_text
+from tf_equivariant.data.csv_files import csv_line, read_text
 from tf_equivariant.data.dataset import Catalog
 from tf_equivariant.data.label_tables import BULK_SOURCES, CHANGE_HEADING, LabelTable, is_resaved
 from tf_equivariant.labelling.history import LABEL, NO_ENTRY, Edit, History, grouped
@@ -133,17 +133,6 @@ def read_edits(
     if is_own and not base and (kept := len(history.values(LABEL).keys() - cells[LABEL].keys())):
         remarks.append(f"Labels that it lacks are kept: {kept:,}.")
     return FileEdits(grouped(changed()), base, is_plain, remarks)
-
-
-def given_in_bulk(path: Path, ids: np.ndarray) -> np.ndarray:
-    """Returns bool [N]: which of these images a table, if it is a `labels.csv`, labels in bulk."""
-    names = set[str]()
-    if _CHANGE_HEADING.search(read_text(path).partition("\n")[0]):
-        table = read_table(path, is_heading=lambda row: "id" in row, is_data=lambda row: False)
-        for at, source in zip(table.headed("id"), table.headed("source"), strict=False):
-            pairs = zip(table.columns[at], table.cells(source), strict=True)
-            names.update(name for name, cell in pairs if cell in BULK_SOURCES)
-    return np.array([as_written(name) in names for name in ids], bool)
 
 
 def _differences(

@@ -57,7 +57,8 @@ def suggest(
         seed: The random seed that samples 6,000 candidates from a larger set.
 
     Returns:
-        "suggested" and "labelled", which are counts; and "out", or with no `out` the column "id".
+        "suggested" and "labelled", which are counts; "regions", as `cluster` gives it; and "out",
+        or with no `out` the column "id".
 
     Example:
         >>> import numpy as np
@@ -79,7 +80,8 @@ def suggest(
         )
     columns = {"id": features.catalog.ids[rows]}
     columns |= {"label": np.full(len(rows), "")} if out else {}
-    summary = {"suggested": len(rows), "labelled": len(features.catalog.labelled())}
+    summary: dict[str, Any] = {"suggested": len(rows), "labelled": len(features.catalog.labelled())}
+    summary |= {"regions": features.catalog.region_counts()}
     return summary | write_or_return(columns, out, features.catalog, rows)
 
 

@@ -22,6 +22,7 @@ from tf_equivariant.data.resizing import fit
 from tf_equivariant.geometry.warping import resize_by_products
 from tf_equivariant.layers.whitening import VARIANCE_CEILING
 from tf_equivariant.recipes.method import Method, Tensors
+from tf_equivariant.recipes.patch_contrast import BLOCKS, PatchDistances, patch_contrast
 
 _CHUNK_SIZE = 8  # images; the encoder enlarges them, so a whole batch could take gigabytes
 
@@ -33,7 +34,9 @@ class Frozen(keras.Model):
     """Gives the pretrained encoder's features of preprocessed images [N, *image.shape].
 
     If `chunked`, the encoder takes a few images at a time, which bounds an export's memory. With
-    `merge_tokens`, a transformer merges the patches that show only the images' background.
+    `merge_tokens`, a transformer merges the patches that show only the images' background. With
+    `scores_patches`, the last feature is a tile's patch contrast, and `patch_distances` must be
+    adapted.
     """
 
     def __init__(
@@ -42,12 +45,17 @@ class Frozen(keras.Model):
         image: ImageFormat,
         chunked: bool = True,
         merge_tokens: bool = False,
+        scores_patches: bool = False,
     ) -> None:
         super().__init__(autocast=False, dtype="float32")
         self.encoder, self.image, self.chunked = encoder, image, chunked
         self.merge_tokens = merge_tokens
         # A tile shows a texture, which the mean of its patches holds better than the class token.
         self.pools_patches = image.regions == "tiles" and encoder.has_tokens
+        self.patch_distances = None
+        if scores_patches:
+            width = encoder.frozen["class"].shape[1]
+            self.patch_distances = PatchDistances(width, name="patch_distances")
         self.built = True
 
     def call(self, images: tf.Tensor) -> tf.Tensor:
@@ -65,17 +73,21 @@ class Frozen(keras.Model):
         return _in_chunks(self._maps, images) if self.chunked else self._maps(images)
 
     def encoder_layers(self) -> list[keras.Layer]:
-        return [self.encoder]
+        return [self.encoder, *filter(None, [self.patch_distances])]
 
     def encoder_weights(self) -> dict[str, keras.Variable]:
-        return {f"pretrained/{name}": weight for name, weight in self.encoder.frozen.items()}
+        weights = {f"pretrained/{name}": weight for name, weight in self.encoder.frozen.items()}
+        parts = self.patch_distances.parts if self.patch_distances else {}
+        return weights | {f"patch_distances/{name}": weight for name, weight in parts.items()}
 
     def resize(self, images: tf.Tensor) -> tf.Tensor:
         prepared = images.dtype == tf.float32
         return fit(images, self.image.without_fitting() if prepared else self.image)
 
     def traits(self) -> Traits:
-        return Traits(("features",), backbone=self.encoder.name)
+        return Traits(
+            ("features",), backbone=self.encoder.name, patch_contrast=bool(self.patch_distances)
+        )
 
     def endpoints(self) -> dict[str, Callable[..., Tensors]]:
         return {}
@@ -84,7 +96,12 @@ class Frozen(keras.Model):
         foreground = tf.ones_like(images[..., 0], tf.bool) if self.pools_patches else None
         if self.merge_tokens:
             foreground = find_foreground(images, self.image.fill())
-        return self.encoder(images, foreground=foreground)
+        maps = self.encoder(images, foreground=foreground)
+        if not self.patch_distances:
+            return maps
+        distances = self.patch_distances({block: maps[block] for block in BLOCKS})
+        features = tf.concat([maps["features"], patch_contrast(distances)], 1)
+        return {**maps, "patch_distances": distances, "features": features}
 
 
 class Joined(Frozen):
@@ -100,15 +117,18 @@ class Joined(Frozen):
         image: ImageFormat,
         chunked: bool = True,
         merge_tokens: bool = False,
+        scores_patches: bool = False,
     ) -> None:
-        super().__init__(encoder, image, chunked, merge_tokens)
+        super().__init__(encoder, image, chunked, merge_tokens, scores_patches)
         self.trained = trained
         blank = tf.zeros((2, *trained.image.shape))
         widths = self._maps(blank)["features"].shape[1], trained(blank).shape[1]
         self.joining = Joining(*widths, name="joining")
 
     def call(self, images: tf.Tensor) -> tf.Tensor:
-        return self.joining(**self.parts(images))
+        parts = self.parts(images)
+        fused = self.joining(**parts)
+        return tf.concat([fused, parts["frozen"][:, -1:]], 1) if self.patch_distances else fused
 
     def feature_maps(self, images: tf.Tensor) -> Tensors:
         frozen = {f"pretrained_{k}": v for k, v in super().feature_maps(images).items()}
@@ -116,13 +136,16 @@ class Joined(Frozen):
 
     def traits(self) -> Traits:
         own = self.trained.traits()
-        return dataclasses.replace(own, feature_layers=(*own.feature_layers, "pretrained_features"))
+        layers = *own.feature_layers, "pretrained_features"
+        return dataclasses.replace(
+            own, feature_layers=layers, patch_contrast=bool(self.patch_distances)
+        )
 
     def endpoints(self) -> dict[str, Callable[..., Tensors]]:
         return self.trained.endpoints()
 
     def encoder_layers(self) -> list[keras.Layer]:
-        return [self.encoder, *self.trained.encoder_layers(), self.joining]
+        return [*super().encoder_layers(), *self.trained.encoder_layers(), self.joining]
 
     def encoder_weights(self) -> dict[str, keras.Variable]:
         joining = {f"joining/{name}": weight for name, weight in self.joining.parts.items()}

@@ -26,6 +26,7 @@ from tf_equivariant.data.in_memory import Data
 from tf_equivariant.data.io.tiff_writing import save_channels
 from tf_equivariant.data.io.writing import save_picture
 from tf_equivariant.data.loading import data_settings, select
+from tf_equivariant.data.regions.source import RegionFolder
 from tf_equivariant.data.resizing import fitting_matrix
 from tf_equivariant.exports.model import Model, loaded
 from tf_equivariant.geometry import Isometry, warp
@@ -42,12 +43,15 @@ def upright(model: Model | PathLike, data: Data, out: PathLike, **settings: Any)
     `confidence`; `x` and `y`, the object's centre in the image's pixels; and `file`. Pictures of
     8 bits become PNG files. Other images become TIFF files that keep their channels and values.
 
+    For regions, `file`, `x`, `y`, `width` and `height` are the frame and the box. The centre is
+    `centre_x` and `centre_y`, in the frame's pixels, and the file that was written is `picture`.
+
     Args:
         model: A pose-free model.
         data: Anything that `--data` takes; or an array, a list of paths or a `tf.data.Dataset`.
         out: The folder to fill.
-        settings: `split`, `data_dir`, `intensity_range`, `frames`, `strict` or `keep_masks`, as
-            for `embed`.
+        settings: `split`, `data_dir`, `intensity_range`, `frames`, `strict`, `keep_masks` or
+            `objects`, as for `embed`.
 
     Returns:
         "images"; "unsure", how many have a confidence below 0.5; "skipped" (each reason by id);
@@ -74,7 +78,8 @@ def upright(model: Model | PathLike, data: Data, out: PathLike, **settings: Any)
     files = [guard.chosen(out / name) for name in names]
 
     row_of = {name: row for row, name in enumerate(selection.source.catalog.ids)}
-    frames = selection.source.specimens(np.array([row_of[name] for name in ids]), len(ids))
+    source, in_source = selection.source, np.array([row_of[name] for name in ids])
+    frames = source.specimens(in_source, len(ids))
     rows, resample = [], _resampler(image)
     save = save_picture if pictures else save_channels
     jobs = zip(files, frames, _poses(model, dataset), strict=True)
@@ -91,7 +96,15 @@ def upright(model: Model | PathLike, data: Data, out: PathLike, **settings: Any)
         rows.append([own.angle[0], float(own.mirrored[0]), confidence, *own.shift.numpy()[0]])
     columns = dict(zip(_HEADINGS, np.array(rows, float).round(3).T, strict=True))
     columns["mirrored"] = columns["mirrored"].astype(int)
-    write_csv(table, {"id": ids, **columns, "file": names})
+    if isinstance(source, RegionFolder):
+        # In a table of regions, `file`, `x` and `y` belong to the box.
+        corners = np.array([source.crop_box(row)[:2] for row in in_source]).T
+        for axis, corner in zip("xy", corners, strict=True):
+            columns[f"centre_{axis}"] = (columns.pop(axis) + corner).round(3)
+        columns |= {"picture": names, **dataset.catalog.region_columns()}
+    else:
+        columns["file"] = names
+    write_csv(table, {"id": ids, **columns})
     return {
         "images": len(ids),
         "unsure": int((columns["confidence"] < _CONFIDENT).sum()),

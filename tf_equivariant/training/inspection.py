@@ -13,10 +13,8 @@ from tf_equivariant.core.draws import Draws
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.pictures import grid
 from tf_equivariant.core.settings import Config
-from tf_equivariant.data.dataset import Catalog
 from tf_equivariant.data.io.writing import write_picture
 from tf_equivariant.data.loading import Selection, contrast_warning, notes, select
-from tf_equivariant.data.regions.boxes import frames_of
 from tf_equivariant.data.regions.drawing import draw_frames
 from tf_equivariant.data.regions.hints import region_hint
 from tf_equivariant.data.regions.source import RegionFolder
@@ -65,19 +63,11 @@ def inspect_data(config: Config, picture: Path) -> dict[str, Any]:
         "ranges": _ranges(selection),
         "unusable": survey.unusable,
         "warnings": [*notes(dataset), *filter(None, [contrast_warning(dataset), hint])],
-        "regions": _region_counts(catalog),
+        "regions": catalog.region_counts(),
         "model_input": list(image.shape),
         "image": dataclasses.asdict(image),
         "picture": str(picture),
     }
-
-
-def _region_counts(catalog: Catalog) -> dict[str, int] | None:
-    """Returns how many frames there are, how many hold nothing, and the most regions in one."""
-    if not catalog.regions:
-        return None
-    counts, empty = Counter(frames_of(catalog.ids)), len(catalog.regions.empty)
-    return {"frames": len(counts) + empty, "empty": empty, "most": max(counts.values())}
 
 
 def _ranges(selection: Selection) -> list[list[float]]:

@@ -182,10 +182,11 @@ def _inspection_lines(found: dict[str, Any]) -> list[str]:
     if image["channels"] > 1 and not image["colour"]:
         kind, rows = f"{image['channels']} channels", ", their training views, and each channel"
     drawn = "Frames; and below them, regions" if found["regions"] else "Images (top row)"
+    noun = "Regions" if found["regions"] else "Images"
     regions = "Frames: {frames:,} ({empty:,} with no region; the most in one is {most:,})"
     return [
         *([regions.format_map(found["regions"])] if found["regions"] else []),
-        f"Images: {found['images']:,} ({found['unlabelled']:,} unlabelled)",
+        f"{noun}: {found['images']:,} ({found['unlabelled']:,} unlabelled)",
         *(f"{name.title()}: {_tally(found[name])}" for name in tallies),
         f"Model input: {image['width']}×{image['height']}, {kind}",
         *(_channel_line(image, index, *ends) for index, ends in enumerate(found["ranges"])),

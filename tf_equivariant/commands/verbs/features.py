@@ -40,7 +40,7 @@ def embed(model: str, timeout: float, **given: Any) -> Outcome:
 @verb(
     argument("features", "FEATURES", flags.FEATURES_HELP),
     argument("model", "MODEL", flags.MODEL_HELP),
-    argument("images", "IMAGE", "a query image, or several", nargs="+"),
+    argument("images", "IMAGE", "a query image, or a region's id; or several", nargs="+"),
     argument("--count", "N", "neighbours for each query", type=int, default=10),
     argument("--sheet", "NAME.png", "also draw a contact sheet", type=Path),
     flags.MOVED_DATA,
@@ -159,13 +159,14 @@ def label_line(out: Path) -> str:
 def _size_lines(found: dict[str, Any]) -> list[str]:
     """Returns the totals, and then a line for each cluster that has images."""
     sizes = {number: size for number, size in enumerate(found["sizes"]) if size}
+    noun = "region" if found["regions"] else "image"
     lines = [
-        f"{counted(sum(sizes.values()), 'image')} in {counted(len(sizes), 'cluster')}; "
+        f"{counted(sum(sizes.values()), noun)} in {counted(len(sizes), 'cluster')}; "
         f"{counted(found['outliers'], 'outlier')}"
     ]
     for number, size in list(sizes.items())[:_MOST_LISTED]:
         name = f" ({found['names'][number]})" if found["names"][number] else ""
-        lines.append(f"  Cluster {number}{name}: {counted(size, 'image')}")
+        lines.append(f"  Cluster {number}{name}: {counted(size, noun)}")
     if len(sizes) > _MOST_LISTED:
         lines.append(f"  and {counted(len(sizes) - _MOST_LISTED, 'more cluster')}")
     return lines

@@ -47,7 +47,7 @@ def label(folder: Path, port: int | None, no_browser: bool, **given: Any) -> Ser
 def suggest(**given: Any) -> Outcome:
     """Choose the images to label next (active learning)."""
     done = tf_equivariant.suggest(**given)
-    images = counted(done["suggested"], "image")
+    images = counted(done["suggested"], "region" if done["regions"] else "image")
     return done, [f"Wrote {images} to label, the most useful first: {done['out']}"]
 
 

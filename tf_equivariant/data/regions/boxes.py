@@ -29,7 +29,7 @@ class Found(NamedTuple):
 class Regions:
     boxes: np.ndarray  # int64 [N, 4]
     areas: np.ndarray | None  # int64 [N]
-    sizes: Mapping[str, Size]  # of every frame
+    sizes: Mapping[str, Size]  # of every frame, unless a table of features came without its list
     empty: tuple[str, ...]  # the frames that hold no region
 
     def take(self, indices: np.ndarray) -> Self:
@@ -51,9 +51,9 @@ class Regions:
         return {
             "boxes": self.boxes,
             **({} if self.areas is None else {"areas": self.areas}),
-            "frames": np.array([*self.sizes], object),
+            "frames": np.array([*self.sizes], str),
             "frame_sizes": np.array([*self.sizes.values()]),
-            "frame_is_empty": np.array([name in empty for name in self.sizes]),
+            "frame_is_empty": np.array([name in empty for name in self.sizes], bool),
         }
 
     @classmethod

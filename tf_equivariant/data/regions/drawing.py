@@ -28,7 +28,7 @@ class Surroundings(NamedTuple):
 def surroundings(source: RegionFolder, row: int) -> Surroundings:
     """Returns a region's frame, or the part of a large one around it. It decodes nothing."""
     boxes = source.regions.boxes
-    size = np.array(source.regions.sizes[source.folder.catalog.ids[source.frame_rows[row]]])
+    size = np.array(source.frame_size(source.frame_rows[row]))
     sides = np.minimum(size, np.maximum(boxes[row, 2:], _LONGEST_SIDE))
     start = (boxes[row, :2] + boxes[row, 2:] // 2 - sides // 2).clip(0, size - sides)
     window, rows = (

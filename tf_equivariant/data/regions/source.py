@@ -20,8 +20,8 @@ from tf_equivariant.data.folder import ImageFolder, prepare
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.frames import Frame
 from tf_equivariant.data.io import UnreadableImage
-from tf_equivariant.data.regions.boxes import Regions, frames_of, with_margin
-from tf_equivariant.data.regions.canvas import Canvas, open_canvas, window_of
+from tf_equivariant.data.regions.boxes import Regions, Size, frames_of, with_margin
+from tf_equivariant.data.regions.canvas import Canvas, canvas_size, open_canvas, window_of
 from tf_equivariant.data.regions.finding import Listing, find_regions
 
 # A thread prepares at most this many regions of a frame at a time.
@@ -90,6 +90,16 @@ class RegionFolder(Source):
         """Returns the frame of a region."""
         return self._opened(self.frame_rows[row]).canvas
 
+    def frame_size(self, frame: int) -> Size:
+        """Returns the size that a frame had when its regions were listed, or else has now."""
+        listed = self.regions.sizes.get(self.folder.catalog.ids[frame])
+        return listed or canvas_size(self.folder.place(frame)[0])
+
+    def crop_box(self, row: int) -> np.ndarray:
+        """Returns the part of its frame that a region's crop shows: its box, and any margin."""
+        size = self.frame_size(self.frame_rows[row])
+        return with_margin(self.regions.boxes[row], self.settings.box_margin or 0, size)
+
     def specimens(self, rows: np.ndarray, count: int) -> Iterator[Frame]:
         for row in evenly_spaced(rows, count):
             with suppress(UnreadableImage):
@@ -156,7 +166,7 @@ class RegionFolder(Source):
         def decode() -> _Opened:
             place = self.folder.place(frame)
             canvas = open_canvas(*place, channels, self.folder.frames, settings.no_data)
-            if canvas.size != self.regions.sizes[self.folder.catalog.ids[frame]]:
+            if canvas.size != self.frame_size(frame):
                 raise UnreadableImage(place[0], "its size is not the one that its regions are for")
             return _Opened(
                 canvas, labels_of(frame) if settings.hide_neighbours and labels_of else None
@@ -169,9 +179,7 @@ class RegionFolder(Source):
         return read
 
     def _crop(self, row: int, opened: _Opened) -> Frame:
-        box = with_margin(
-            self.regions.boxes[row], self.settings.box_margin or 0, opened.canvas.size
-        )
+        box = self.crop_box(row)
         crop = opened.canvas.crop(box)
         if opened.labels is None:
             return crop

@@ -6,6 +6,7 @@ A frame that holds nothing has no row, so `NAME.frames.json` lies beside `NAME.c
 
 import re
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from tf_equivariant.data.csv_files import Table, as_written, read_table, read_te
 from tf_equivariant.data.dataset import Catalog
 from tf_equivariant.data.id_matching import file_and_frame
 from tf_equivariant.data.label_tables import boxes_in, clean_label
-from tf_equivariant.data.regions.boxes import BOX_HEADINGS, Size, frames_of
+from tf_equivariant.data.regions.boxes import BOX_HEADINGS, Regions, Size, frames_of
 
 
 class _FrameList(BaseModel):
@@ -46,6 +47,28 @@ def write_frame_list(table: Path, catalog: Catalog) -> None:
         write_json(
             _frame_list(table), {"frames": frames, "empty": [*map(as_written, regions.empty)]}
         )
+
+
+def regions_in(cells: Mapping[str, list[str]], table: Path) -> Regions | None:
+    """Returns the regions of a table's columns, if its ids are those of regions of its files.
+
+    Without the table's list of frames, their sizes and the empty ones are not known.
+    """
+    if (
+        not {"id", "file", *BOX_HEADINGS} <= cells.keys()
+        or [*frames_of(cells["id"])] != cells["file"]
+    ):
+        return None
+    headings = [*BOX_HEADINGS, *cells.keys() & {"area"}]
+    try:
+        numbers = np.array([cells[name] for name in headings], float).T.round()
+    except ValueError:
+        numbers = np.array(np.nan)
+    if not np.isfinite(numbers).all():
+        raise UserError(f"{table} needs a number in each row of {', '.join(headings)}")
+    numbers, listed = numbers.astype(np.int64), _frames_for(table, cells["file"])
+    sizes, empty = (listed.frames, listed.empty) if listed else ({}, [])
+    return Regions(numbers[:, :4], numbers[:, 4] if "area" in cells else None, sizes, tuple(empty))
 
 
 def has_boxes(path: Path) -> bool:
@@ -87,11 +110,15 @@ def read_rows(path: Path, label_column: str | None = None) -> Rows:
     pairs = zip(labels or [""] * len(names), clusters or [""] * len(names), strict=True)
     labels = [clean_label(label) or (number and f"cluster {number}") for label, number in pairs]
     files = files or [file_and_frame(name)[0] for name in names]
-    listed = _listed_frames(path)
-    # A list that lacks the table's own frames was written for an earlier table of this name.
-    if not listed or listed.frames.keys().isdisjoint(files):
+    if not (listed := _frames_for(path, files)):
         return Rows(table, names, files, labels, boxes_in(table), None, [])
     return Rows(table, names, files, labels, boxes_in(table), listed.frames, listed.empty)
+
+
+def _frames_for(table: Path, files: list[str]) -> _FrameList | None:
+    # A list that lacks the table's own frames was written for an earlier table of this name.
+    listed = _listed_frames(table)
+    return listed if listed and not listed.frames.keys().isdisjoint(files) else None
 
 
 def _listed_frames(table: Path) -> _FrameList | None:
