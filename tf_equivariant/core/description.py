@@ -33,7 +33,6 @@ class Traits:
         backbone: The name of its backbone, if it has one.
         margin: Pixels on each side of an image that the features do not see.
         mirrored: Whether it was trained to be invariant to reflection.
-        patch_contrast: Whether the last feature is a tile's patch contrast, for `novelty`.
     """
 
     feature_layers: tuple[str, ...] = ()
@@ -41,7 +40,6 @@ class Traits:
     backbone: str | None = None
     margin: int = 0
     mirrored: bool = False
-    patch_contrast: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -27,7 +27,6 @@ _NOVELTY_KEYS = {
     "raw_scores": "novelty_usual",
     "threshold": "novelty_limit",
 }
-_USUAL_CONTRAST = "novelty_contrast"  # only for tiles
 
 
 class Placement(NamedTuple):
@@ -71,8 +70,6 @@ class Partition:
             "fingerprint": self.fingerprint or "",
             "format_version": FORMAT_VERSIONS["clustering"],
         }
-        if self.novelty.usual_contrast is not None:
-            arrays[_USUAL_CONTRAST] = self.novelty.usual_contrast
         write_arrays(path, arrays)
 
     @classmethod
@@ -83,13 +80,12 @@ class Partition:
             arrays = migrations.upgraded_clusters(arrays, version)
             points, scale, axes, raw_scores, threshold = (arrays[k] for k in _NOVELTY_KEYS.values())
             novelty_space = _read_space(arrays, "novelty_")
-            contrast = float(arrays[_USUAL_CONTRAST]) if _USUAL_CONTRAST in arrays else None
             return cls(
                 _read_space(arrays, ""),
                 arrays["points"],
                 arrays["clusters"],
                 tuple(arrays["names"].tolist()),
-                Novelty(novelty_space, points, scale, axes, raw_scores, float(threshold), contrast),
+                Novelty(novelty_space, points, scale, axes, raw_scores, float(threshold)),
                 str(arrays["fingerprint"]) or None,
             )
         except KeyError as error:

@@ -4,9 +4,6 @@ Such an image often lies close to the set along the principal axes, where cluste
 told apart, so a kNN distance alone misses it. The *raw score* therefore combines that distance with
 the PCA reconstruction error. As in the local outlier factor (Breunig et al., 2000), it is then
 compared with the raw scores of the image's neighbours. Use `Novelty.fit`, and call the result.
-
-If the last feature is a tile's patch contrast, the score also grows with that, so that a small
-defect counts in an otherwise ordinary tile.
 """
 
 import dataclasses
@@ -62,11 +59,10 @@ class Novelty:
     axes: np.ndarray
     raw_scores: np.ndarray  # [n]: the raw scores of the reference set
     threshold: float
-    usual_contrast: float | None = None  # the median patch contrast, if the features end in it
 
     @classmethod
-    def fit(cls, values: Rows, patch_contrast: bool = False) -> Self:
-        """Fits to features [N, D], whose last column may be the `patch_contrast`."""
+    def fit(cls, values: Rows) -> Self:
+        """Fits to features [N, D]."""
         values = values[sample_rows(len(values), _MAX_FITTED)]
         # Copies, such as blank frames, count once, or they would make each other look ordinary.
         distinct = distinct_rows(values)[0]
@@ -84,8 +80,6 @@ class Novelty:
         # While the neighbours' raw scores and the threshold are 1, the model returns raw scores.
         model = cls(space, space.project(values), scale, axes, np.ones(len(values), np.float32), 1)
         model = dataclasses.replace(model, raw_scores=model(values) + np.float32(1e-6))
-        if patch_contrast:
-            model = dataclasses.replace(model, usual_contrast=float(np.median(values[:, -1])))
         return dataclasses.replace(model, threshold=_threshold(model(values)))
 
     def __call__(self, values: Rows) -> np.ndarray:
@@ -103,9 +97,6 @@ class Novelty:
         standard = (values - self.space.mean) * self.scale
         residual = np.square(standard).sum(1) - np.square(standard @ self.axes).sum(2).min(0)
         raw = np.sqrt(residual.clip(0) + np.square(DISTANCE_WEIGHT * distances.mean(1)))
-        if self.usual_contrast is not None:
-            # It never lowers a score, since a tile that is strange throughout has little contrast.
-            raw *= np.exp((values[:, -1] - self.usual_contrast).clip(0))
         return raw / self.raw_scores[rows].mean(1) ** LOCAL_EXPONENT
 
 

@@ -136,8 +136,6 @@ def _novelty(features: tf.Tensor, novelty: Novelty) -> tf.Tensor:
     explained = [tf.reduce_sum(tf.square(standard @ _floats(axes)), 1) for axes in novelty.axes]
     residual = tf.nn.relu(tf.reduce_sum(tf.square(standard), 1) - tf.minimum(*explained))
     raw = tf.sqrt(residual + tf.square(DISTANCE_WEIGHT * tf.reduce_mean(distances, 1)))
-    if novelty.usual_contrast is not None:
-        raw *= tf.exp(tf.nn.relu(features[:, -1] - novelty.usual_contrast))
     of_neighbours = tf.reduce_mean(tf.gather(_floats(novelty.raw_scores), rows), 1)
     return raw / of_neighbours**LOCAL_EXPONENT / novelty.threshold
 

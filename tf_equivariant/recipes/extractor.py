@@ -31,7 +31,6 @@ def blueprint_of(model: Method | Frozen) -> Blueprint:
     if isinstance(model, Frozen):
         blueprint["pretrained"] = model.encoder.get_config()
         blueprint |= {"merge_tokens": True} if model.merge_tokens else {}
-        blueprint |= {"scores_patches": True} if model.patch_distances else {}
     if isinstance(trained := model.trained if isinstance(model, Joined) else model, Method):
         name = keras.saving.get_registered_name(type(trained))
         blueprint |= {"method": name, "config": trained.get_config() | {"trainable": True}}
@@ -195,10 +194,10 @@ def _rebuild(blueprint: Blueprint, dtype: str, train_pretrained: bool) -> Method
         return trained
     encoder = rebuild_pretrained(blueprint["pretrained"] | {"tunable": train_pretrained})
     image = parsed(ImageFormat, blueprint["image"], "the encoder")
-    options = {name: blueprint.get(name, False) for name in ("merge_tokens", "scores_patches")}
+    merge_tokens = blueprint.get("merge_tokens", False)
     if trained is None:
-        return Frozen(encoder, image, chunked=False, **options)
-    return Joined(encoder, trained, image, chunked=False, **options)
+        return Frozen(encoder, image, chunked=False, merge_tokens=merge_tokens)
+    return Joined(encoder, trained, image, chunked=False, merge_tokens=merge_tokens)
 
 
 def _method_class(name: str) -> type[Method]:

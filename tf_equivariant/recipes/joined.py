@@ -22,7 +22,6 @@ from tf_equivariant.data.resizing import fit
 from tf_equivariant.geometry.warping import resize_by_products
 from tf_equivariant.layers.whitening import VARIANCE_CEILING
 from tf_equivariant.recipes.method import Method, Tensors
-from tf_equivariant.recipes.patch_contrast import BLOCKS, PatchDistances, patch_contrast
 
 _CHUNK_SIZE = 8  # images; the encoder enlarges them, so a whole batch could take gigabytes
 
@@ -34,9 +33,7 @@ class Frozen(keras.Model):
     """Gives the pretrained encoder's features of preprocessed images [N, *image.shape].
 
     If `chunked`, the encoder takes a few images at a time, which bounds an export's memory. With
-    `merge_tokens`, a transformer merges the patches that show only the images' background. With
-    `scores_patches`, the last feature is a tile's patch contrast, and `patch_distances` must be
-    adapted.
+    `merge_tokens`, a transformer merges the patches that show only the images' background.
     """
 
     def __init__(
@@ -45,17 +42,12 @@ class Frozen(keras.Model):
         image: ImageFormat,
         chunked: bool = True,
         merge_tokens: bool = False,
-        scores_patches: bool = False,
     ) -> None:
         super().__init__(autocast=False, dtype="float32")
         self.encoder, self.image, self.chunked = encoder, image, chunked
         self.merge_tokens = merge_tokens
         # A tile shows a texture, which the mean of its patches holds better than the class token.
         self.pools_patches = image.regions == "tiles" and encoder.has_tokens
-        self.patch_distances = None
-        if scores_patches:
-            width = encoder.frozen["class"].shape[1]
-            self.patch_distances = PatchDistances(width, name="patch_distances")
         self.built = True
 
     def call(self, images: tf.Tensor) -> tf.Tensor:
@@ -73,21 +65,17 @@ class Frozen(keras.Model):
         return _in_chunks(self._maps, images) if self.chunked else self._maps(images)
 
     def encoder_layers(self) -> list[keras.Layer]:
-        return [self.encoder, *filter(None, [self.patch_distances])]
+        return [self.encoder]
 
     def encoder_weights(self) -> dict[str, keras.Variable]:
-        weights = {f"pretrained/{name}": weight for name, weight in self.encoder.frozen.items()}
-        parts = self.patch_distances.parts if self.patch_distances else {}
-        return weights | {f"patch_distances/{name}": weight for name, weight in parts.items()}
+        return {f"pretrained/{name}": weight for name, weight in self.encoder.frozen.items()}
 
     def resize(self, images: tf.Tensor) -> tf.Tensor:
         prepared = images.dtype == tf.float32
         return fit(images, self.image.without_fitting() if prepared else self.image)
 
     def traits(self) -> Traits:
-        return Traits(
-            ("features",), backbone=self.encoder.name, patch_contrast=bool(self.patch_distances)
-        )
+        return Traits(("features",), backbone=self.encoder.name)
 
     def endpoints(self) -> dict[str, Callable[..., Tensors]]:
         return {}
@@ -96,12 +84,7 @@ class Frozen(keras.Model):
         foreground = tf.ones_like(images[..., 0], tf.bool) if self.pools_patches else None
         if self.merge_tokens:
             foreground = find_foreground(images, self.image.fill())
-        maps = self.encoder(images, foreground=foreground)
-        if not self.patch_distances:
-            return maps
-        distances = self.patch_distances({block: maps[block] for block in BLOCKS})
-        features = tf.concat([maps["features"], patch_contrast(distances)], 1)
-        return {**maps, "patch_distances": distances, "features": features}
+        return self.encoder(images, foreground=foreground)
 
 
 class Joined(Frozen):
@@ -117,18 +100,15 @@ class Joined(Frozen):
         image: ImageFormat,
         chunked: bool = True,
         merge_tokens: bool = False,
-        scores_patches: bool = False,
     ) -> None:
-        super().__init__(encoder, image, chunked, merge_tokens, scores_patches)
+        super().__init__(encoder, image, chunked, merge_tokens)
         self.trained = trained
         blank = tf.zeros((2, *trained.image.shape))
         widths = self._maps(blank)["features"].shape[1], trained(blank).shape[1]
         self.joining = Joining(*widths, name="joining")
 
     def call(self, images: tf.Tensor) -> tf.Tensor:
-        parts = self.parts(images)
-        fused = self.joining(**parts)
-        return tf.concat([fused, parts["frozen"][:, -1:]], 1) if self.patch_distances else fused
+        return self.joining(**self.parts(images))
 
     def feature_maps(self, images: tf.Tensor) -> Tensors:
         frozen = {f"pretrained_{k}": v for k, v in super().feature_maps(images).items()}
@@ -136,16 +116,13 @@ class Joined(Frozen):
 
     def traits(self) -> Traits:
         own = self.trained.traits()
-        layers = *own.feature_layers, "pretrained_features"
-        return dataclasses.replace(
-            own, feature_layers=layers, patch_contrast=bool(self.patch_distances)
-        )
+        return dataclasses.replace(own, feature_layers=(*own.feature_layers, "pretrained_features"))
 
     def endpoints(self) -> dict[str, Callable[..., Tensors]]:
         return self.trained.endpoints()
 
     def encoder_layers(self) -> list[keras.Layer]:
-        return [*super().encoder_layers(), *self.trained.encoder_layers(), self.joining]
+        return [self.encoder, *self.trained.encoder_layers(), self.joining]
 
     def encoder_weights(self) -> dict[str, keras.Variable]:
         joining = {f"joining/{name}": weight for name, weight in self.joining.parts.items()}
