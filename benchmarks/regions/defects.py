@@ -40,25 +40,20 @@ def main() -> None:
     parser = Parser("python -m benchmarks.regions.defects", description=__doc__)
     parser.add_argument("set", type=Path, help="has the folders images and masks")
     parser.add_argument("--tiles", type=int, default=128)
-    parser.add_argument("--minutes", type=float, default=5, help="0 leaves out the joined row")
     parser.add_argument("--out", type=Path, default=Path("runs/defects"))
     arguments = parser.parse_args()
-    images, out, novelties = arguments.set / "images", arguments.out, {}
-    runs = {"joined": ["--method", "aetv2"]} if arguments.minutes else {}
-    for name, more in (runs | {"frozen": []}).items():
-        flags = "--tiles", arguments.tiles, "--minutes", arguments.minutes, "--out", out / name
-        run_module("tf_equivariant", "explore", images, *flags, *more)
-        found = read_features(out / name / "features.npz")
-        placement = Partition.read(out / name / "clusters.npz").place(found.values)
-        novelties[f"`explore`, {name}"] = placement.novelty
+    images, out = arguments.set / "images", arguments.out
+    run_module("tf_equivariant", "explore", images, "--tiles", arguments.tiles, "--out", out)
     if not (out / "patches.npz").exists():
         run_module("benchmarks.regions.patches", images, out / "patches.npz")
     prepare_tensorflow()
-    for name, values in {
-        "Frozen, without the patch contrast": found.values[:][:, :-1],
-        "Its own encoder, untrained": untrained_features(out / "frozen" / "run"),
-    }.items():
-        novelties[name] = Novelty.fit(values)(values)
+    found, partition = read_features(out / "features.npz"), Partition.read(out / "clusters.npz")
+    untrained = untrained_features(out / "run")
+    novelties = {
+        "`explore`": partition.place(found.values, found.patch_novelty).novelty,
+        "Its tiles' features alone": partition.place(found.values).novelty,
+        "Its own encoder, untrained": Novelty.fit(untrained)(untrained),
+    }
 
     assert found.catalog.regions is not None
     boxes, frames, results = found.catalog.regions.boxes, frames_of(found.catalog.ids), {}

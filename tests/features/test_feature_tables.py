@@ -50,7 +50,7 @@ def test_parquet_holds_ids_and_a_list_column_in_any_number_of_groups(export, sha
     np.testing.assert_allclose(table["embedding"].to_pylist(), wanted["features"], atol=1e-4)
     assert read_features("f.parquet").catalog.class_names == ("bar", "disc", "wedge")
     catalog = Catalog(np.array([*"abc"], object))
-    exchange.write_feature_table(Path("f.parquet"), catalog, [VALUES[:1], VALUES[1:]], False)
+    exchange.write_feature_table(Path("f.parquet"), catalog, [VALUES[:1], VALUES[1:]], {})
     np.testing.assert_array_equal(read_features("f.parquet").values, VALUES)
     Path("f.parquet").write_text("id,f0")
     with pytest.raises(UserError, match="needs a column `embedding`"):

@@ -1,66 +1,115 @@
-"""The patch contrast, from the layer to a served novelty score."""
+"""The novelty of patches, from a frame's windows to the tables and the export."""
 
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from PIL import Image
-from scipy.spatial.distance import mahalanobis
+from scipy.spatial.distance import cdist
 
-from tests.helpers import read_csv, relative_error, result, save
+from tests.helpers import read_csv, save
 from tests.tiny_pretrained import write_dinov2
 from tf_equivariant import assign, classify, cluster, embed, explore, load, load_keras, predict
+from tf_equivariant.backbones import load_pretrained
+from tf_equivariant.core.description import Windows
+from tf_equivariant.data.loading import data_settings, select
+from tf_equivariant.data.regions.windows import windows_of
+from tf_equivariant.exports.model import Model
 from tf_equivariant.features.files import read_features
-from tf_equivariant.features.novelty import Novelty
-from tf_equivariant.recipes.patch_contrast import BLOCKS, PatchDistances, patch_contrast
+from tf_equivariant.recipes.patch_novelty import PatchNovelty
 
 SIDE = 32
 DEFECT = "7.png#4"
 
 
-def test_a_distance_is_the_mahalanobis_distance_however_the_batches_are_cut():
+def noise(seed, *shape):
+    return np.random.default_rng(seed).normal(120, 6, shape).astype(np.uint8)
+
+
+def tiled(side):
+    selection = select(data_settings("frames", tiles=side))
+    return selection.source, selection.rows, selection.format
+
+
+def test_windows_hold_their_tiles_whichever_of_those_are_asked_for():
     random = np.random.default_rng(0)
-    tokens = np.float32(random.normal(size=(60, 3, 3, 6)) @ random.normal(size=(6, 6)))
-    layer = PatchDistances(6)
-    layer.adapt(dict.fromkeys(BLOCKS, part) for part in np.split(tokens, [1, 25]))
-    rows = tokens.reshape(-1, 6)
-    rows = (rows - rows.mean(1, keepdims=True)) / rows.std(1, keepdims=True)
-    covariance = np.cov(rows.T, bias=True)
-    inverse = np.linalg.inv(covariance + 0.01 * covariance.diagonal().mean() * np.eye(6))
-    wanted = [mahalanobis(row, rows.mean(0), inverse) ** 2 / 6 for row in rows]
-    np.testing.assert_allclose(np.ravel(layer(dict.fromkeys(BLOCKS, tokens))), wanted, rtol=2e-3)
+    for number, shape in enumerate([(5, 9), (10, 10), *random.integers(8, 130, (30, 2))]):
+        save(f"frames/{number}.png", random.integers(256, size=shape, dtype=np.uint8))
+    source, rows, _ = tiled(10)
+    for across in 1, 2, 5:
+        windows = windows_of(source, rows, Windows(10, across))
+        assert sorted(np.concatenate([each.rows for each in windows])) == rows.tolist()
+        for _, box, members in windows:
+            tiles = source.regions.boxes[members]
+            assert (tiles[:, :2].min(0) == box[:2]).all() and box[2:].max() <= 10 * across
+            assert ((tiles[:, :2] + tiles[:, 2:]).max(0) == box[:2] + box[2:]).all()
+            (alone,) = windows_of(source, members[-1:], Windows(10, across))
+            assert (alone.box == box).all()
 
 
-def test_equal_patches_have_no_contrast():
-    layer, maps = PatchDistances(6), dict.fromkeys(BLOCKS, np.ones((2, 3, 3, 6), np.float32))
-    layer.adapt([maps])
-    np.testing.assert_allclose(patch_contrast(layer(maps)), 0, atol=1e-6)
+def test_a_patch_counts_for_the_tiles_that_hold_its_centre():
+    save("frames/a.png", noise(0, 20, 50))
+    source, rows, _ = tiled(20)  # The tiles begin at 0, 20 and 30.
+    (window,) = windows_of(source, rows, Windows(20, 3))
+    for column, wanted in {1: [1, 0, 0], 2: [0, 1, 0], 3: [0, 1, 1], 4: [0, 0, 1]}.items():
+        assert window.tile_maxima(np.eye(5)[[column, column]]).tolist() == wanted
+    assert window.tile_maxima(np.array([[3.0]])).tolist() == [3, 3, 3]
 
 
-def test_contrast_raises_novelty_and_a_lack_of_it_does_not_hide_a_strange_tile():
-    values = np.random.default_rng(0).normal(size=(400, 100)).astype(np.float32)
-    values[:, -1] = 1 + 0.1 * values[:, -1]
-    speck, strange = values[:2].copy()
-    speck[-1], strange[:-1], strange[-1] = 1.6, 2 * strange[:-1], 0.6
-    queries = np.array([speck, strange])
-    assert (Novelty.fit(values, patch_contrast=True)(queries) > 1).tolist() == [True, True]
-    assert (Novelty.fit(values)(queries) > 1).tolist() == [False, True]
+@pytest.mark.parametrize("size", [(8, 36), (20, 20), (44, 4)])
+def test_an_image_of_any_size_gets_the_tokens_of_an_encoder_built_for_that_size(size):
+    folder, image = write_dinov2(Path("encoder")), noise(0, *size, 3)
+    encoder, maps = load_pretrained(folder), load_pretrained(folder, size)(image[None])
+    pixels = (image - encoder.mean) / encoder.deviation
+    found = encoder.patch_tokens(tf.constant(pixels), tf.constant(encoder.own_positions), 3)
+    for tokens, block in zip(found, ["block1", "block2", "block3"], strict=True):
+        rows = np.reshape(maps[block], tokens.shape)
+        wanted = (rows - rows.mean(1, keepdims=True)) / rows.std(1, keepdims=True)
+        np.testing.assert_allclose(tokens, wanted, atol=1e-3)
+
+
+def test_a_score_is_the_product_of_both_distances_and_a_window_is_not_its_own_neighbour():
+    encoder = load_pretrained(write_dinov2(Path("encoder")))
+    windows = [np.float32(noise(seed, 16, 24, 3) + 9 * seed) for seed in (0, 0, 1, 2, 3, 4)]
+    layer = PatchNovelty(encoder, 8)
+    layer.adapt(windows, 3)
+    pixels = (np.array(windows) - encoder.mean) / encoder.deviation
+    tokens = np.array([encoder.patch_tokens(x, layer.positions.value, 3) for x in pixels], float)
+    squares = []
+    for block in tokens.transpose(1, 0, 2, 3):
+        covariance = np.cov((rows := np.concatenate(block)).T, bias=True)
+        inverse = np.linalg.inv(covariance + 0.01 * covariance.diagonal().mean() * np.eye(12))
+        squares.append(cdist(block[0], [rows.mean(0)], "mahalanobis", VI=inverse)[:, 0] ** 2 / 12)
+    nearest = cdist(tokens[0, 2], np.concatenate(tokens[2:, 2]), "cosine").min(1)
+    wanted = (np.prod(squares, 0) ** (1 / 3) * nearest).reshape(1, 4, 6)
+    np.testing.assert_allclose(layer(windows[0][None]), wanted, rtol=0.02, atol=1e-5)
+
+
+def test_large_tiles_are_shrunk_as_the_encoder_shrinks_them_and_copies_give_finite_scores():
+    layer, window = (
+        PatchNovelty(load_pretrained(write_dinov2(Path("encoder"))), 64),
+        noise(0, 64, 128, 1),
+    )
+    layer.adapt([np.float32(window)] * 3, 1)
+    scores = layer(np.float32([window, 0 * window]))
+    assert scores.shape == (2, 4, 8) and np.isfinite(scores).all()
 
 
 def write_surface(number):
-    noise = np.random.default_rng(number).normal(120, 5, (2 * SIDE, 3 * SIDE))
+    surface = noise(number, 2 * SIDE, 3 * SIDE)
     if number == 7:
-        noise[40:44, 52:56] = 0
-    save(f"surfaces/{number}.png", noise.astype(np.uint8))
+        surface[40:44, 52:56] = 0
+    save(f"surfaces/{number}.png", surface)
 
 
-@pytest.fixture(params=[{}, {"method": "aetv2", "minutes": 0.01}], ids=["frozen", "joined"])
-def settings(request):
+@pytest.fixture
+def settings():
     for number in range(20):
         write_surface(number)
     encoder = write_dinov2(Path("encoder"))
-    return {"tiles": SIDE, "pretrained": encoder, "pretrained_size": SIDE, **request.param}
+    return {"tiles": SIDE, "clusters": 2, "pretrained": encoder, "pretrained_size": SIDE}
 
 
 def novelty_in(table):
@@ -68,39 +117,58 @@ def novelty_in(table):
 
 
 @pytest.mark.slow
-def test_a_speck_makes_its_tile_the_most_novel_by_every_route(settings):
-    explore("surfaces", clusters=2, **settings)
+@pytest.mark.parametrize(
+    "more", [{}, {"method": "aetv2", "minutes": 0.01}], ids=["frozen", "joined"]
+)
+def test_a_speck_makes_its_tile_the_most_novel_by_every_route(settings, more):
+    explore("surfaces", **settings, **more)
     wanted, features = novelty_in("explored/clusters.csv"), read_features("explored/features.npz")
     assert max(wanted, key=wanted.get) == DEFECT and wanted[DEFECT] > 1
-    assert features.catalog.ids[features.values[:, -1].argmax()] == DEFECT
+    assert [*wanted.values()] == pytest.approx(features.patch_novelty, abs=1e-3)
+    assert np.mean(features.patch_novelty > 1) < 0.1
 
     assign("explored", "explored/features.npz", "assigned.csv")
     classify(features, labels={"0.png#0": "good", DEFECT: "bad"}, export_dir="classifier")
     predict("classifier", "surfaces", "predicted.csv")
+    shards = [
+        embed("explored/model", "surfaces", f"{n}.npz", shard=f"{n}/3")["out"] for n in (1, 2, 3)
+    ]
+    cluster(shards, "shards", 2)
     for name in "csv", "parquet":
-        embed("explored/model", "surfaces", f"f.{name}")
-        cluster(f"f.{name}", name, 2)
-    for table in "assigned.csv", "predicted.csv", "csv/clusters.csv", "parquet/clusters.csv":
-        assert novelty_in(table) == pytest.approx(wanted, rel=0.02), table
+        cluster(embed("explored/model", "surfaces", f"f.{name}"), name, 2)
+    folders = (f"{name}/clusters.csv" for name in ("shards", "csv", "parquet"))
+    for table in "assigned.csv", "predicted.csv", *folders:
+        assert novelty_in(table) == pytest.approx(wanted, abs=2e-3), table
 
-    model, tile = (
-        load("explored/model"),
-        np.asarray(Image.open("surfaces/7.png"))[None, 32:, 32:64, None],
-    )
-    prefix = "pretrained_" * ("method" in settings)
-    distances = model.run("feature_maps", images=tile)[f"{prefix}patch_distances"][0, ..., 0]
-    assert np.unravel_index(distances.argmax(), distances.shape) == (2, 5)
-    for source in "explored/model", "explored/run":
-        assert relative_error(load_keras(source)(tile), model.encode(tile)) < 1e-3
-    result("export", "explored/run", "--litert", "m.tflite")
+    model, frame = load("classifier"), np.asarray(Image.open("surfaces/7.png"))[None, ..., None]
+    scores = model.run("patch_novelty", frames=frame)["novelty"][0]
+    assert np.unravel_index(scores.argmax(), scores.shape) == (10, 13)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="192 pixels a side"):
+        model.run("patch_novelty", frames=np.zeros((1, 193, 8, 1)))
+    assert load_keras("explored/model").output_shape[1] == features.values.shape[1]
 
 
 @pytest.mark.slow
-def test_added_frames_keep_the_model_and_the_other_tiles_features(settings):
-    explore("surfaces", clusters=2, **settings)
+def test_added_frames_keep_the_model_and_only_they_are_scored(settings, monkeypatch):
+    explore("surfaces", **settings)
     shutil.copy("explored/features.npz", "before.npz")
     write_surface(99)
-    assert explore("surfaces", clusters=2, **settings)["images"] == 21 * 6
+    calls, run = [], Model.run
+    monkeypatch.setattr(Model, "run", lambda *args, **x: calls.append(args[1]) or run(*args, **x))
+    assert explore("surfaces", **settings)["images"] == 21 * 6
     before, after = map(read_features, ["before.npz", "explored/features.npz"])
-    assert after.fingerprint == before.fingerprint
-    np.testing.assert_array_equal(after.values[: 20 * 6], before.values)
+    assert after.fingerprint == before.fingerprint and calls.count("patch_novelty") == 1
+    np.testing.assert_array_equal(after.patch_novelty[: 20 * 6], before.patch_novelty)
+
+
+@pytest.mark.slow
+def test_another_kind_of_surface_is_novel_to_the_model_but_not_within_its_own_clusters(settings):
+    explore("surfaces", **settings)
+    random = np.random.default_rng(0)
+    for number in range(10):
+        save(f"other/{number}.png", random.integers(256, size=(64, 96), dtype=np.uint8))
+    other = embed("explored/model", "other")
+    assert assign("explored", other)["outliers"] > 50
+    assert cluster(other, clusters=2, export_dir="own")["outliers"] < 5
+    assert predict("own", "other")["outliers"] < 5
+    assert "patch_novelty" not in embed("explored/model", "other", tiles=16)

@@ -170,7 +170,7 @@ def _write_overview(folder: Path, features: PathLike | None, data: PathLike | No
     )
     found = read_features(features or folder / "features.npz", labelled=False)
     partition.require_same_model(found)
-    placement = partition.place(found.values)
+    placement = partition.place(found.values, found.patch_novelty)
     Overview.of(found, placement, partition.names, {}, [], data, seed=0).save(path, path)
 
 

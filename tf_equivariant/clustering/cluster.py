@@ -121,7 +121,7 @@ def cluster(
     if saved and earlier:
         before = earlier_clusters(earlier, saved.with_suffix(".csv"), features)
     partition, account = find_partition(features, count, method, seed, before)
-    placement, kept = partition.place(features.values), list[int]()
+    placement, kept = partition.place(features.values, features.patch_novelty), list[int]()
     if earlier and before is not None:
         partition, numbers, kept = inherit(partition, placement.cluster, before, earlier.names)
         placement = placement._replace(cluster=numbers[placement.cluster])
@@ -191,7 +191,7 @@ def assign(
     partition, features = Partition.read(saved), read_features(features, labelled=False)
     partition.require_same_model(features)
     warn_of_changed_images(features)
-    placement = partition.place(features.values)
+    placement = partition.place(features.values, features.patch_novelty)
     columns = _columns(features, partition, placement, GivenLabels(None))
     summary = _summarise(features, partition, placement)
     return summary | write_or_return(columns, out, features.catalog)

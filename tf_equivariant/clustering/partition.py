@@ -81,7 +81,7 @@ def find_partition(
         reason += f"; {counted(added, 'more holds', 'more hold')} a small, distinct group"
     silhouettes = count.silhouettes | {total: silhouette(points[fitted], found, seed)}
     by_size = np.argsort(np.argsort(-np.bincount(members), kind="stable"))
-    names, novelty = ("",) * len(by_size), Novelty.fit(values)
+    names, novelty = ("",) * len(by_size), Novelty.fit(values, features.patch_novelty)
     partition = Partition(space, points, by_size[members], names, novelty, features.fingerprint)
     return partition, {"method": method, "count_reason": reason or None, "silhouettes": silhouettes}
 

@@ -24,6 +24,14 @@ class Transformations:
 
 
 @dataclasses.dataclass(frozen=True)
+class Windows:
+    """What `patch_novelty` takes of a frame at once: up to `across` tiles on each side."""
+
+    tile: int  # the side of the tiles that it was fitted to, in the file's pixels
+    across: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Traits:
     """What a method says of its model.
 
@@ -57,6 +65,7 @@ class Head:
     kind: Literal["classifier", "clusters"]
     labels: tuple[str, ...]  # in the order of a classifier's `probabilities`, or by cluster number
     digest: str  # of its weights
+    by_patches: bool = False  # whether `predict` takes a tile's novelty from `patch_novelty`
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -66,6 +75,7 @@ class Description(Traits):
     signatures: dict[str, Signature]
     class_names: tuple[str, ...] = ()  # of `class_probabilities`, unless they are plain numbers
     head: Head | None = None
+    windows: Windows | None = None  # if it has the signature `patch_novelty`
 
     @property
     def decodes(self) -> str | None:
@@ -83,3 +93,5 @@ MANIFEST_SIGNATURE = Signature({"query": "string"}, {"manifest": "string"})
 PREPARED = "prepared_"
 # The signature of a head.
 PREDICT = "predict"
+# The signature that scores each patch of a frame; and the key or column of each tile's highest.
+PATCH_NOVELTY = "patch_novelty"

@@ -194,6 +194,11 @@ class Source(ABC):
     def specimens(self, rows: np.ndarray, count: int) -> Iterator[Frame]:
         """Yields about `count` of these rows' images, as they are stored; the same each time."""
 
+    def rows_of(self, ids: np.ndarray) -> np.ndarray:
+        """Returns the rows [n] that have these ids."""
+        row_of = {name: row for row, name in enumerate(self.catalog.ids)}
+        return np.array([row_of[name] for name in ids], int)
+
     def settle_bit_depth(self) -> None:  # noqa: B027
         """Decides from all of its images whether they are 8-bit data, before a format is chosen.
 

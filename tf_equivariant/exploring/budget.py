@@ -102,7 +102,7 @@ def schedule(
         return Schedule(settings, total)
     merged = ", with their background merged" if merges else ""
     whole_pass = _duration(count * seconds_each)
-    seen = counted(count, "image") + merged
+    seen = counted(count, "tile" if given.get("tiles") else "image") + merged
     if taught:
         use = (
             f"Distilling: the pretrained encoder will see {passes:,} of the {seen}, and ours will "

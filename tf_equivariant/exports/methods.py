@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from tf_equivariant.backbones.base import folded
 from tf_equivariant.core import migrations
-from tf_equivariant.core.description import PREPARED, Description
+from tf_equivariant.core.description import PATCH_NOVELTY, PREPARED, Description
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.paths import PathLike, as_path
 from tf_equivariant.core.progress import doing
@@ -32,6 +32,7 @@ from tf_equivariant.exports.user_models import UserModel
 from tf_equivariant.recipes.extractor import blueprint_of
 from tf_equivariant.recipes.joined import Frozen, Joined
 from tf_equivariant.recipes.method import Method, Tensors
+from tf_equivariant.recipes.patch_novelty import PatchNovelty
 
 Exportable = Method | Frozen | UserModel
 
@@ -93,31 +94,38 @@ def export_model(
     steps: int,
     folder: Path,
     class_names: tuple[str, ...] = (),
+    patches: PatchNovelty | None = None,
 ) -> Path:
     """Adds a version to `folder`, unless the newest is the same model; returns its path.
 
     `model` must be float32, and built outside any strategy, which would store each weight twice.
+    `patches` is what scores the frames of a model of tiles.
     """
     if not all(np.isfinite(weight.numpy()).all() for weight in model.weights):
         raise UserError(
             "the weights are not finite, so nothing was exported; train at a lower rate"
         )
     description = Description(**vars(model.traits()), signatures={}, class_names=class_names)
-    digest = fingerprint(model, config, image)
+    digest, endpoints = fingerprint(model, config, image, patches), _endpoints(model, image)
+    if patches:
+        description = dataclasses.replace(description, windows=patches.windows)
+        endpoints[PATCH_NOVELTY] = lambda frames: {"novelty": patches(frames)}
     settings = config.flat()
     if isinstance(model, Frozen):
         settings["pretrained_revision"] = model.encoder.revision
     draft = Manifest(config.method, config.preset, settings, image, steps, digest, [], description)
-    weights = [weight.value for weight in model.weights]
+    weights = [weight.value for weight in _weights(model, patches)]
     inner = model.encoder if isinstance(model, UserModel) else model
     is_whole = not isinstance(model, UserModel) or model.has_encoders_features
     encoder = stored_encoder(inner) if is_whole else None
     with folded(getattr(inner.trained if isinstance(inner, Joined) else inner, "backbone", None)):
-        return add_version(folder, _endpoints(model, image), weights, draft, encoder)
+        return add_version(folder, endpoints, weights, draft, encoder)
 
 
-def fingerprint(model: Exportable, config: Config, image: ImageFormat) -> str:
-    """Returns a digest of everything that decides the features."""
+def fingerprint(
+    model: Exportable, config: Config, image: ImageFormat, patches: PatchNovelty | None = None
+) -> str:
+    """Returns a digest of everything that decides what a feature file holds."""
     # Implied values are left out, so that a release with more settings finds the same fingerprint.
     implied = migrations.implied_settings(type(config.model))
     chosen = {k: v for k, v in dataclasses.asdict(config.model).items() if v != implied[k]}
@@ -132,9 +140,15 @@ def fingerprint(model: Exportable, config: Config, image: ImageFormat) -> str:
         chosen["answers"] = model.answers_digest
     form = (*image.shape, image.intensity_range)
     digest = hashlib.sha256(repr((form, sorted(chosen.items()))).encode())
-    for weight in model.weights:
+    for weight in _weights(model, patches):
         digest.update(weight.numpy().tobytes())
     return digest.hexdigest()[:16]
+
+
+def _weights(model: Exportable, patches: PatchNovelty | None) -> list[keras.Variable]:
+    """Lists each weight once, though both share the pretrained encoder."""
+    both = [*model.weights, *(patches.weights if patches else ())]
+    return [*{id(weight): weight for weight in both}.values()]
 
 
 class _KerasFitConfig(Config):

@@ -129,6 +129,7 @@ def _input(name: str, signature: str, image: ImageFormat) -> tuple[list[int | No
         return [None], tf.io.encode_jpeg(grey[0])[None]
     others: dict[str, tuple[list[int | None], tf.Tensor]] = {
         "values": ([None, None, None, grey.shape[3]], tf.constant(grey, tf.float32)),
+        "frames": ([None, None, None, image.channels], tf.zeros((1, 1, 1, image.channels))),
         "parameters": ([None, len(IDENTITY)], tf.constant([IDENTITY])),
         "query": ([None], tf.constant([""])),
     }

@@ -48,12 +48,13 @@ class Partition:
     novelty: Novelty
     fingerprint: str | None  # of the model that made the features
 
-    def place(self, values: Rows) -> Placement:
-        """Assigns features [N, D] to the clusters."""
+    def place(self, values: Rows, patch_novelty: np.ndarray | None = None) -> Placement:
+        """Assigns features [N, D], and any `Features.patch_novelty` [N], to the clusters."""
         index, count = Index(self.points), neighbour_count(len(self.points))
         nearest = [index.nearest(self.space.project(chunk), count)[1] for chunk in chunks(values)]
         votes = self.clusters[np.concatenate(nearest)]
-        return Placement(votes[:, 0], (votes == votes[:, :1]).mean(1), self.novelty(values))
+        novelty = self.novelty(values, patch_novelty)
+        return Placement(votes[:, 0], (votes == votes[:, :1]).mean(1), novelty)
 
     def require_same_model(self, features: Features) -> None:
         features.require_fingerprint(self.fingerprint, "the clusters")
@@ -67,6 +68,7 @@ class Partition:
             "names": np.array(self.names),
             **{f"novelty_{field}": array for field, array in vars(self.novelty.space).items()},
             **{key: getattr(self.novelty, field) for field, key in _NOVELTY_KEYS.items()},
+            "novelty_by_patches": self.novelty.by_patches,
             "fingerprint": self.fingerprint or "",
             "format_version": FORMAT_VERSIONS["clustering"],
         }
@@ -80,12 +82,15 @@ class Partition:
             arrays = migrations.upgraded_clusters(arrays, version)
             points, scale, axes, raw_scores, threshold = (arrays[k] for k in _NOVELTY_KEYS.values())
             novelty_space = _read_space(arrays, "novelty_")
+            by_patches = bool(arrays.get("novelty_by_patches", False))
             return cls(
                 _read_space(arrays, ""),
                 arrays["points"],
                 arrays["clusters"],
                 tuple(arrays["names"].tolist()),
-                Novelty(novelty_space, points, scale, axes, raw_scores, float(threshold)),
+                Novelty(
+                    novelty_space, points, scale, axes, raw_scores, float(threshold), by_patches
+                ),
                 str(arrays["fingerprint"]) or None,
             )
         except KeyError as error:

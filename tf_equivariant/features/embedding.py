@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from tf_equivariant.core.description import PATCH_NOVELTY
 from tf_equivariant.core.errors import UserError, choose
 from tf_equivariant.core.hardware import processor_has_bfloat16
 from tf_equivariant.core.paths import Guard, PathLike, as_path
@@ -30,6 +31,7 @@ from tf_equivariant.exports.model import LocalExport, Model, loaded
 from tf_equivariant.features.cache import open_cache
 from tf_equivariant.features.exchange import TABLE_SUFFIXES, write_feature_table
 from tf_equivariant.features.files import feature_metadata, write_features
+from tf_equivariant.features.patch_scores import score_tiles
 
 logger = logging.getLogger(__name__)
 
@@ -149,20 +151,21 @@ def embed(
         if projector is not None:
             shown = dataset.sample(_MAX_PROJECTED)
             values = np.concatenate([*cache.batches(shown, np.zeros(len(shown), np.uint64))])
+        scores = score_tiles(model, selection, dataset.catalog)
+        of_patches = {} if scores is None else {PATCH_NOVELTY: scores}
         digests = np.zeros(len(dataset), np.uint64)
         first = next(rest := cache.batches(dataset, digests))
         batches, width = itertools.chain([first], rest), first.shape[1]
         # Written after the features, by which time the cache has filled in the digests.
         metadata = {**feature_metadata(dataset, model, settings, part, out), "digests": digests}
+        metadata |= of_patches
         result: dict[str, Any] = {"out": str(out)}
         if out is None:
             result = {"features": np.concatenate(list(batches)), **metadata}
         elif out.suffix == ".npz":
             write_features(out, batches, metadata)
         else:
-            write_feature_table(
-                out, dataset.catalog, batches, model.manifest.description.patch_contrast
-            )
+            write_feature_table(out, dataset.catalog, batches, of_patches)
     if projector is not None:
         _write_projector(Path(projector), values, shown)
     return {

@@ -13,20 +13,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tf_equivariant.core.description import PATCH_NOVELTY
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.storage import staged
 from tf_equivariant.data.csv_files import as_written, unescaped, write_csv
 from tf_equivariant.data.dataset import UNLABELLED, Catalog
 from tf_equivariant.data.regions.boxes import REGION_HEADINGS
-from tf_equivariant.data.regions.tables import regions_in, write_frame_list
+from tf_equivariant.data.regions.tables import numbers_in, regions_in, write_frame_list
 
 TABLE_SUFFIXES = (".csv", ".parquet")
-# Marks features whose last is the patch contrast: as a key of an `.npz` file or of a Parquet file's
-# metadata, or as that feature's heading in a CSV file.
-PATCH_CONTRAST = "patch_contrast"
 # The `.npz` key for each column of text.
 _KEYS = {"id": "ids", "label": "labels", "split": "splits"}
-_HEADINGS = (*_KEYS, *REGION_HEADINGS)
+_HEADINGS = (*_KEYS, *REGION_HEADINGS, PATCH_NOVELTY)
 # The bytes of features in a row group. Larger groups are quicker to read, and take more memory.
 _GROUP_BYTES = 2**25
 
@@ -34,38 +32,34 @@ _GROUP_BYTES = 2**25
 class _Contents(NamedTuple):
     features: np.ndarray  # [N, D]
     cells: dict[str, list[str]]  # of the other known columns, by heading
-    patch_contrast: bool
 
 
 def write_feature_table(
-    path: Path, catalog: Catalog, batches: Iterable[np.ndarray], patch_contrast: bool
+    path: Path, catalog: Catalog, batches: Iterable[np.ndarray], further: Mapping[str, np.ndarray]
 ) -> None:
-    """Streams batches of features [n, D] to a table, after the catalog's columns."""
+    """Streams batches of features [n, D] to a table, after the catalog's and `further` columns."""
     write = _write_csv if path.suffix == ".csv" else _write_parquet
-    write(path, catalog.columns(), batches, patch_contrast)
+    write(path, {**catalog.columns(), **further}, batches)
     write_frame_list(path, catalog)
 
 
 def read_feature_table(path: Path) -> dict[str, np.ndarray]:
     """Reads a table as a feature file's arrays. Only the features' own columns are required."""
     read = _read_csv if path.suffix.lower() == ".csv" else _read_parquet
-    features, cells, patch_contrast = read(path)
+    features, cells = read(path)
     arrays = {key: np.array(cells[name], str) for name, key in _KEYS.items() if name in cells}
     labels = cells.get("label", [])
     # Numbered classes stay numbers, as in an .npz file, where 2 comes before 10.
     if labels and all(re.fullmatch(r"|0|[1-9][0-9]{0,8}", label) for label in labels):
         arrays["labels"] = np.array([int(label or UNLABELLED) for label in labels])
-    arrays[PATCH_CONTRAST], regions = np.array(patch_contrast), regions_in(cells, path)
+    if (regions := regions_in(cells, path)) and PATCH_NOVELTY in cells:
+        arrays[PATCH_NOVELTY] = numbers_in(cells, [PATCH_NOVELTY], path)[:, 0].astype(np.float32)
     return {"features": features, **arrays, **(regions.arrays() if regions else {})}
 
 
-def _write_csv(
-    path: Path, columns: Mapping[str, Any], batches: Iterable[np.ndarray], patch_contrast: bool
-) -> None:
+def _write_csv(path: Path, columns: Mapping[str, Any], batches: Iterable[np.ndarray]) -> None:
     first = next(batches := iter(batches))
     headings = [f"f{index}" for index in range(first.shape[1])]
-    if patch_contrast:
-        headings[-1] = PATCH_CONTRAST
     write_csv(
         path, columns, (headings, itertools.chain(first, itertools.chain.from_iterable(batches)))
     )
@@ -82,8 +76,6 @@ def _read_csv(path: Path) -> _Contents:
             numeric = [at for at, name in enumerate(headings) if re.fullmatch(r"f\d+", name)]
             if not numeric:
                 raise ValueError("there are no columns headed f0, f1 and so on")
-            if patch_contrast := PATCH_CONTRAST in headings:
-                numeric.append(headings.index(PATCH_CONTRAST))
             texts: dict[int, list[str]] = {
                 headings.index(h): [] for h in _HEADINGS if h in headings
             }
@@ -97,12 +89,10 @@ def _read_csv(path: Path) -> _Contents:
             where = f"{path}, line {reader.line_num}"
             raise UserError(f"{where}: {error}; make the file with `embed`") from error
     by_heading = {headings[at]: cells for at, cells in texts.items()}
-    return _Contents(np.array(vectors), by_heading, patch_contrast)
+    return _Contents(np.array(vectors), by_heading)
 
 
-def _write_parquet(
-    path: Path, columns: Mapping[str, Any], batches: Iterable[np.ndarray], patch_contrast: bool
-) -> None:
+def _write_parquet(path: Path, columns: Mapping[str, Any], batches: Iterable[np.ndarray]) -> None:
     import pyarrow as pa
     from pyarrow import parquet
 
@@ -112,8 +102,6 @@ def _write_parquet(
 
     table, start = pa.table({name: array(column) for name, column in columns.items()}), 0
     schema = table.schema.append(pa.field("embedding", pa.list_(pa.float32())))
-    if patch_contrast:
-        schema = schema.with_metadata({PATCH_CONTRAST: "true"})
     with staged(path) as partial, parquet.ParquetWriter(partial, schema) as writer:
         for group in _groups(batches):
             offsets = np.arange(0, group.size + 1, group.shape[1], dtype=np.int32)
@@ -137,7 +125,7 @@ def _read_parquet(path: Path) -> _Contents:
             f"{path} needs a column `embedding`, of lists of one length ({error}); "
             "make the file with `embed`"
         ) from error
-    return _Contents(features, cells, PATCH_CONTRAST.encode() in (table.schema.metadata or {}))
+    return _Contents(features, cells)
 
 
 def _groups(batches: Iterable[np.ndarray]) -> Iterator[np.ndarray]:

@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from tf_equivariant.core.description import PATCH_NOVELTY
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.paths import PathLike, real
 from tf_equivariant.core.settings import DataSettings
@@ -32,7 +33,7 @@ from tf_equivariant.data.dataset import (
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.regions.boxes import Regions
 from tf_equivariant.exports.model import Model
-from tf_equivariant.features.exchange import PATCH_CONTRAST, TABLE_SUFFIXES, read_feature_table
+from tf_equivariant.features.exchange import TABLE_SUFFIXES, read_feature_table
 from tf_equivariant.features.provenance import Relocation, file_states
 from tf_equivariant.features.rows import Rows, StoredRows, chunks, concatenated
 
@@ -56,7 +57,7 @@ class Features:
     digests: np.ndarray | None = None  # uint64 [N], of each image as the model saw it
     file_states: np.ndarray | None = None  # int64 [N, 4], as `provenance.file_states` gives them
     saved_ns: int = 0  # the feature file's modification time
-    patch_contrast: bool = False  # whether the last feature is that of a tile
+    patch_novelty: np.ndarray | None = None  # float32 [N], of each tile's most novel patch
 
     @property
     def data_path(self) -> str | None:
@@ -131,11 +132,11 @@ def _parse(arrays: dict[str, Any], file: Path | None, labelled: bool) -> Feature
         Regions.from_arrays(arrays, count),
     )
     fingerprint = as_text(arrays["fingerprint"]).flat[0] if "fingerprint" in arrays else None
-    patch_contrast = np.array_equal(arrays.get(PATCH_CONTRAST, False), True)
+    patch_novelty = _if_shaped(arrays.get(PATCH_NOVELTY), (count,))
     try:
         source = parsed(_Source, json.loads(str(arrays["source"])), path)
     except (KeyError, ValueError):  # Another program has none, or means something else by it.
-        return Features(values, catalog, fingerprint, patch_contrast=patch_contrast)
+        return Features(values, catalog, fingerprint, patch_novelty=patch_novelty)
     digests = _if_shaped(arrays.get("digests"), (count,))
     states = _if_shaped(arrays.get("file_states"), (count, 4))
     data, model = source.data, source.model
@@ -153,7 +154,7 @@ def _parse(arrays: dict[str, Any], file: Path | None, labelled: bool) -> Feature
         digests=digests,
         file_states=states,
         saved_ns=file.stat().st_mtime_ns if file else 0,
-        patch_contrast=patch_contrast,
+        patch_novelty=patch_novelty,
     )
 
 
@@ -185,7 +186,6 @@ def feature_metadata(
         "fingerprint": model.manifest.fingerprint,
         "source": source_json(data, dataset.format, out, model.location, shard),
         "file_states": states,
-        PATCH_CONTRAST: model.manifest.description.patch_contrast or None,
         **(catalog.regions.arrays() if catalog.regions else {}),
     }
     return {key: value for key, value in metadata.items() if value is not None}
@@ -309,6 +309,7 @@ def _merge(parts: _Parts) -> Features:
         shard=None,
         digests=_concatenated([each.digests for _, each in parts]),
         file_states=_concatenated([each.file_states for _, each in parts]),
+        patch_novelty=_concatenated([each.patch_novelty for _, each in parts]),
         saved_ns=min(each.saved_ns for _, each in parts),
     )
 

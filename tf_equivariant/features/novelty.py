@@ -4,6 +4,8 @@ Such an image often lies close to the set along the principal axes, where cluste
 told apart, so a kNN distance alone misses it. The *raw score* therefore combines that distance with
 the PCA reconstruction error. As in the local outlier factor (Breunig et al., 2000), it is then
 compared with the raw scores of the image's neighbours. Use `Novelty.fit`, and call the result.
+
+Tiles may come with the novelty of their patches, which finds small defects, and is used instead.
 """
 
 import dataclasses
@@ -59,10 +61,11 @@ class Novelty:
     axes: np.ndarray
     raw_scores: np.ndarray  # [n]: the raw scores of the reference set
     threshold: float
+    by_patches: bool = False  # whether any novelty of a tile's patches takes the score's place
 
     @classmethod
-    def fit(cls, values: Rows) -> Self:
-        """Fits to features [N, D]."""
+    def fit(cls, values: Rows, patch_novelty: np.ndarray | None = None) -> Self:
+        """Fits to features [N, D]. `patch_novelty` is that of the set's tiles, if it has any."""
         values = values[sample_rows(len(values), _MAX_FITTED)]
         # Copies, such as blank frames, count once, or they would make each other look ordinary.
         distinct = distinct_rows(values)[0]
@@ -80,9 +83,14 @@ class Novelty:
         # While the neighbours' raw scores and the threshold are 1, the model returns raw scores.
         model = cls(space, space.project(values), scale, axes, np.ones(len(values), np.float32), 1)
         model = dataclasses.replace(model, raw_scores=model(values) + np.float32(1e-6))
-        return dataclasses.replace(model, threshold=_threshold(model(values)))
+        # If most tiles are outliers, the model's patches are those of another kind of image.
+        by_patches = patch_novelty is not None and bool(np.median(patch_novelty) <= 1)
+        threshold = outlier_threshold(model(values))
+        return dataclasses.replace(model, threshold=threshold, by_patches=by_patches)
 
-    def __call__(self, values: Rows) -> np.ndarray:
+    def __call__(self, values: Rows, patch_novelty: np.ndarray | None = None) -> np.ndarray:
+        if self.by_patches and patch_novelty is not None:
+            return patch_novelty
         return np.concatenate([*map(self._local_scores, chunks(values))]) / self.threshold
 
     @functools.cached_property
@@ -105,7 +113,7 @@ def neighbour_count(size: int) -> int:
     return int(np.clip(size // 3, 1, _NEIGHBOURS))
 
 
-def _threshold(scores: np.ndarray) -> float:
+def outlier_threshold(scores: np.ndarray) -> float:
     """Returns a score that few fitted images exceed, robustly to the outliers among them."""
     logs = np.log(scores + 1e-9)
     median, upper_quartile = np.quantile(logs, [0.5, 0.75])

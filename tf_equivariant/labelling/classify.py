@@ -138,7 +138,7 @@ def classify(
     if target:
         from tf_equivariant.labelling.heads import export_classifier
 
-        novelty = Novelty.fit(features.values, features.patch_contrast)
+        novelty = Novelty.fit(features.values, features.patch_novelty)
         summary["export"] = str(export_classifier(target, classifier.logits, names, novelty))
     return summary
 

@@ -109,6 +109,7 @@ def _export(
     }
     weights = {v.ref(): v for name in kept for v in saved.signatures[name].variables}
     encoder = read_encoder(target.base, saved)
+    head = dataclasses.replace(head, by_patches=novelty.by_patches)
     description = dataclasses.replace(target.manifest.description, head=head)
     draft = dataclasses.replace(target.manifest, description=description)
     return add_version(target.folder, endpoints, list(weights.values()), draft, encoder)

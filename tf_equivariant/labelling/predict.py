@@ -17,11 +17,12 @@ from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.paths import Guard, PathLike, as_path, real
 from tf_equivariant.data.format import REGION_FIELDS
 from tf_equivariant.data.in_memory import Data
-from tf_equivariant.data.loading import data_settings, load_dataset
+from tf_equivariant.data.loading import data_settings, select
 from tf_equivariant.data.regions.source import NothingFound
 from tf_equivariant.exports.manifest import Manifest, find_version, read_manifest
 from tf_equivariant.exports.model import Arrays, Model, in_batches, loaded
 from tf_equivariant.features.files import Features
+from tf_equivariant.features.patch_scores import score_tiles
 from tf_equivariant.features.tables import table_path, write_or_return
 
 logger = logging.getLogger(__name__)
@@ -67,7 +68,7 @@ def predict(
     try:
         with TemporaryDirectory() as folder:  # An array is in memory again once it is loaded.
             images = data_settings(data, Path(folder), **settings)
-            dataset = load_dataset(images, model.manifest.image)
+            dataset = (selection := select(images, model.manifest.image)).load()
     except NothingFound as nothing:
         empty = dict.fromkeys(
             ("id", "label", "confidence", "outlier", "novelty"), nothing.catalog.ids
@@ -75,6 +76,10 @@ def predict(
         summary = {"images": 0, "predicted": {}, "outliers": 0, "skipped": {}}
         return summary | write_or_return(empty, out, nothing.catalog)
     found = in_batches("predicting", dataset, lambda rows: _predict(model, dataset.read(rows)))
+    head = model.manifest.description.head
+    scores = score_tiles(model, selection, dataset.catalog) if head and head.by_patches else None
+    if scores is not None:
+        found |= {"novelty": scores, "outlier": scores > 1}
     # REST gives text, where TensorFlow and gRPC give bytes.
     names = [each.decode() if isinstance(each, bytes) else str(each) for each in found["label"]]
     columns = {

@@ -1,8 +1,7 @@
 """`--pretrained`: feature fusion of a frozen pretrained encoder with the trained model.
 
 The encoder plays no part in training. At export, `joined_model` fits a `Joining` layer to a sample
-of the run's images; after a run of no steps, `frozen_model` gives the encoder alone. For tiles,
-both also fit the distances behind the patch contrast.
+of the run's images; after a run of no steps, `frozen_model` gives the encoder alone.
 """
 
 import dataclasses
@@ -25,8 +24,8 @@ from tf_equivariant.training.building import model_class
 
 logger = logging.getLogger(__name__)
 
-# The images that are encoded in two poses, and to which the fusion and the patch distances are
-# fitted. More cost more passes of a slow encoder.
+# The images that are encoded in two poses, and to which the fusion is fitted. More cost more passes
+# of a slow encoder.
 POSED_IMAGES = 192
 # The most images that fitting passes through the encoder: the sample, and a rotated copy.
 JOINING_PASSES = 2 * POSED_IMAGES
@@ -56,12 +55,7 @@ def check_encoder(config: Config) -> None:
 
 def frozen_model(encoder: Pretrained, config: Config, image: ImageFormat) -> Frozen:
     """Returns the encoder alone. It reads files as `image` says, but at its own size."""
-    large = image.at_size(*encoder.size)
-    frozen = Frozen(encoder, large, **_options(encoder, config, image))
-    if frozen.patch_distances:
-        selection = sample_of(select(config.data, large), POSED_IMAGES)
-        _adapt_patches(frozen, selection.source.load(selection.rows, large))
-    return frozen
+    return Frozen(encoder, image.at_size(*encoder.size), merge_tokens=config.training.merge_tokens)
 
 
 def joined_model(encoder: Pretrained, model: Method, config: Config, image: ImageFormat) -> Joined:
@@ -71,8 +65,7 @@ def joined_model(encoder: Pretrained, model: Method, config: Config, image: Imag
     )
     sample = in_detail(sample_of(select(config.data, image), POSED_IMAGES), encoder)
     large, images, traits = sample.format, sample.read(slice(None)), model.traits()
-    joined = Joined(encoder, model, large, **_options(encoder, config, image))
-    _adapt_patches(joined, sample)
+    joined = Joined(encoder, model, large, merge_tokens=config.training.merge_tokens)
     spec = tf.TensorSpec([None, *large.shape], large.dtype)
     both_sides = tf.function(joined.parts, input_signature=[spec], autograph=False)
 
@@ -99,21 +92,6 @@ def in_detail(selection: Selection, encoder: Pretrained) -> Dataset:
     """Loads the images at the size at which an export that is joined to the encoder takes them."""
     source, rows, image = selection.source, selection.rows, selection.format
     return source.load(rows, detailed_format(image, source.load(rows, image).survey, encoder.size))
-
-
-def _options(encoder: Pretrained, config: Config, image: ImageFormat) -> dict[str, bool]:
-    is_tiled = image.regions == "tiles" and encoder.has_tokens
-    return {"merge_tokens": config.training.merge_tokens, "scores_patches": is_tiled}
-
-
-def _adapt_patches(model: Frozen, sample: Dataset) -> None:
-    """Fits the model's patch distances, if it has them, to a sample of the tiles."""
-    if model.patch_distances:
-        spec = tf.TensorSpec([None, *sample.format.shape], sample.format.dtype)
-        unscored = Frozen(model.encoder, model.image, merge_tokens=model.merge_tokens)
-        maps = tf.function(unscored.feature_maps, input_signature=[spec], autograph=False)
-        batches = progress.bar("measuring patches", [*sample.batches()])
-        model.patch_distances.adapt(map(maps, batches))
 
 
 def rotated(images: np.ndarray, mirror: bool) -> np.ndarray:

@@ -20,6 +20,7 @@ from tf_equivariant.training.checkpoints import named_variables, save_checkpoint
 from tf_equivariant.training.joining import frozen_model, joined_model, load_encoder
 from tf_equivariant.training.loop import fit
 from tf_equivariant.training.monitor import Monitor, Snapshot
+from tf_equivariant.training.patch_fitting import fit_patch_novelty
 from tf_equivariant.training.run import Run, open_run
 from tf_equivariant.training.run_folder import Record, RunFolder, default_folders
 
@@ -92,8 +93,10 @@ def _finish(run: Run, snapshot: Snapshot, monitor: Monitor) -> dict[str, Any]:
 
 def _export(model: Method, record: Record, step: int, folder: Path) -> Path:
     whole = with_pretrained(model, record, step)
-    image = whole.image if isinstance(whole, Frozen) else record.image
-    return export_model(whole, record.config, image, step, folder, record.class_names)
+    image, patches = record.image, None
+    if isinstance(whole, Frozen):
+        image, patches = whole.image, fit_patch_novelty(whole, record.config.data)
+    return export_model(whole, record.config, image, step, folder, record.class_names, patches)
 
 
 def _whiten(run: Run, snapshot: Snapshot) -> bool:

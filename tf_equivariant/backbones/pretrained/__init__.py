@@ -121,9 +121,7 @@ class Pretrained(Backbone):
     def call(
         self, images: tf.Tensor, training: bool = False, foreground: tf.Tensor | None = None
     ) -> dict[str, tf.Tensor]:
-        pixels = tf.cast(images, tf.float32)
-        if pixels.shape[-1] != 3:
-            pixels = tf.tensordot(pixels, _to_rgb(pixels.shape[-1]), 1)
+        pixels = as_rgb(images)
         if pixels.shape[1:3] != self.size:
             pixels = tf.clip_by_value(resize_by_products(pixels, self.size, "bicubic"), 0, 255)
         return self.encode((pixels - self.mean) / self.deviation, foreground)
@@ -147,10 +145,13 @@ def _normalisation(preprocessing: Mapping[str, Any]) -> tuple[np.ndarray, np.nda
     return unit * np.array(mean, np.float32), unit * np.array(deviation, np.float32)
 
 
-def _to_rgb(channels: int) -> np.ndarray:
-    """Returns [channels, 3]: red, green and blue are the means of each third of the channels."""
+def as_rgb(images: tf.Tensor) -> tf.Tensor:
+    """Returns float32 [..., 3]: red, green and blue are the means of each third of the channels."""
+    pixels, channels = tf.cast(images, tf.float32), images.shape[-1]
+    if channels == 3:
+        return pixels
     thirds = np.kron(np.eye(channels), np.ones(3)).reshape(channels, 3, channels).mean(2)
-    return thirds.astype(np.float32)
+    return tf.tensordot(pixels, thirds.astype(np.float32), 1)
 
 
 def rebuild_pretrained(config: Mapping[str, Any]) -> Pretrained:

@@ -7,7 +7,10 @@ import numpy as np
 import tensorflow as tf
 
 from tf_equivariant.backbones.pretrained import Arrays, Pretrained
-from tf_equivariant.backbones.pretrained.tokens import AllTokens, MergedTokens, on_patches
+from tf_equivariant.backbones.pretrained.tokens import AllTokens, MergedTokens, OneImage, on_patches
+
+# The longest side for `patch_tokens`, in patches. Attention's memory grows as its fourth power.
+MOST_PATCHES = 48
 
 
 class DINOv2(Pretrained):
@@ -31,6 +34,8 @@ class DINOv2(Pretrained):
         side, width = round((len(positions) - 1) ** 0.5), positions.shape[1]
         rows, columns = (_bicubic(side, count) for count in self.grid)
         table = positions[1:].reshape(side, side, -1)
+        # `patch_tokens` needs them on their own grid, which only some exports store.
+        self.own_positions = table + stored[f"{stem}.projection.bias"]
         table = np.einsum("ya,xb,abc->yxc", rows, columns, table, optimize=True)
         weights = {
             "patches": stored[f"{stem}.projection.weight"].transpose(2, 3, 1, 0).reshape(-1, width),
@@ -72,13 +77,13 @@ class DINOv2(Pretrained):
             foreground = on_patches(foreground, self.size, self.patch)
             layout = MergedTokens(tokens, self.heads, foreground)
         tokens = layout.rows
-        ends = {-(-quarter * self.depth // 4): f"block{quarter}" for quarter in range(1, 5)}
+        ends = {end: f"block{quarter}" for quarter, end in enumerate(self._block_ends(), 1)}
         pooled = []
         for number in range(self.depth):
             before, tokens = tokens, self._layer(number, tokens, layout)
             if name := ends.get(number + 1):
                 maps[name] = tf.reshape(layout.patches(tokens), [-1, rows, columns, width])
-            if foreground is not None and number + 1 == -(-3 * self.depth // 4):
+            if foreground is not None and number + 1 == self._block_ends()[2]:
                 weights = tf.cast(tf.reshape(foreground, [-1, 1, rows * columns]), tf.float32)
                 total = (weights @ layout.patches(self._layer_norm(tokens)))[:, 0]
                 pooled.append(total / tf.maximum(tf.reduce_sum(weights, 2), 1.0))
@@ -86,6 +91,33 @@ class DINOv2(Pretrained):
         token = self._layer(self.depth - 1, before, layout, class_only=True)[:, 0]
         token = self._layer_norm(token) * frozen["gain"] + frozen["offset"]
         return {**maps, "features": tf.concat([token, *pooled], 1)}
+
+    def patch_tokens(self, pixels: tf.Tensor, positions: tf.Tensor, blocks: int) -> list[tf.Tensor]:
+        """Returns the normalised patch tokens [rows · columns, D] of each of the first `blocks`.
+
+        `pixels` [H, W, 3] is one standardised image, of 1 to `MOST_PATCHES` whole patches a side,
+        and `positions` are the `own_positions`.
+        """
+        kernel, side = self.frozen["patches"].value, positions.shape[0]
+        # The interpolation's weights for each number of patches, padded to one shape.
+        weights = np.zeros((MOST_PATCHES + 1, MOST_PATCHES, side), np.float32)
+        for count in range(1, MOST_PATCHES + 1):
+            weights[count, :count] = _bicubic(side, count)
+        table = tf.constant(weights)
+        rows, columns = (table[n, :n] for n in tf.unstack(tf.shape(pixels)[:2] // self.patch))
+        positions = tf.einsum("xb,ybc->yxc", columns, tf.einsum("ya,abc->ybc", rows, positions))
+        patches = tf.reshape(tf.nn.space_to_depth(pixels[None], self.patch), [-1, kernel.shape[0]])
+        patches = patches @ kernel + tf.reshape(positions, [-1, kernel.shape[1]])
+        tokens, found = tf.concat([self.frozen["class"].value, patches], 0)[None], []
+        layout, ends = OneImage(tokens, self.heads), self._block_ends()[:blocks]
+        for number in range(ends[-1]):
+            tokens = self._layer(number, tokens, layout)
+            found += [self._layer_norm(tokens)[0, 1:]] * ends.count(number + 1)
+        return found
+
+    def _block_ends(self) -> list[int]:
+        """Returns how many layers lead to each of the four blocks."""
+        return [-(-quarter * self.depth // 4) for quarter in range(1, 5)]
 
     def _layer(
         self, number: int, tokens: tf.Tensor, layout: AllTokens, class_only: bool = False

@@ -54,6 +54,17 @@ class AllTokens:
         return rows[:, 1:]
 
 
+class OneImage(AllTokens):
+    """Lays out the tokens [1, T, D] of one image, where T is not known until the graph runs."""
+
+    def by_head(self, rows: tf.Tensor) -> tf.Tensor:
+        shape = [1, -1, self.heads, rows.shape[2] // self.heads]
+        return tf.transpose(tf.reshape(rows, shape), [0, 2, 1, 3])
+
+    def from_heads(self, values: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(tf.transpose(values, [0, 2, 1, 3]), [1, -1, self.rows.shape[2]])
+
+
 class MergedTokens(AllTokens):
     """Merges the patches that lie outside `foreground`, which is bool [N, rows, columns].
 

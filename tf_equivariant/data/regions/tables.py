@@ -7,6 +7,7 @@ A frame that holds nothing has no row, so `NAME.frames.json` lies beside `NAME.c
 import re
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,16 +60,18 @@ def regions_in(cells: Mapping[str, list[str]], table: Path) -> Regions | None:
         or [*frames_of(cells["id"])] != cells["file"]
     ):
         return None
-    headings = [*BOX_HEADINGS, *cells.keys() & {"area"}]
-    try:
-        numbers = np.array([cells[name] for name in headings], float).T.round()
-    except ValueError:
-        numbers = np.array(np.nan)
-    if not np.isfinite(numbers).all():
-        raise UserError(f"{table} needs a number in each row of {', '.join(headings)}")
-    numbers, listed = numbers.astype(np.int64), _frames_for(table, cells["file"])
+    numbers = numbers_in(cells, [*BOX_HEADINGS, *cells.keys() & {"area"}], table)
+    numbers, listed = numbers.round().astype(np.int64), _frames_for(table, cells["file"])
     sizes, empty = (listed.frames, listed.empty) if listed else ({}, [])
     return Regions(numbers[:, :4], numbers[:, 4] if "area" in cells else None, sizes, tuple(empty))
+
+
+def numbers_in(cells: Mapping[str, list[str]], headings: list[str], table: Path) -> np.ndarray:
+    """Returns these columns as finite numbers [N, len(headings)]."""
+    with suppress(ValueError):
+        if np.isfinite(numbers := np.array([cells[name] for name in headings], float).T).all():
+            return numbers
+    raise UserError(f"{table} needs a number in each row of {', '.join(headings)}")
 
 
 def has_boxes(path: Path) -> bool:
