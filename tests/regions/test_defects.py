@@ -6,19 +6,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
+import tifffile
 from PIL import Image
 from scipy.spatial.distance import cdist
 
-from tests.helpers import read_csv, save
+from tests.helpers import read_csv, refusal, save
 from tests.tiny_pretrained import write_dinov2
 from tf_equivariant import assign, classify, cluster, embed, explore, load, load_keras, predict
 from tf_equivariant.backbones import load_pretrained
-from tf_equivariant.core.description import Windows
+from tf_equivariant.core.hardware import processor_has_bfloat16
 from tf_equivariant.data.loading import data_settings, select
 from tf_equivariant.data.regions.windows import windows_of
 from tf_equivariant.exports.model import Model
 from tf_equivariant.features.files import read_features
 from tf_equivariant.recipes.patch_novelty import PatchNovelty
+from tf_equivariant.training import patch_fitting
 
 SIDE = 32
 DEFECT = "7.png#4"
@@ -39,20 +41,20 @@ def test_windows_hold_their_tiles_whichever_of_those_are_asked_for():
         save(f"frames/{number}.png", random.integers(256, size=shape, dtype=np.uint8))
     source, rows, _ = tiled(10)
     for across in 1, 2, 5:
-        windows = windows_of(source, rows, Windows(10, across))
+        windows = windows_of(source, rows, across)
         assert sorted(np.concatenate([each.rows for each in windows])) == rows.tolist()
         for _, box, members in windows:
             tiles = source.regions.boxes[members]
             assert (tiles[:, :2].min(0) == box[:2]).all() and box[2:].max() <= 10 * across
             assert ((tiles[:, :2] + tiles[:, 2:]).max(0) == box[:2] + box[2:]).all()
-            (alone,) = windows_of(source, members[-1:], Windows(10, across))
+            (alone,) = windows_of(source, members[-1:], across)
             assert (alone.box == box).all()
 
 
 def test_a_patch_counts_for_the_tiles_that_hold_its_centre():
     save("frames/a.png", noise(0, 20, 50))
     source, rows, _ = tiled(20)  # The tiles begin at 0, 20 and 30.
-    (window,) = windows_of(source, rows, Windows(20, 3))
+    (window,) = windows_of(source, rows, 3)
     for column, wanted in {1: [1, 0, 0], 2: [0, 1, 0], 3: [0, 1, 1], 4: [0, 0, 1]}.items():
         assert window.tile_maxima(np.eye(5)[[column, column]]).tolist() == wanted
     assert window.tile_maxima(np.array([[3.0]])).tolist() == [3, 3, 3]
@@ -149,16 +151,39 @@ def test_a_speck_makes_its_tile_the_most_novel_by_every_route(settings, more):
 
 
 @pytest.mark.slow
-def test_added_frames_keep_the_model_and_only_they_are_scored(settings, monkeypatch):
-    explore("surfaces", **settings)
-    shutil.copy("explored/features.npz", "before.npz")
-    write_surface(99)
+def test_a_growing_set_keeps_its_features_and_is_fitted_until_it_is_sampled(settings, monkeypatch):
+    shutil.rmtree("surfaces")
     calls, run = [], Model.run
     monkeypatch.setattr(Model, "run", lambda *args, **x: calls.append(args[1]) or run(*args, **x))
-    assert explore("surfaces", **settings)["images"] == 21 * 6
-    before, after = map(read_features, ["before.npz", "explored/features.npz"])
-    assert after.fingerprint == before.fingerprint and calls.count("patch_novelty") == 1
-    np.testing.assert_array_equal(after.patch_novelty[: 20 * 6], before.patch_novelty)
+    monkeypatch.setattr(patch_fitting, "_FITTED_PATCHES", 10 * 16 * 24)
+    fingerprints, scored = set(), []
+    for count in 5, 9, 9, 12, 13:
+        for number in range(count):
+            if not Path(f"surfaces/{number}.png").exists():
+                write_surface(number)
+        calls.clear()
+        explore("surfaces", **settings)
+        fingerprints.add(read_features("explored/features.npz").fingerprint)
+        scored.append(calls.count("patch_novelty"))
+    assert len(fingerprints) == 1 and scored == [0, 9, 0, 12, 1]
+    Path("surfaces").rename("moved")
+    assert "surfaces is gone" in refusal("export", "explored/run")
+
+
+@pytest.mark.slow
+def test_a_tile_that_is_skipped_leaves_the_others_their_scores(settings):
+    explore("surfaces", **settings)
+    frame = np.float32(Image.open("surfaces/7.png")) / 255
+    frame[0, 0] = 7
+    tifffile.imwrite("7.tif", frame)
+    found = embed("explored/model", "7.tif")
+    assert [*found["skipped"]] == ["7.tif#0"]
+    assert found["ids"][found["patch_novelty"].argmax()] == "7.tif#4"
+    if processor_has_bfloat16():
+        shutil.copy("surfaces/7.png", "7.png")
+        scores = embed("explored/model", "7.png", precision="bfloat16")["patch_novelty"]
+        wanted = embed("explored/model", "surfaces/7.png")["patch_novelty"]
+        np.testing.assert_allclose(scores, wanted, rtol=1e-5)
 
 
 @pytest.mark.slow

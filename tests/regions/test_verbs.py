@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -70,6 +71,16 @@ def test_a_table_of_features_passes_on_its_regions(export, name):
     assert Client().get("/thumbnails/0").status_code == 200
     shape = Pixels(read_features(name), "frames").intensities(1).shape
     assert shape[:2] == tuple(wanted.regions.boxes[1, :1:-1])
+
+
+def test_a_table_of_features_finds_the_regions_of_a_stack(export):
+    stack = np.random.default_rng(0).integers(256, size=(6, 20, 40), dtype=np.uint8)
+    save("stacks/still.png", stack[0])
+    tifffile.imwrite("stacks/m.tif", stack, imagej=True, metadata={"axes": "TYX"})
+    embed(export, "stacks", "g.csv", frames="each", tiles=20)
+    pixels = Pixels(read_features("g.csv"), "stacks")
+    assert (pixels.intensities(5)[..., 0] == stack[2, :, 20:]).all()
+    assert (pixels.intensities(13)[..., 0] == stack[0, :, 20:]).all()
 
 
 def test_a_table_of_features_names_a_spoilt_box_and_may_have_another_programs_columns():

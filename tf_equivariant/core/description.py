@@ -24,11 +24,13 @@ class Transformations:
 
 
 @dataclasses.dataclass(frozen=True)
-class Windows:
-    """What `patch_novelty` takes of a frame at once: up to `across` tiles on each side."""
+class Patches:
+    """What the signature `patch_novelty` takes, and what it was fitted to."""
 
-    tile: int  # the side of the tiles that it was fitted to, in the file's pixels
-    across: int
+    tile: int  # the side of a tile, in the file's pixels
+    across: int  # the most tiles on each side of a window
+    sampled: bool  # whether it saw only a sample of the frames, so that more would add little
+    digest: str  # of its weights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +77,7 @@ class Description(Traits):
     signatures: dict[str, Signature]
     class_names: tuple[str, ...] = ()  # of `class_probabilities`, unless they are plain numbers
     head: Head | None = None
-    windows: Windows | None = None  # if it has the signature `patch_novelty`
+    patches: Patches | None = None
 
     @property
     def decodes(self) -> str | None:

@@ -12,12 +12,12 @@ from tf_equivariant.core.settings import Config, flag
 from tf_equivariant.exploring.budget import Speeds, schedule, time_encoder
 from tf_equivariant.exploring.choice import as_asked, choose_recipe
 from tf_equivariant.exploring.state import Plan, adopt_images, fixed_settings, source_settings
-from tf_equivariant.exports.manifest import versions
+from tf_equivariant.exports.manifest import find_version, read_manifest, versions
 from tf_equivariant.features.embedding import embed
 from tf_equivariant.recipes import preset_config
 from tf_equivariant.recipes.posefree import LARGE
 from tf_equivariant.training.run_folder import RunFolder
-from tf_equivariant.training.trainer import train
+from tf_equivariant.training.trainer import export_run, train
 
 logger = logging.getLogger(__name__)
 
@@ -75,13 +75,17 @@ def carry_out(
     config: Config, out: Path, clusters: int | str, metadata: PathLike | None
 ) -> dict[str, Any]:
     """Runs the steps that are still to do. Returns `cluster`'s result, "images" and "export"."""
-    run = RunFolder(out / "run")
+    run, source = RunFolder(out / "run"), source_settings(config.flat())
     # A finished model is kept, so that images that were added since cost only their embedding.
     if not (run.summary_file.exists() and versions(out / "model")):
         adopt_images(config.data, run)
         train(config)
+    elif config.data.tiles and config.training.trains_nothing:
+        # A small set's patches are fitted again, which is quick and leaves its features alone.
+        patches = read_manifest(find_version(out / "model")).description.patches
+        if not (patches and patches.sampled):
+            export_run(run.path, out / "model", **source)
     logger.info("Embedding.")
-    source = source_settings(config.flat())
     embedded = embed(out / "model", out=out / "features.npz", **source)
     logger.info("Clustering, and writing the report.")
     table = {name: source[name] for name in ("labels", "id_column", "label_column")}

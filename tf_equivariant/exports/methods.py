@@ -99,22 +99,23 @@ def export_model(
     """Adds a version to `folder`, unless the newest is the same model; returns its path.
 
     `model` must be float32, and built outside any strategy, which would store each weight twice.
-    `patches` is what scores the frames of a model of tiles.
+    `patches` is what scores the frames of a model of tiles. It does not change the fingerprint.
     """
     if not all(np.isfinite(weight.numpy()).all() for weight in model.weights):
         raise UserError(
             "the weights are not finite, so nothing was exported; train at a lower rate"
         )
     description = Description(**vars(model.traits()), signatures={}, class_names=class_names)
-    digest, endpoints = fingerprint(model, config, image, patches), _endpoints(model, image)
+    digest, endpoints = fingerprint(model, config, image), _endpoints(model, image)
+    weights = [weight.value for weight in model.weights]
     if patches:
-        description = dataclasses.replace(description, windows=patches.windows)
+        description = dataclasses.replace(description, patches=patches.description())
         endpoints[PATCH_NOVELTY] = lambda frames: {"novelty": patches(frames)}
+        weights += [weight.value for weight in patches.own_weights]
     settings = config.flat()
     if isinstance(model, Frozen):
         settings["pretrained_revision"] = model.encoder.revision
     draft = Manifest(config.method, config.preset, settings, image, steps, digest, [], description)
-    weights = [weight.value for weight in _weights(model, patches)]
     inner = model.encoder if isinstance(model, UserModel) else model
     is_whole = not isinstance(model, UserModel) or model.has_encoders_features
     encoder = stored_encoder(inner) if is_whole else None
@@ -122,10 +123,8 @@ def export_model(
         return add_version(folder, endpoints, weights, draft, encoder)
 
 
-def fingerprint(
-    model: Exportable, config: Config, image: ImageFormat, patches: PatchNovelty | None = None
-) -> str:
-    """Returns a digest of everything that decides what a feature file holds."""
+def fingerprint(model: Exportable, config: Config, image: ImageFormat) -> str:
+    """Returns a digest of everything that decides the features."""
     # Implied values are left out, so that a release with more settings finds the same fingerprint.
     implied = migrations.implied_settings(type(config.model))
     chosen = {k: v for k, v in dataclasses.asdict(config.model).items() if v != implied[k]}
@@ -140,15 +139,9 @@ def fingerprint(
         chosen["answers"] = model.answers_digest
     form = (*image.shape, image.intensity_range)
     digest = hashlib.sha256(repr((form, sorted(chosen.items()))).encode())
-    for weight in _weights(model, patches):
+    for weight in model.weights:
         digest.update(weight.numpy().tobytes())
     return digest.hexdigest()[:16]
-
-
-def _weights(model: Exportable, patches: PatchNovelty | None) -> list[keras.Variable]:
-    """Lists each weight once, though both share the pretrained encoder."""
-    both = [*model.weights, *(patches.weights if patches else ())]
-    return [*{id(weight): weight for weight in both}.values()]
 
 
 class _KerasFitConfig(Config):

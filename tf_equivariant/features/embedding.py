@@ -124,7 +124,7 @@ def embed(
         for name in _CONFIG, _TENSOR, _METADATA, _SPRITE:
             guard.chosen(as_path(projector, "projector") / name)
     part = None if shard is None else _parse_shard(shard)
-    model = at_precision(loaded(model), precision)
+    model = at_precision(exact := loaded(model), precision)
     settings = data_settings(
         data,
         split=split,
@@ -151,7 +151,8 @@ def embed(
         if projector is not None:
             shown = dataset.sample(_MAX_PROJECTED)
             values = np.concatenate([*cache.batches(shown, np.zeros(len(shown), np.uint64))])
-        scores = score_tiles(model, selection, dataset.catalog)
+        # Distances between near neighbours need more digits than bfloat16 has.
+        scores = score_tiles(exact, selection, dataset.catalog)
         of_patches = {} if scores is None else {PATCH_NOVELTY: scores}
         digests = np.zeros(len(dataset), np.uint64)
         first = next(rest := cache.batches(dataset, digests))

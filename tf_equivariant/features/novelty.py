@@ -10,6 +10,7 @@ Tiles may come with the novelty of their patches, which finds small defects, and
 
 import dataclasses
 import functools
+import logging
 from typing import Self
 
 import numpy as np
@@ -18,6 +19,8 @@ from tf_equivariant.core.standardisation import MAX_CODE_WIDTH, deviations
 from tf_equivariant.features.neighbours import Index
 from tf_equivariant.features.preprocessing import Space, distinct_rows, principal_axes, sample_rows
 from tf_equivariant.features.rows import Rows, chunks
+
+logger = logging.getLogger(__name__)
 
 # Stored thresholds depend on the next two, so changing either needs a new clustering format.
 # The weight of the mean kNN distance in the raw score, where the reconstruction error has 1.
@@ -83,8 +86,12 @@ class Novelty:
         # While the neighbours' raw scores and the threshold are 1, the model returns raw scores.
         model = cls(space, space.project(values), scale, axes, np.ones(len(values), np.float32), 1)
         model = dataclasses.replace(model, raw_scores=model(values) + np.float32(1e-6))
-        # If most tiles are outliers, the model's patches are those of another kind of image.
         by_patches = patch_novelty is not None and bool(np.median(patch_novelty) <= 1)
+        if patch_novelty is not None and not by_patches:
+            logger.warning(
+                "most tiles are unlike those whose patches the model holds, so novelty is of whole "
+                "tiles; to find small defects, `explore` these frames with a new --out"
+            )
         threshold = outlier_threshold(model(values))
         return dataclasses.replace(model, threshold=threshold, by_patches=by_patches)
 

@@ -28,9 +28,11 @@ from tf_equivariant.data.dataset import Source
 from tf_equivariant.data.folder import ImageFolder
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.frames import Frame, array_frame
+from tf_equivariant.data.id_matching import file_and_frame
 from tf_equivariant.data.images import read_intensities
 from tf_equivariant.data.io.writing import write_picture
 from tf_equivariant.data.loading import load_dataset, open_embedded, source_kind
+from tf_equivariant.data.regions.boxes import frames_of
 from tf_equivariant.data.tfds import Tfds
 from tf_equivariant.features import provenance
 from tf_equivariant.features.files import Features
@@ -59,6 +61,11 @@ class Pixels:
     def __init__(self, features: Features, data: PathLike | None = None) -> None:
         self.ids, self._catalog = features.catalog.ids, features.catalog
         self.format = features.image or ANY_PICTURE
+        if not features.image and features.catalog.regions:
+            # A table does not say how stacks were read, but its regions' ids do.
+            numbers = (file_and_frame(name)[1] for name in frames_of(self.ids))
+            if any(number is not None for number in numbers):
+                self.format = dataclasses.replace(ANY_PICTURE, frames="each")
         self.folder: Path | None = None
         self.source: Source | None = None  # None for TFDS, which is read through the cache
         self._reader: Reader | None = None

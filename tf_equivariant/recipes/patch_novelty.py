@@ -10,6 +10,7 @@ by the product of two distances from the collection's other patches:
   a defect for occurring twice.
 """
 
+import hashlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,7 +20,8 @@ import tensorflow as tf
 
 from tf_equivariant.backbones.pretrained import as_rgb
 from tf_equivariant.backbones.pretrained.dinov2 import MOST_PATCHES, DINOv2
-from tf_equivariant.core.description import Windows
+from tf_equivariant.core.description import Patches
+from tf_equivariant.core.errors import UserError
 
 # The Gaussians are fitted to the encoder's first blocks, and the neighbours sought in the last of
 # those. The fourth block would cost three more layers, and holds less of the texture.
@@ -49,7 +51,8 @@ class PatchNovelty(keras.layers.Layer):
         self.encoder = encoder
         self.patch_side = encoder.patch * max(tile / min(encoder.size), 1)  # in the file's pixels
         across = int(min(MOST_PATCHES * self.patch_side, _LONGEST_SIDE) // tile)
-        self.windows = Windows(tile, max(across, 1))
+        self.tile, self.across, self.sampled = tile, max(across, 1), False
+        self.own_weights: list[keras.Variable] = []  # all but the encoder's
         self.positions = self._stored("positions", encoder.own_positions)
         self.threshold = self._stored("threshold", np.ones(()))
 
@@ -62,6 +65,8 @@ class PatchNovelty(keras.layers.Layer):
             tokens = np.array(encode(window), np.float64)
             sums, products = sums + tokens.sum(1), products + tokens.transpose(0, 2, 1) @ tokens
             last_block.append((tokens[-1].astype(np.float16), tokens[-1].mean(0)))
+        if not last_block:
+            raise UserError("none of the frames can be read any more; put them back")
         patches, centroids = zip(*last_block, strict=True)
         owners = np.repeat(np.arange(len(patches)), [*map(len, patches)])
         means = sums / len(owners)
@@ -74,8 +79,12 @@ class PatchNovelty(keras.layers.Layer):
         self.centroids = self._stored("centroids", np.array(centroids))
         self.built = True
 
+    def description(self) -> Patches:
+        digest = hashlib.sha256(b"".join(weight.numpy().tobytes() for weight in self.own_weights))
+        return Patches(self.tile, self.across, self.sampled, digest.hexdigest()[:16])
+
     def call(self, frames: tf.Tensor) -> tf.Tensor:
-        longest = self.windows.tile * self.windows.across
+        longest = self.tile * self.across
         message = f"frames may have {longest} pixels a side; send a larger one in windows"
         limit = tf.debugging.assert_less_equal(tf.shape(frames)[1:3], longest, message)
         with tf.control_dependencies([limit]):
@@ -125,6 +134,7 @@ class PatchNovelty(keras.layers.Layer):
     def _stored(self, name: str, values: np.ndarray, dtype: str = "float32") -> keras.Variable:
         weight = self.add_weight(values.shape, "zeros", dtype, trainable=False, name=name)
         weight.assign(values)
+        self.own_weights.append(weight)
         return weight
 
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
@@ -32,9 +33,13 @@ def fit_patch_novelty(model: Frozen, data: DataSettings) -> PatchNovelty | None:
     image = model.image
     if not (image.tiles and isinstance(model.encoder, DINOv2)):
         return None
+    if not Path(data.data).exists():
+        raise UserError(
+            f"an export for tiles holds patches of its frames, and {data.data} is gone; put it back"
+        )
     selection, layer = select(data, image), PatchNovelty(model.encoder, image.tiles)
     assert isinstance(selection.source, RegionFolder)
-    windows = windows_of(selection.source, selection.rows, layer.windows)
+    windows = windows_of(selection.source, selection.rows, layer.across)
     if len(windows) < _FEWEST_WINDOWS:
         logger.info("There is too little to compare patches with, so novelty is of whole tiles.")
         return None
@@ -47,6 +52,7 @@ def fit_patch_novelty(model: Frozen, data: DataSettings) -> PatchNovelty | None:
             with suppress(UserError):  # Loading the tiles has named any frame that is unreadable.
                 yield windows[at], windows[at].read(image)
 
+    layer.sampled = bool(counts[-1] > _FITTED_PATCHES)
     layer.adapt((x for _, x in sample("fitting patches", _FITTED_PATCHES)), image.channels)
     spec = tf.TensorSpec([None, None, None, image.channels])
     score = tf.function(layer.call, input_signature=[spec], autograph=False)

@@ -4,6 +4,7 @@ After the last step it fits the feature whitening, exports the model, and compar
 those of the untrained model. `export_run` exports a checkpoint without training.
 """
 
+import dataclasses
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -42,9 +43,13 @@ def train(config: Config) -> dict[str, Any] | None:
         return _finish(run, snapshot, monitor)
 
 
-def export_run(run: Path, export_dir: Path | None = None) -> Path:
-    """Exports a run's newest checkpoint, finished or not; returns the version's path."""
+def export_run(run: Path, export_dir: Path | None = None, **sources: Any) -> Path:
+    """Exports a run's newest checkpoint, finished or not; returns the version's path.
+
+    `sources` are settings such as `data`, if the images are not those that the run recorded.
+    """
     record, model, step = restore_run(RunFolder(run))
+    record = dataclasses.replace(record, config=record.config.replace(**sources))
     return _export(model, record, step, export_dir or default_folders(record.config)[1])
 
 

@@ -59,6 +59,7 @@ class RegionFolder(Source):
         row_of = {name: row for row, name in enumerate(folder.catalog.ids)}
         self.frame_rows = np.array([row_of[name] for name in frames_of(catalog.ids)], int)
         self._lock, self._opener = threading.Lock(), functools.lru_cache(_OPEN_FRAMES)(self._once)
+        self._size_of = functools.lru_cache(_OPEN_FRAMES)(canvas_size)
 
     @classmethod
     def find(cls, settings: DataSettings, channels: int | None) -> Self:
@@ -93,7 +94,7 @@ class RegionFolder(Source):
     def frame_size(self, frame: int) -> Size:
         """Returns the size that a frame had when its regions were listed, or else has now."""
         listed = self.regions.sizes.get(self.folder.catalog.ids[frame])
-        return listed or canvas_size(self.folder.place(frame)[0])
+        return listed or self._size_of(self.folder.place(frame)[0])
 
     def crop_box(self, row: int) -> np.ndarray:
         """Returns the part of its frame that a region's crop shows: its box, and any margin."""

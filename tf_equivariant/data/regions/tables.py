@@ -42,7 +42,7 @@ class Rows(NamedTuple):
 
 def write_frame_list(table: Path, catalog: Catalog) -> None:
     """Writes the list that goes with a table of the whole catalog, if that is of regions."""
-    if regions := catalog.regions:
+    if (regions := catalog.regions) and regions.sizes:
         read = {*frames_of(catalog.ids), *regions.empty}
         frames = {as_written(k): size for k, size in regions.sizes.items() if k in read}
         write_json(

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tf_equivariant.core.description import Windows
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.regions.source import RegionFolder
 
@@ -28,6 +27,10 @@ class Window(NamedTuple):
             return np.asarray(luma(pixels[None])[0])
         return np.repeat(pixels, image.channels // pixels.shape[2], 2)
 
+    def tile_by_tile(self) -> list["Window"]:
+        boxes = self.source.regions.boxes
+        return [Window(self.source, boxes[row], np.array([row])) for row in self.rows]
+
     def tile_maxima(self, scores: np.ndarray) -> np.ndarray:
         """Returns each tile's highest of the scores [rows, columns], which cover the window.
 
@@ -41,27 +44,29 @@ class Window(NamedTuple):
         return np.array([scores[y:bottom, x:right].max() for (x, y), (right, bottom) in spans])
 
 
-def windows_of(source: RegionFolder, rows: np.ndarray, layout: Windows) -> list[Window]:
+def windows_of(source: RegionFolder, rows: np.ndarray, across: int) -> list[Window]:
     """Returns the windows that hold these tiles, in the order of their frames.
 
-    A frame is divided evenly, and in the same way whichever of its tiles are empty or asked for.
+    A frame is divided evenly into windows of up to `across` tiles a side, and in the same way
+    whichever of its tiles are empty or asked for.
     """
     members: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    side = source.settings.tiles or 1
     for row in rows.tolist():
         frame, corner = int(source.frame_rows[row]), source.regions.boxes[row, :2].tolist()
         (x, width), (y, height) = (
-            _span(*each, layout) for each in zip(corner, source.frame_size(frame), strict=True)
+            _span(*each, side, across)
+            for each in zip(corner, source.frame_size(frame), strict=True)
         )
         members[frame, x, y, width, height].append(row)
     return [Window(source, np.array(key[1:]), np.array(own)) for key, own in members.items()]
 
 
-def _span(start: int, length: int, layout: Windows) -> tuple[int, int]:
-    """Returns the start and the length of a tile's window, along a side of this length."""
-    side = layout.tile
+def _span(start: int, length: int, side: int, across: int) -> tuple[int, int]:
+    """Returns the start and the length of a tile's window, along an edge of this length."""
     # Rounding up numbers the last tile too, which was moved inwards.
     number, tiles = -(-start // side), -(-length // side)
-    count = -(-tiles // layout.across)
+    count = -(-tiles // across)
     window = number * count // tiles
     first, after = (-(-each * tiles // count) for each in (window, window + 1))
     begin = min(first * side, max(length - side, 0))
