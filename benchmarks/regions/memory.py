@@ -1,4 +1,7 @@
-"""Measures the peak memory of `embed` on a huge tiled TIFF, and on 40 and 400 frames."""
+"""Measures the peak memory of `embed` on a huge tiled TIFF, and on 40 and 400 frames.
+
+The model is what `explore` makes of the 40 frames: DINOv2, which also scores their patches.
+"""
 
 import os
 import tempfile
@@ -9,11 +12,11 @@ import numpy as np
 import tifffile
 from PIL import Image
 
-from benchmarks.processes import run_module
+from benchmarks.processes import Cost, run_module
 from benchmarks.tables import markdown
 from tf_equivariant.commands.console import Parser, console
 
-SIDE, STORED_TILE, TILE, FRAMES = 20_000, 512, 256, 40
+SIDE, STORED_TILE, TILE, FRAMES = 20_000, 512, 512, 40
 
 
 def textures(count: int, side: int) -> Iterator[np.ndarray]:
@@ -23,10 +26,13 @@ def textures(count: int, side: int) -> Iterator[np.ndarray]:
         yield np.asarray(coarse.resize((side, side), Image.Resampling.BILINEAR))
 
 
+def _figures(cost: Cost) -> list[str]:
+    return [f"{cost.seconds:.0f}", f"{cost.megabytes:,.0f}"]
+
+
 def main() -> None:
-    parser = Parser("python -m benchmarks.regions.memory", description=__doc__)
-    parser.add_argument("model", help="an export")
-    model, lines = parser.parse_args().model, []
+    Parser("python -m benchmarks.regions.memory", description=__doc__).parse_args()
+    lines = []
     with tempfile.TemporaryDirectory() as name:
         os.environ["TF_EQUIVARIANT_CACHE"], folder = name, Path(name)
         tiles = textures((-(-SIDE // STORED_TILE)) ** 2, STORED_TILE)
@@ -35,23 +41,18 @@ def main() -> None:
         sets = {f"One TIFF of {SIDE:,} × {SIDE:,}": folder / "slide.tif"}
         for count in FRAMES, 10 * FRAMES:
             (data := folder / str(count)).mkdir()
-            for number, frame in enumerate(textures(count, 4 * TILE)):
+            for number, frame in enumerate(textures(count, 2 * TILE)):
                 Image.fromarray(frame).save(data / f"{number}.jpg")
-            sets[f"{count} frames of {4 * TILE:,} × {4 * TILE:,}"] = data
+            sets[f"{count} frames of {2 * TILE:,} × {2 * TILE:,}"] = data
+        flags = "--tiles", TILE, "--out", folder / "explored"
+        cost = run_module("tf_equivariant", "explore", folder / str(FRAMES), *flags)
+        lines.append([f"`explore`, {FRAMES} frames", "", *_figures(cost)])
+        os.environ["TF_EQUIVARIANT_CACHE"] = str(folder / "empty-cache")
         for title, data in sets.items():
-            out = folder / f"{data.stem}.npz"
-            cost = run_module(
-                "tf_equivariant", "embed", model, "--data", data, "--tiles", TILE, "--out", out
-            )
+            model, out = folder / "explored" / "model", folder / f"{data.stem}.npz"
+            cost = run_module("tf_equivariant", "embed", model, "--data", data, "--out", out)
             with np.load(out) as arrays:
-                lines.append(
-                    [
-                        title,
-                        f"{len(arrays['ids']):,}",
-                        f"{cost.seconds:.0f}",
-                        f"{cost.megabytes:,.0f}",
-                    ]
-                )
+                lines.append([title, f"{len(arrays['patch_novelty']):,}", *_figures(cost)])
     print(markdown(["", "Tiles", "Seconds", "Peak MB"], lines))
 
 

@@ -165,7 +165,9 @@ def test_mistakes_get_one_line_and_write_nothing(features):
         assert cause in refusal("cluster", *words, "--out", "out")
     assert not Path("out").exists()
     cluster(features, "out", 2)
-    assert "not from the same model" in refusal("assign", "out", "equal.npz", "--out", "x.csv")
+    assert "from the same model as the clusters" in refusal(
+        "assign", "out", "equal.npz", "--out", "x.csv"
+    )
 
 
 def test_moved_images_are_found_with_data(export, shapes):

@@ -12,10 +12,21 @@ from scipy.spatial.distance import cdist
 
 from tests.helpers import read_csv, refusal, save
 from tests.tiny_pretrained import write_dinov2
-from tf_equivariant import assign, classify, cluster, embed, explore, load, load_keras, predict
+from tf_equivariant import (
+    UserError,
+    assign,
+    classify,
+    cluster,
+    embed,
+    explore,
+    load,
+    load_keras,
+    predict,
+)
 from tf_equivariant.backbones import load_pretrained
 from tf_equivariant.core.hardware import processor_has_bfloat16
 from tf_equivariant.data.loading import data_settings, select
+from tf_equivariant.data.regions.boxes import frames_of
 from tf_equivariant.data.regions.windows import windows_of
 from tf_equivariant.exports.model import Model
 from tf_equivariant.features.files import read_features
@@ -123,7 +134,8 @@ def novelty_in(table):
     "more", [{}, {"method": "aetv2", "minutes": 0.01}], ids=["frozen", "joined"]
 )
 def test_a_speck_makes_its_tile_the_most_novel_by_every_route(settings, more):
-    explore("surfaces", **settings, **more)
+    most_novel = [*explore("surfaces", **settings, **more)["most_novel"]]
+    assert most_novel[0] == DEFECT and len({*frames_of(most_novel)}) == 5
     wanted, features = novelty_in("explored/clusters.csv"), read_features("explored/features.npz")
     assert max(wanted, key=wanted.get) == DEFECT and wanted[DEFECT] > 1
     assert [*wanted.values()] == pytest.approx(features.patch_novelty, abs=1e-3)
@@ -142,8 +154,12 @@ def test_a_speck_makes_its_tile_the_most_novel_by_every_route(settings, more):
     for table in "assigned.csv", "predicted.csv", *folders:
         assert novelty_in(table) == pytest.approx(wanted, abs=2e-3), table
 
-    model, frame = load("classifier"), np.asarray(Image.open("surfaces/7.png"))[None, ..., None]
-    scores = model.run("patch_novelty", frames=frame)["novelty"][0]
+    model, in_colour = load("classifier"), np.asarray(Image.open("surfaces/7.png").convert("RGB"))
+    scores, again = model.patch_novelty(["surfaces/7.png", in_colour])
+    np.testing.assert_allclose(again, scores, rtol=0.01, atol=1e-3)
+    assert scores.max() == pytest.approx(wanted[DEFECT], abs=2e-3)
+    with pytest.raises(UserError, match="192 pixels a side"):
+        model.patch_novelty([np.zeros((193, 8), np.uint8)])
     assert np.unravel_index(scores.argmax(), scores.shape) == (10, 13)
     with pytest.raises(tf.errors.InvalidArgumentError, match="192 pixels a side"):
         model.run("patch_novelty", frames=np.zeros((1, 193, 8, 1)))

@@ -64,6 +64,8 @@ def test_a_table_of_features_passes_on_its_regions(export, name):
     embed(export, "frames", name, objects="auto")
     wanted, found = scenes.regions(objects="auto").catalog, read_features(name).catalog
     np.testing.assert_equal(found.regions.arrays(), wanted.regions.arrays())
+    cluster("f.npz", "other", 2)
+    assert "only NAME.npz does" in refusal("assign", "other", name, "--out", "a.csv")
     # Without the list of frames, only the frames that hold nothing are lost.
     Path("g.frames.json").unlink()
     cluster(name, "out", 2, data="frames")
@@ -103,6 +105,15 @@ def test_duplicates_of_regions_have_their_boxes(export):
     assert read_csv("d.csv") == []
 
 
+def test_tiles_that_overlap_are_no_copies_and_a_blank_frame_is_named(export):
+    texture = Image.fromarray(np.random.default_rng(0).integers(256, size=(16, 16), dtype=np.uint8))
+    save("surface/s.png", np.asarray(texture.resize((129, 128), Image.Resampling.BICUBIC)))
+    save("surface/dark.png", np.zeros((128, 128), np.uint8))
+    said = cli("embed", export, "--data", "surface", "--tiles", 128, "--out", "g.npz")[2]
+    assert "1 frame is blank, such as dark.png" in said
+    assert duplicates("g.npz")["groups"] == []
+
+
 def test_search_takes_a_regions_id_or_a_crop_and_gives_boxes(export):
     save("crop.png", np.asarray(Image.open("frames/a.png"))[27:58, 37:74])
     found = result("search", "f.npz", export, IDS[1], "crop.png", "--sheet", "s.png")["results"]
@@ -110,6 +121,7 @@ def test_search_takes_a_regions_id_or_a_crop_and_gives_boxes(export):
         assert (best["id"], best["file"], boxes_of([best])) == (IDS[1], "a.png", [BOXES[1]])
     sheet = np.asarray(Image.open("s.png"))
     assert (sheet[50, 50] == scenes.COLOURS["blue"]).all()
+    assert "no region a.png#9" in refusal("search", "f.npz", export, "a.png#9")
 
 
 def test_upright_gives_a_regions_box_and_its_centre_in_the_frame(trained):

@@ -19,7 +19,9 @@ from tf_equivariant.core.errors import UserError, check_seed
 from tf_equivariant.core.paths import Guard, PathLike, as_path, real
 from tf_equivariant.core.storage import staged
 from tf_equivariant.data.csv_files import write_csv
+from tf_equivariant.data.dataset import Catalog
 from tf_equivariant.data.metadata import Column, find_batches, read_metadata
+from tf_equivariant.data.regions.boxes import frames_of
 from tf_equivariant.data.regions.tables import write_frame_list
 from tf_equivariant.exports.model import Model
 from tf_equivariant.features.cluster_file import Partition, Placement
@@ -36,6 +38,8 @@ logger = logging.getLogger(__name__)
 
 # The most names that a warning lists.
 _MOST_NAMED = 10
+# The most novel images that a result lists.
+_MOST_NOVEL = 5
 # The time of k-means and of the spectral embedding grows with the number of clusters.
 _MAX_CLUSTERS = 500
 
@@ -87,9 +91,9 @@ def cluster(
         "method"; "count_reason", why "auto" made that many; "silhouettes" by count;
         "given_labels", how many are remembered; "batches", the clusters that are nearly all of one
         value of the `metadata`; "regions", which counts their "frames", the "empty" ones and the
-        "most" in one, or is None for whole images; any "export"; and "out", or with no `out` the
-        columns "id", "cluster", "confidence", "outlier" and "novelty", and "label" if clusters
-        have names.
+        "most" in one, or is None for whole images; "most_novel", five scores by id, each of another
+        frame; any "export"; and "out", or with no `out` the columns "id", "cluster", "confidence",
+        "outlier" and "novelty", and "label" if clusters have names.
 
     Example:
         >>> import numpy as np
@@ -260,7 +264,17 @@ def _summarise(features: Features, partition: Partition, placement: Placement) -
         "names": list(partition.names),
         "outliers": int((placement.novelty > 1).sum()),
         "regions": features.catalog.region_counts(),
+        "most_novel": _most_novel(features.catalog, placement.novelty),
     }
+
+
+def _most_novel(catalog: Catalog, novelty: np.ndarray) -> dict[str, float]:
+    """Returns the highest scores by id. Of a frame's regions, only the most novel is listed."""
+    rows = np.argsort(-novelty, kind="stable")
+    if catalog.regions:
+        _, first = np.unique(frames_of(catalog.ids[rows]), return_index=True)
+        rows = rows[np.sort(first)]
+    return {catalog.ids[row]: round(float(novelty[row]), 3) for row in rows[:_MOST_NOVEL]}
 
 
 def _columns(

@@ -100,6 +100,16 @@ def as_rgb(pixels: np.ndarray, image: ImageFormat) -> np.ndarray:
     return pixels if image.intensity or pixels.shape[2] == 3 else pixels.repeat(3, 2)
 
 
+def with_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
+    """Returns intensities [H, W, C] as float32 [H, W, `channels`], from grey to RGB or back."""
+    pixels = pixels.astype(np.float32)
+    if pixels.shape[2] <= channels:
+        return np.repeat(pixels, channels // pixels.shape[2], 2)
+    from tf_equivariant.geometry.warping import luma  # This loads TensorFlow.
+
+    return np.asarray(luma(pixels))
+
+
 def conform(images: np.ndarray, image: ImageFormat) -> np.ndarray:
     """Prepares intensities [N, H, W, C] of any size, uint8 or float32, as the export does."""
     if images.shape[1:] == image.shape and not image.rescales:

@@ -267,6 +267,8 @@ class Collection:
 
     def _replaces(self, keeper: int, row: int, matrix: np.ndarray) -> Match | None:
         """Returns their match, if the image `row` can go as long as `keeper` stays."""
+        if self.images[keeper].overlaps_tile(self.images[row]):
+            return None
         match = self._complete_match(keeper, row, matrix)
         # More pixels are no reason to keep an enlargement, so the smaller image is tried later.
         same_contents = self.summaries[keeper].contents == self.summaries[row].contents

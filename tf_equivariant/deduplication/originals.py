@@ -10,7 +10,7 @@ import hashlib
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from PIL import Image
@@ -23,6 +23,8 @@ from tf_equivariant.core.pictures import border_pixels
 from tf_equivariant.data.frames import Frame, array_frame, frame_of
 from tf_equivariant.data.id_matching import locate_image
 from tf_equivariant.data.io import open_stack, reading
+from tf_equivariant.data.regions.boxes import overlaps
+from tf_equivariant.data.regions.source import RegionFolder
 from tf_equivariant.deduplication.candidates import SIDE, blur
 from tf_equivariant.features.source_images import Pixels
 
@@ -60,6 +62,14 @@ class Original:
         if (folder := self.pixels.folder) is None:
             return None, None
         return locate_image(folder / self.name)
+
+    def overlaps_tile(self, other: Self) -> bool:
+        """Returns whether both are tiles that share pixels, as a row's last two may."""
+        source, rows = self.pixels.source, [self.source_row, other.source_row]
+        if not (self.pixels.format.tiles and isinstance(source, RegionFolder)) or None in rows:
+            return False
+        frames, boxes = source.frame_rows[np.array(rows)], source.regions.boxes[np.array(rows)]
+        return bool(frames[0] == frames[1] and overlaps(boxes[0], boxes[1]))
 
     def frames(self) -> Generator[Frame, None, None]:
         """Yields its frames, one at a time. Raises `UserError` if it is missing or unreadable."""

@@ -127,7 +127,7 @@ def as_asked(choice: Choice, method: str | None, given: Mapping[str, Any]) -> Ch
     """Returns the images' own choice, unless a `method` or the `given` settings overrule it."""
     if given.get("tiles") and given.get("pretrained") and not (method or _FOR_TRAINING & {*given}):
         # Minutes of training add nothing to textures, and novelty comes from the encoder's patches.
-        reason = "the pretrained encoder alone suits tiles best"
+        reason = "its trainer can export the pretrained encoder alone, which suits tiles best"
         return Choice("aetv2", {}, reason, choice.isolated, trains=False)
     if method is None or method == choice.method:
         return choice

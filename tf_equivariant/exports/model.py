@@ -20,7 +20,7 @@ from typing import Any, Self
 import numpy as np
 
 from tf_equivariant.core import progress
-from tf_equivariant.core.description import PREPARED
+from tf_equivariant.core.description import PATCH_NOVELTY, PREPARED
 from tf_equivariant.core.errors import UserError
 from tf_equivariant.core.hardware import slow_on_one_image
 from tf_equivariant.core.paths import PathLike, as_path
@@ -28,7 +28,7 @@ from tf_equivariant.data.arrays import in_model_units
 from tf_equivariant.data.dataset import Dataset
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.frames import array_frame
-from tf_equivariant.data.images import conform, read_intensities
+from tf_equivariant.data.images import conform, read_intensities, with_channels
 from tf_equivariant.data.in_memory import Images, listed_paths
 from tf_equivariant.data.tf_data import check_finite, examples, is_tf_dataset
 from tf_equivariant.exports.manifest import Manifest, find_version, read_manifest
@@ -95,6 +95,24 @@ class Model:
             )
         parameters = np.broadcast_to(parameters, (len(images), 5))
         return self.run("transform", images=images, parameters=parameters)["images"]
+
+    def patch_novelty(self, frames: Images) -> list[np.ndarray]:
+        """Returns a map [rows, columns] for each frame, in which outliers are above 1.
+
+        The model must be one of tiles. A map's cells divide its frame evenly.
+        """
+        patches, channels = self.manifest.description.patches, self.manifest.image.channels
+        maps = []
+        for frame in itertools.chain.from_iterable(self._batches(frames)):
+            side = max(frame.shape[:2])
+            if patches and side > (longest := patches.tile * patches.across):
+                raise UserError(
+                    f"a frame may have {longest} pixels a side, and one has {side}; cut it up, or "
+                    "let `embed` score its tiles"
+                )
+            found = self.run(PATCH_NOVELTY, frames=with_channels(frame, channels)[None])
+            maps.append(found["novelty"][0])
+        return maps
 
     def run(self, signature: str, **inputs: np.ndarray) -> Arrays:
         """Calls any signature of the export, in batches."""

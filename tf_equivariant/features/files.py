@@ -31,7 +31,8 @@ from tf_equivariant.data.dataset import (
     label_column,
 )
 from tf_equivariant.data.format import ImageFormat
-from tf_equivariant.data.regions.boxes import Regions
+from tf_equivariant.data.id_matching import file_and_frame
+from tf_equivariant.data.regions.boxes import Regions, frames_of
 from tf_equivariant.exports.model import Model
 from tf_equivariant.features.exchange import TABLE_SUFFIXES, read_feature_table
 from tf_equivariant.features.provenance import Relocation, file_states
@@ -69,9 +70,17 @@ class Features:
         names = queries if isinstance(queries, list | tuple) else [queries]
         ids = self.catalog.ids if self.catalog.regions else np.zeros(0, object)
         found = {at: np.flatnonzero(ids == x) for at, x in enumerate(names) if isinstance(x, str)}
+        for name in (str(names[at]) for at, rows in found.items() if len(ids) and not len(rows)):
+            if (frame := file_and_frame(name)[0]) != name and frame in frames_of(ids):
+                raise UserError(f"there is no region {name}; give an id from a table of these")
         return {at: int(rows[0]) for at, rows in found.items() if len(rows)}
 
     def require_fingerprint(self, fingerprint: str | None, other: str) -> None:
+        if fingerprint and not self.fingerprint:
+            raise UserError(
+                f"these features do not say whether they are from the same model as {other}; "
+                "of the files that `embed` writes, only NAME.npz does"
+            )
         if self.fingerprint != fingerprint:
             raise UserError(
                 f"these features (fingerprint {self.fingerprint}) are not from the same model as "

@@ -58,7 +58,8 @@ def predict(
     if not {PREDICT, _SUPERVISED} & {*model.manifest.signatures}:
         raise UserError(
             "this model has no classifier or clusters on top; make one with "
-            "`classify FEATURES --labels FILE.csv --export-dir DIR`"
+            "`classify FEATURES --labels FILE.csv --export-dir DIR`, or with no labels "
+            "`cluster FEATURES --out DIR --export-dir DIR`"
         )
     if PREDICT not in model.manifest.signatures:
         logger.warning(
@@ -70,6 +71,7 @@ def predict(
             images = data_settings(data, Path(folder), **settings)
             dataset = (selection := select(images, model.manifest.image)).load()
     except NothingFound as nothing:
+        logger.warning("%s", nothing)
         empty = dict.fromkeys(
             ("id", "label", "confidence", "outlier", "novelty"), nothing.catalog.ids
         )

@@ -169,4 +169,7 @@ def _size_lines(found: dict[str, Any]) -> list[str]:
         lines.append(f"  Cluster {number}{name}: {counted(size, noun)}")
     if len(sizes) > _MOST_LISTED:
         lines.append(f"  and {counted(len(sizes) - _MOST_LISTED, 'more cluster')}")
+    if found["regions"]:
+        lines.append("The frames with the most novel regions:")
+        lines += [f"  {score:5.2f}  {name}" for name, score in found["most_novel"].items()]
     return lines

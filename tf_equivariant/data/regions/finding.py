@@ -95,6 +95,10 @@ def _tiled(folder: ImageFolder, side: int) -> Listing:
     _add_cached(listing, folder, list(sizes), f"tiles {side}", find)
     if empty := sum(tile_count(x.size, side) - len(x.boxes) for x in listing.found.values()):
         listing.notes.append(f"left out {counted(empty, 'empty tile')}, of {total:,}")
+    # A failed lamp or a missing part must not pass for a frame with nothing wrong in it.
+    if blank := [folder.catalog.ids[row] for row, x in listing.found.items() if not len(x.boxes)]:
+        frames = counted(len(blank), "frame is", "frames are")
+        listing.notes.append(f"{frames} blank, such as {min(blank)}; such a frame has no row")
     return listing
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tf_equivariant.data.format import ImageFormat
+from tf_equivariant.data.images import with_channels
 from tf_equivariant.data.regions.source import RegionFolder
 
 
@@ -20,12 +21,7 @@ class Window(NamedTuple):
     def read(self, image: ImageFormat) -> np.ndarray:
         """Returns its intensities, as float32 [H, W, C] with the format's channels."""
         pixels = self.source.canvas(self.rows[0]).crop(self.box).intensities(image)
-        pixels = pixels.astype(np.float32)
-        if pixels.shape[2] > image.channels:
-            from tf_equivariant.geometry.warping import luma  # This loads TensorFlow.
-
-            return np.asarray(luma(pixels[None])[0])
-        return np.repeat(pixels, image.channels // pixels.shape[2], 2)
+        return with_channels(pixels, image.channels)
 
     def tile_by_tile(self) -> list["Window"]:
         boxes = self.source.regions.boxes
