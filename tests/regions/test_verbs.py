@@ -88,8 +88,11 @@ def test_a_table_of_features_finds_the_regions_of_a_stack(export):
 def test_a_table_of_features_names_a_spoilt_box_and_may_have_another_programs_columns():
     scenes.write("t.csv", "id,file,x,y,width,height,f0\na.png#0,a.png,1,,3,4,0.5")
     assert "a number in each row of x, y" in refusal("suggest", "t.csv", "--out", "s.csv")
-    scenes.write("t.csv", "id,file,x,y,width,height,f0\n7,a.png,1,,3,4,0.5")
-    assert read_features("t.csv").catalog.regions is None
+    scenes.write("t.csv", "id,file,x,y,width,height,f0\na.png#0,a.png,1,2,3,4,1\nTotal,,1,2,3,4,1")
+    assert "'Total' is not FILE#N" in refusal("suggest", "t.csv", "--out", "s.csv")
+    scenes.write("t.csv", "id,file,x,y,width,height,f1,f0\n7,a.png,1,,3,4,1,0")
+    features = read_features("t.csv")
+    assert features.catalog.regions is None and features.values.tolist() == [[0, 1]]
 
 
 def test_duplicates_of_regions_have_their_boxes(export):

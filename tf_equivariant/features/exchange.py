@@ -76,6 +76,7 @@ def _read_csv(path: Path) -> _Contents:
             numeric = [at for at, name in enumerate(headings) if re.fullmatch(r"f\d+", name)]
             if not numeric:
                 raise ValueError("there are no columns headed f0, f1 and so on")
+            numeric.sort(key=lambda at: int(headings[at][1:]))
             texts: dict[int, list[str]] = {
                 headings.index(h): [] for h in _HEADINGS if h in headings
             }

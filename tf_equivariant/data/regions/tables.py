@@ -55,11 +55,15 @@ def regions_in(cells: Mapping[str, list[str]], table: Path) -> Regions | None:
 
     Without the table's list of frames, their sizes and the empty ones are not known.
     """
-    if (
-        not {"id", "file", *BOX_HEADINGS} <= cells.keys()
-        or [*frames_of(cells["id"])] != cells["file"]
-    ):
+    if not {"id", "file", *BOX_HEADINGS} <= cells.keys():
         return None
+    files = np.array(cells["file"], object)
+    is_region = (frames_of(cells["id"]) == files) & (files != "")
+    if not is_region.any():
+        return None
+    if not is_region.all():
+        stray = cells["id"][is_region.argmin()]
+        raise UserError(f"{table}: the id {stray!r} is not FILE#N of its row's file; mend that row")
     numbers = numbers_in(cells, [*BOX_HEADINGS, *cells.keys() & {"area"}], table)
     numbers, listed = numbers.round().astype(np.int64), _frames_for(table, cells["file"])
     sizes, empty = (listed.frames, listed.empty) if listed else ({}, [])
