@@ -165,7 +165,7 @@ def test_mistakes_get_one_line_and_write_nothing(features):
         assert cause in refusal("cluster", *words, "--out", "out")
     assert not Path("out").exists()
     cluster(features, "out", 2)
-    assert "from the same model as the clusters" in refusal(
+    assert "do not say whether they are from the same model" in refusal(
         "assign", "out", "equal.npz", "--out", "x.csv"
     )
 

@@ -58,6 +58,11 @@ class Catalog:
             in_bulk=None if self.in_bulk is None else self.in_bulk[indices],
         )
 
+    def rows_of(self, ids: np.ndarray) -> np.ndarray:
+        """Returns the rows [n] that have these ids."""
+        row_of = {name: row for row, name in enumerate(self.ids)}
+        return np.array([row_of[name] for name in ids], int)
+
     def with_labels(self, values: Sequence[Label]) -> Self:
         """Returns it with these labels in place of its own. None is no label."""
         labels, names = encode_labels(values)
@@ -193,11 +198,6 @@ class Source(ABC):
     @abstractmethod
     def specimens(self, rows: np.ndarray, count: int) -> Iterator[Frame]:
         """Yields about `count` of these rows' images, as they are stored; the same each time."""
-
-    def rows_of(self, ids: np.ndarray) -> np.ndarray:
-        """Returns the rows [n] that have these ids."""
-        row_of = {name: row for row, name in enumerate(self.catalog.ids)}
-        return np.array([row_of[name] for name in ids], int)
 
     def settle_bit_depth(self) -> None:  # noqa: B027
         """Decides from all of its images whether they are 8-bit data, before a format is chosen.

@@ -77,8 +77,7 @@ class Selection:
         _warn(dataset, settings)
         catalog = dataset.catalog
         if self.labelled is not None:
-            row_of = {name: row for row, name in enumerate(self.labelled.ids)}
-            catalog = self.labelled.take(np.array([row_of[name] for name in catalog.ids]))
+            catalog = self.labelled.take(self.labelled.rows_of(catalog.ids))
         elif settings.labels:
             catalog = _with_table(catalog, settings, splits=False)
         return dataclasses.replace(dataset, catalog=catalog)

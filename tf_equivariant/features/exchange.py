@@ -9,7 +9,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -28,10 +28,8 @@ _HEADINGS = (*_KEYS, *REGION_HEADINGS, PATCH_NOVELTY)
 # The bytes of features in a row group. Larger groups are quicker to read, and take more memory.
 _GROUP_BYTES = 2**25
 
-
-class _Contents(NamedTuple):
-    features: np.ndarray  # [N, D]
-    cells: dict[str, list[str]]  # of the other known columns, by heading
+# The features [N, D], and the cells of the other known columns by heading.
+_Contents = tuple[np.ndarray, dict[str, list[str]]]
 
 
 def write_feature_table(
@@ -89,8 +87,7 @@ def _read_csv(path: Path) -> _Contents:
         except (csv.Error, ValueError) as error:
             where = f"{path}, line {reader.line_num}"
             raise UserError(f"{where}: {error}; make the file with `embed`") from error
-    by_heading = {headings[at]: cells for at, cells in texts.items()}
-    return _Contents(np.array(vectors), by_heading)
+    return np.array(vectors), {headings[at]: cells for at, cells in texts.items()}
 
 
 def _write_parquet(path: Path, columns: Mapping[str, Any], batches: Iterable[np.ndarray]) -> None:
@@ -126,7 +123,7 @@ def _read_parquet(path: Path) -> _Contents:
             f"{path} needs a column `embedding`, of lists of one length ({error}); "
             "make the file with `embed`"
         ) from error
-    return _Contents(features, cells)
+    return features, cells
 
 
 def _groups(batches: Iterable[np.ndarray]) -> Iterator[np.ndarray]:

@@ -67,13 +67,17 @@ class Features:
 
     def region_rows(self, queries: object) -> dict[int, int]:
         """Returns the row of each query that is the id of one of its regions, by its position."""
-        names = queries if isinstance(queries, list | tuple) else [queries]
-        ids = self.catalog.ids if self.catalog.regions else np.zeros(0, object)
-        found = {at: np.flatnonzero(ids == x) for at, x in enumerate(names) if isinstance(x, str)}
-        for name in (str(names[at]) for at, rows in found.items() if len(ids) and not len(rows)):
-            if (frame := file_and_frame(name)[0]) != name and frame in frames_of(ids):
+        if not self.catalog.regions:
+            return {}
+        ids, found = self.catalog.ids, {}
+        for at, name in enumerate(queries if isinstance(queries, list | tuple) else [queries]):
+            if not isinstance(name, str):
+                continue
+            if len(rows := np.flatnonzero(ids == name)):
+                found[at] = int(rows[0])
+            elif (frame := file_and_frame(name)[0]) != name and frame in frames_of(ids):
                 raise UserError(f"there is no region {name}; give an id from a table of these")
-        return {at: int(rows[0]) for at, rows in found.items() if len(rows)}
+        return found
 
     def require_fingerprint(self, fingerprint: str | None, other: str) -> None:
         if fingerprint and not self.fingerprint:

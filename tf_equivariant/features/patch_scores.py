@@ -35,7 +35,7 @@ def score_tiles(model: Model, selection: Selection, usable: Catalog) -> np.ndarr
             patches.tile,
         )
         return None
-    rows, scores = source.rows_of(usable.ids), np.zeros(len(source.catalog), np.float32)
+    rows, scores = source.catalog.rows_of(usable.ids), np.zeros(len(source.catalog), np.float32)
     digest = hashlib.sha256(ascii((patches.digest, source.folder.root, image)).encode())
     path = cache_folder() / f"patches-{digest.hexdigest()[:16]}.sqlite"
 

@@ -77,7 +77,7 @@ def upright(model: Model | PathLike, data: Data, out: PathLike, **settings: Any)
     names = _file_names(ids, ".png" if pictures else ".tif")
     files = [guard.chosen(out / name) for name in names]
 
-    source, in_source = selection.source, selection.source.rows_of(ids)
+    source, in_source = selection.source, selection.source.catalog.rows_of(ids)
     frames = source.specimens(in_source, len(ids))
     rows, resample = [], _resampler(image)
     save = save_picture if pictures else save_channels

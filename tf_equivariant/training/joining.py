@@ -17,6 +17,7 @@ from tf_equivariant.core.settings import Config
 from tf_equivariant.data.dataset import Dataset, Survey
 from tf_equivariant.data.format import ImageFormat
 from tf_equivariant.data.loading import Selection, select
+from tf_equivariant.features.preprocessing import sample_rows
 from tf_equivariant.recipes import find_preset
 from tf_equivariant.recipes.joined import Frozen, Joined
 from tf_equivariant.recipes.method import Method
@@ -84,7 +85,7 @@ def joined_model(encoder: Pretrained, model: Method, config: Config, image: Imag
 
 def sample_of(selection: Selection, count: int) -> Selection:
     """Returns up to `count` of the images, the same ones each time."""
-    rows = np.sort(np.random.default_rng(0).permutation(selection.rows)[:count])
+    rows = selection.rows[sample_rows(len(selection.rows), count)]
     return dataclasses.replace(selection, rows=rows)
 
 

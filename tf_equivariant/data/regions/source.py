@@ -56,8 +56,7 @@ class RegionFolder(Source):
         self.folder, self.catalog, self._listing = folder, catalog, listing
         assert catalog.regions is not None
         self.regions = catalog.regions
-        row_of = {name: row for row, name in enumerate(folder.catalog.ids)}
-        self.frame_rows = np.array([row_of[name] for name in frames_of(catalog.ids)], int)
+        self.frame_rows = folder.catalog.rows_of(frames_of(catalog.ids))
         self._lock, self._opener = threading.Lock(), functools.lru_cache(_OPEN_FRAMES)(self._once)
         self._size_of = functools.lru_cache(_OPEN_FRAMES)(canvas_size)
 
